@@ -1,0 +1,1 @@
+"""Types, values, bounds and errors: the vocabulary that every other package shares."""

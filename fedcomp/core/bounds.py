@@ -1,0 +1,145 @@
+"""A value's declared range and resolution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcomp.core.errors import BoundsError, InvalidValueError, TypeMismatchError
+from fedcomp.core.ranges import Range, broadcasts_to
+from fedcomp.core.structural import Structural, frozen_array
+from fedcomp.core.types import DType, TensorType, Type
+from fedcomp.core.values import Array
+
+# Beyond this, float64 cannot count steps one by one.
+_MAX_STEPS_FROM_ZERO = 2.0**52
+
+
+def _to_numbers(value: Any) -> Array:
+    """Integers stay exact; equal numbers get equal digests whichever way they were written."""
+    array = np.asarray(value)
+    if array.dtype == object and all(type(item) is int for item in array.flat):
+        array = array.astype(np.float64)
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise InvalidValueError("Bounds takes finite numbers, or arrays of them.")
+    if array.dtype.kind != "f" and array.size and np.abs(array.astype(np.float64)).max() >= 2**53:
+        return frozen_array(array)
+    return frozen_array(array.astype(np.float64) + 0.0)
+
+
+def _to_step(value: Any) -> Array | None:
+    return None if value is None else frozen_array(_to_numbers(value), np.float64)
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Bounds(Structural):
+    """The range `[low, high]` and the resolution `step` of a value, as scalars or arrays.
+
+    A value is rounded to the nearest multiple of `step`, ties to even. With no step, integers
+    have step 1 and floats are not rounded. Outside the range is an error, unless `clip`.
+    """
+
+    low: Array = attrs.field(converter=_to_numbers)
+    high: Array = attrs.field(converter=_to_numbers)
+    step: Array | None = attrs.field(default=None, converter=_to_step, kw_only=True)
+    clip: bool = attrs.field(default=False, converter=bool, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        try:
+            np.broadcast_shapes(*(part.shape for part in self._parts()))
+        except ValueError:
+            raise InvalidValueError("The low, high and step of Bounds differ in shape.") from None
+        if np.any(self.low > self.high):
+            raise InvalidValueError(f"{self} has a low above its high.")
+        if self.step is None:
+            return
+        if np.any(self.step <= 0):
+            raise InvalidValueError(f"{self} needs a positive step.")
+        reach = np.maximum(np.abs(self.low.astype(float)), np.abs(self.high.astype(float)))
+        if np.any((reach / _MAX_STEPS_FROM_ZERO > self.step) & (self.step != 1)):
+            raise InvalidValueError(
+                f"{self} reaches more than 2**52 steps from zero. Use a larger step, or none."
+            )
+
+    def _parts(self) -> list[Array]:
+        return [self.low, self.high] if self.step is None else [self.low, self.high, self.step]
+
+    def check_type(self, spec: Type) -> None:
+        """Raises unless these bounds can describe a tensor of type `spec`."""
+        if not isinstance(spec, TensorType) or spec.dtype.kind not in "biuf":
+            raise TypeMismatchError(f"Bounds apply to tensors of real numbers, not to {spec}.")
+        if not all(broadcasts_to(part.shape, spec.shape or ()) for part in self._parts()):
+            raise TypeMismatchError(f"The arrays in {self} do not match the shape of {spec}.")
+        if spec.dtype.kind != "f" and self.step is not None and np.any(self.step % 1):
+            raise TypeMismatchError(f"{spec} holds integers, so {self} needs a whole step.")
+        self.range_for(spec.dtype)
+
+    def range_for(self, dtype: DType) -> Range:
+        """Returns the range of what `apply` gives."""
+        low, high = self._ends(dtype)
+        finest = Range.of_dtype(dtype).step
+        step = finest if self.step is None else np.maximum(self.step, finest)
+        return Range(self._round(low), self._round(high), step)
+
+    def apply(self, values: Array, what: str = "A value") -> Array:
+        """Checks, clips and rounds. Applying the same bounds again changes nothing."""
+        low, high = self._ends(values.dtype)
+        if values.size == 0:
+            return values
+        if low.ndim == high.ndim == 0:
+            inside = bool(low <= values.min() and values.max() <= high)
+        else:
+            inside = bool(np.all((values >= low) & (values <= high)))
+        if not inside:
+            if not np.isfinite(values).all():
+                raise BoundsError(f"{what} is NaN or infinite, which no bounds allow.")
+            # An end that is off the step can round to just outside the range.
+            rounded_end = (values == self._round(low)) | (values == self._round(high))
+            if not (self.clip or np.all((values >= low) & (values <= high) | rounded_end)):
+                raise BoundsError(
+                    f"{what} is outside {self}. Widen the bounds, or pass clip=True to clip it."
+                )
+            values = np.asarray(np.minimum(np.maximum(values, low), high))
+        return self._round(values)
+
+    def _ends(self, dtype: DType) -> tuple[Array, Array]:
+        """The ends in `dtype`, so that float32(0.1) counts as within a high of 0.1."""
+        whole = Range.of_dtype(dtype)
+        if dtype.kind == "f":
+            low, high = self.low.astype(np.float64), self.high.astype(np.float64)
+            least, most = float(whole.low), float(whole.high)
+        else:
+            low, high = -(-self.low.astype(object) // 1), self.high.astype(object) // 1
+            low, high = (np.vectorize(int, otypes=[object])(end) for end in (low, high))
+            least, most = int(whole.low), int(whole.high)
+        if np.any(low > most) or np.any(high < least) or np.any(low > high):
+            raise TypeMismatchError(f"No {dtype} lies within {self}.")
+        return (
+            np.asarray(np.where(low < least, np.array(least, low.dtype), low), dtype),
+            np.asarray(np.where(high > most, np.array(most, high.dtype), high), dtype),
+        )
+
+    def _round(self, values: Array) -> Array:
+        if self.step is None or (values.dtype.kind != "f" and np.all(self.step == 1)):
+            return values
+        multiples = np.asarray(np.divide(values, self.step, dtype=np.float64))
+        np.rint(multiples, out=multiples)
+        multiples *= self.step
+        multiples += 0.0  # Turns -0.0 into 0.0, which is all that an encrypted zero can be.
+        whole = Range.of_dtype(values.dtype)
+        if multiples.size and (
+            multiples.min() < float(whole.low) or multiples.max() > float(whole.high)
+        ):
+            raise TypeMismatchError(f"Rounding to the step of {self} overflows {values.dtype}.")
+        return multiples.astype(values.dtype, copy=False)
+
+    def __repr__(self) -> str:
+        def show(part: Array) -> str:
+            if part.ndim:
+                return np.array2string(part, threshold=6, separator=", ").replace("\n", "")
+            return repr(part.item()).removesuffix(".0")
+
+        step = "" if self.step is None else f", step={show(self.step)}"
+        return f"Bounds({show(self.low)}, {show(self.high)}{step}{', clip=True' * self.clip})"

@@ -1,0 +1,49 @@
+"""The Python containers that stand for structs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fedcomp.core.errors import TypeMismatchError
+
+
+def fields_of(value: Any) -> list[tuple[str | None, Any]] | None:
+    """Returns a container's (name, item) pairs, or None for anything else."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return list(zip(value._fields, value, strict=True))
+    if isinstance(value, (tuple, list)):
+        return [(None, item) for item in value]
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise TypeMismatchError("The keys of a dict that stands for a struct must be strings.")
+        return list(value.items())
+    if isinstance(value, type) or type(value).__module__.startswith("fedcomp.core."):
+        return None
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if attrs.has(type(value)):
+        return [(field.name, getattr(value, field.name)) for field in attrs.fields(type(value))]
+    return None
+
+
+def build_container(kind: Any, names: Sequence[str | None], items: Sequence[Any]) -> Any:
+    """Returns a `kind` holding the items; with no kind, a dict if all are named, else a tuple."""
+    if kind is None:
+        kind = OrderedDict if names and None not in names else tuple
+    if hasattr(kind, "_fields"):
+        return kind(*items)
+    if issubclass(kind, (tuple, list)):
+        return list(items) if issubclass(kind, list) else tuple(items)
+    if issubclass(kind, Mapping):
+        return (OrderedDict if kind is OrderedDict else dict)(zip(names, items, strict=True))
+    # The fields went through the class's converters and validators once already, and those
+    # would not accept the traced values that stand in for them.
+    instance = object.__new__(kind)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(instance, str(name), item)
+    return instance

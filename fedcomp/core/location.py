@@ -1,0 +1,37 @@
+"""The user's line, recorded while tracing so that a later error can point at it."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from types import FrameType
+
+import attrs
+
+_LIBRARIES = ("fedcomp", "numpy", "tensorflow", "attr", "attrs", "contextlib", "functools")
+
+
+@attrs.frozen
+class Location:
+    file: str
+    line: int
+    function: str
+    # Captured while tracing: a location loaded from a file must never make us read a path.
+    source: str = ""
+
+    def __str__(self) -> str:
+        heading = f"{self.file}:{self.line}, in {self.function}"
+        return f"{heading}\n    {self.source}" if self.source else heading
+
+
+def user_location() -> Location | None:
+    """Returns the innermost frame that belongs to neither fedcomp nor the libraries it traces."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            path, line = frame.f_code.co_filename, frame.f_lineno
+            source = linecache.getline(path, line).strip()
+            return Location(os.path.basename(path), line, frame.f_code.co_name, source)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,78 @@
+"""What the compiler knows about the numbers in a tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.structural import Structural, frozen_array
+from fedcomp.core.types import DType
+from fedcomp.core.values import Array
+
+
+def _float64s(value: Any) -> Array:
+    return frozen_array(value, np.float64)
+
+
+def _same_dtype(value: Any) -> Array:
+    return frozen_array(value)
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Range(Structural):
+    """Every finite element lies in `[low, high]` and is a multiple of `step`.
+
+    `low` and `high` are finite and have the tensor's own dtype, `step` is a positive float64, and
+    all three broadcast to the tensor's shape. Where `step` is a power of two, or the dtype is an
+    integer, an element is exactly a multiple. Otherwise it is a multiple up to float rounding
+    (a few units in the element's last place), as 0.3 is of 0.1.
+
+    A Range says nothing about NaN or infinity: whoever encrypts a tensor checks it first.
+    """
+
+    low: Array = attrs.field(converter=_same_dtype)
+    high: Array = attrs.field(converter=_same_dtype)
+    step: Array = attrs.field(converter=_float64s)
+
+    def __attrs_post_init__(self) -> None:
+        if self.low.dtype != self.high.dtype or self.low.dtype.kind not in "biuf":
+            raise InvalidValueError("A range's ends must share one real dtype.")
+        finite = all(np.isfinite(part).all() for part in (self.low, self.high, self.step))
+        if not (finite and np.all(self.low <= self.high) and np.all(self.step > 0)):
+            raise InvalidValueError("A range needs finite low <= high, and a positive step.")
+        if self.dtype.kind != "f" and np.any(self.step != np.floor(self.step)):
+            raise InvalidValueError("A range of integers needs a whole step.")
+
+    @classmethod
+    def of_dtype(cls, dtype: DType) -> Range:
+        """All of a dtype's finite values; each float is a multiple of the least subnormal."""
+        if dtype.kind == "b":
+            return cls(False, True, 1)
+        if dtype.kind == "f":
+            floats = np.finfo(dtype)
+            return cls(floats.min, floats.max, floats.smallest_subnormal)
+        integers = np.iinfo(dtype)
+        return cls(dtype.type(integers.min), dtype.type(integers.max), 1)
+
+    @property
+    def dtype(self) -> DType:
+        return self.low.dtype
+
+    def fits(self, dtype: DType, shape: tuple[int, ...]) -> bool:
+        parts = (self.low, self.high, self.step)
+        return self.dtype == dtype and all(broadcasts_to(part.shape, shape) for part in parts)
+
+    def __repr__(self) -> str:
+        if not (self.low.size and self.high.size and self.step.size):
+            return "empty"
+        if self == Range.of_dtype(self.dtype):
+            return f"any {self.dtype}"
+        return f"{self.low.min()!s}..{self.high.max()!s} by {self.step.min():g}"
+
+
+def broadcasts_to(part: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:
+    pairs = zip(reversed(part), reversed(shape), strict=False)
+    return len(part) <= len(shape) and all(mine in (1, theirs) for mine, theirs in pairs)

@@ -1,0 +1,82 @@
+"""Equality and hashing by content, the same in every process."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+
+class Structural:
+    """Base for `@attrs.frozen(eq=False, slots=False)` classes that compare by digest.
+
+    The digest covers the class's name and each field not marked `eq=False`. Stored computations
+    keep their hash from release to release, so renaming such a class or reordering its fields is
+    a change of format.
+    """
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        hasher = hashlib.sha256()
+        _feed_fields(hasher.update, self)
+        return hasher.digest()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Structural) and self.digest == other.digest)
+
+    def __hash__(self) -> int:
+        return int.from_bytes(self.digest[:7], "big")
+
+
+def digest_of(value: object) -> bytes:
+    """Returns the SHA-256 of nested tuples, attrs instances, arrays and Python scalars."""
+    hasher = hashlib.sha256()
+    _feed(hasher.update, value)
+    return hasher.digest()
+
+
+def frozen_array(value: Any, dtype: Any = None) -> np.ndarray[Any, Any]:
+    """Returns a read-only copy, so that a digest taken of it stays true."""
+    array = np.array(value, dtype, order="C")
+    array.flags.writeable = False
+    return array
+
+
+def _feed_fields(write: Callable[[bytes], None], instance: Any) -> None:
+    fields = [field for field in attrs.fields(type(instance)) if field.eq and field.init]
+    write(b"o%d:%s;" % (len(fields), type(instance).__name__.encode()))
+    for field in fields:
+        _feed(write, getattr(instance, field.name))
+
+
+def _feed(write: Callable[[bytes], None], value: object) -> None:
+    if isinstance(value, Structural):
+        write(b"#" + value.digest)
+    elif isinstance(value, tuple):
+        write(b"(%d:" % len(value))
+        for item in value:
+            _feed(write, item)
+    elif isinstance(value, (np.ndarray, np.generic)):
+        array = np.asarray(value)
+        write(b"a")
+        content = tuple(array.flat) if array.dtype == object else array.tobytes()
+        _feed(write, (array.dtype, array.shape, content))
+    elif isinstance(value, enum.Enum):
+        write(b"e%s;" % value.name.encode())
+    elif isinstance(value, (str, bytes)):
+        data = value.encode() if isinstance(value, str) else value
+        write(b"%s%d:" % (b"s" if isinstance(value, str) else b"b", len(data)))
+        write(data)
+    elif value is None or isinstance(value, (bool, int, float)):
+        write(b"n%r;" % (value,))
+    elif isinstance(value, np.dtype):
+        write(b"d%s;" % value.str.encode())
+    elif attrs.has(type(value)):
+        _feed_fields(write, value)
+    else:
+        raise TypeError(f"A {type(value).__name__} has no structural digest.")

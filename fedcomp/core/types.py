@@ -1,0 +1,361 @@
+"""Types and placements, in TensorFlow Federated's notation."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from fedcomp.core.containers import fields_of
+from fedcomp.core.errors import PlacementError, TypeMismatchError, UnknownFieldError
+from fedcomp.core.structural import Structural
+
+Shape: TypeAlias = tuple[int | None, ...] | None
+DType: TypeAlias = np.dtype[Any]
+
+STRING: DType = np.dtype(np.str_)
+_PYTHON_DTYPES: dict[type, Any] = {int: np.int32, float: np.float32, bytes: np.str_}
+
+
+class Placement(enum.Enum):
+    CLIENTS = "CLIENTS"
+    SERVER = "SERVER"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+
+CLIENTS = Placement.CLIENTS
+SERVER = Placement.SERVER
+
+
+def to_dtype(spec: Any) -> DType:
+    """Accepts NumPy and TensorFlow dtypes; `int` and `float` mean 32 bits, as literals do."""
+    spec = getattr(spec, "as_numpy_dtype", spec)
+    if isinstance(spec, type):
+        spec = _PYTHON_DTYPES.get(spec, spec)
+    try:
+        # NumPy reads None as float64, and any class that it does not know as `object`.
+        unknown = isinstance(spec, type) and spec is not object and np.dtype(spec) == object
+        dtype = None if spec is None or unknown else np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is not None and dtype.kind in "USO":
+        return STRING
+    if dtype is None or dtype.kind not in "biufc" or dtype.char in "gG":
+        shown = spec.__name__ if isinstance(spec, type) else f"A {type(spec).__name__}"
+        raise TypeMismatchError(
+            f"{dtype or shown} is not a type that fedcomp knows. Use a dtype such as np.float32, "
+            "a TensorType, or a tuple or dict of those."
+        )
+    return np.dtype(dtype.name)
+
+
+def _to_shape(spec: Any) -> Shape:
+    if spec is None or getattr(spec, "rank", 0) is None:
+        return None
+    try:
+        shape = tuple(None if size is None else operator.index(size) for size in spec)
+    except TypeError:
+        raise TypeMismatchError(f"A shape is a list of sizes or None, not {spec!r}.") from None
+    if any(size is not None and size < 0 for size in shape):
+        raise TypeMismatchError(f"The shape {shape} has a negative size. Use None for unknown.")
+    return shape
+
+
+class Type(Structural):
+    def is_assignable_from(self, other: Type) -> bool:
+        """Tells whether a value of type `other` may stand where this type is expected."""
+        return self == other
+
+    def is_equivalent_to(self, other: Type) -> bool:
+        return self.is_assignable_from(other) and other.is_assignable_from(self)
+
+    def compact_representation(self) -> str:
+        return str(self)
+
+    def children(self) -> tuple[Type, ...]:
+        return ()
+
+    @functools.cached_property
+    def kinds(self) -> frozenset[type[Type]]:
+        """The classes of this type and of all the types within it."""
+        return frozenset({type(self)}).union(*(child.kinds for child in self.children()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self})"
+
+
+def to_type(spec: Any) -> Type:
+    """Reads a dtype, a `(dtype, shape)` pair, a TensorFlow spec, or a container of those."""
+    if isinstance(spec, Type):
+        return spec
+    if hasattr(spec, "element_spec"):
+        return SequenceType(spec.element_spec)
+    if type(spec).__name__ == "TensorSpec":
+        return TensorType(spec.dtype, spec.shape)
+    if type(spec) is tuple and len(spec) == 2 and _is_shape(spec[1]):
+        return TensorType(*spec)
+    if (fields := fields_of(spec)) is None:
+        return TensorType(spec)
+    if type(spec) in (list, tuple) and any(_is_named(item) for item in spec):
+        return StructType(spec)
+    return StructType(fields, type(spec))
+
+
+def _is_shape(spec: Any) -> bool:
+    if type(spec).__name__ == "TensorShape":
+        return True
+    sizes = (int, np.integer, type(None))
+    return isinstance(spec, (list, tuple)) and all(isinstance(size, sizes) for size in spec)
+
+
+def _is_named(item: Any) -> bool:
+    return type(item) is tuple and len(item) == 2 and isinstance(item[0], (str, type(None)))
+
+
+def _to_elements(spec: Any) -> tuple[tuple[str | None, Type], ...]:
+    if isinstance(spec, StructType):
+        return spec.elements
+    if isinstance(spec, Mapping) or hasattr(spec, "_fields") or not isinstance(spec, Iterable):
+        pairs = fields_of(spec)
+        if pairs is None:
+            raise TypeMismatchError("A StructType takes a list of types or (name, type) pairs.")
+    else:
+        pairs = [item if _is_named(item) else (None, item) for item in spec]
+    names = [name for name, _ in pairs if name is not None]
+    if len(set(names)) != len(names) or "" in names:
+        raise TypeMismatchError(f"A struct's names must be distinct and not empty: {names}.")
+    return tuple((name, to_type(item)) for name, item in pairs)
+
+
+def _to_optional_type(spec: Any) -> Type | None:
+    return None if spec is None else to_type(spec)
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class TensorType(Type):
+    """An array. A size of None is unknown, and a shape of None is of unknown rank."""
+
+    dtype: DType = attrs.field(converter=to_dtype)
+    shape: Shape = attrs.field(default=(), converter=_to_shape)
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        if self.shape is None or None in self.shape:
+            raise TypeMismatchError(f"{self} has an unknown size where a fixed one is needed.")
+        return tuple(size or 0 for size in self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.static_shape)
+
+    def admits_shape(self, shape: Shape) -> bool:
+        if self.shape is None or self.shape == shape:
+            return True
+        if shape is None or len(shape) != len(self.shape):
+            return False
+        return all(mine in (None, theirs) for mine, theirs in zip(self.shape, shape, strict=True))
+
+    def is_assignable_from(self, other: Type) -> bool:
+        return (
+            isinstance(other, TensorType)
+            and self.dtype == other.dtype
+            and self.admits_shape(other.shape)
+        )
+
+    def __str__(self) -> str:
+        name = "str" if self.dtype == STRING else self.dtype.name
+        if self.shape is None:
+            return f"{name}(shape=None)"
+        sizes = ",".join("?" if size is None else str(size) for size in self.shape)
+        return f"{name}[{sizes}]" if sizes else name
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class StructType(Type):
+    """Ordered, optionally named fields. The Python container takes no part in equality."""
+
+    elements: tuple[tuple[str | None, Type], ...] = attrs.field(converter=_to_elements)
+    container: type | None = attrs.field(default=None, eq=False)
+
+    @functools.cached_property
+    def names(self) -> tuple[str | None, ...]:
+        return tuple(name for name, _ in self.elements)
+
+    def children(self) -> tuple[Type, ...]:
+        return tuple(element for _, element in self.elements)
+
+    def index_of(self, name: str) -> int:
+        if name not in self.names:
+            raise UnknownFieldError(f"{self} has no field named {name!r}.")
+        return self.names.index(name)
+
+    def is_assignable_from(self, other: Type) -> bool:
+        if not isinstance(other, StructType) or len(self) != len(other):
+            return False
+        pairs = zip(self.elements, other.elements, strict=True)
+        return all(
+            their_name in (None, name) and mine.is_assignable_from(theirs)
+            for (name, mine), (their_name, theirs) in pairs
+        )
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Type]:
+        return iter(self.children())
+
+    def __getitem__(self, key: int | str) -> Type:
+        return self.elements[self.index_of(key) if isinstance(key, str) else key][1]
+
+    def __getattr__(self, name: str) -> Type:
+        for field, element in self.__dict__.get("elements", ()):
+            if field == name:
+                return element  # type: ignore[no-any-return]
+        raise UnknownFieldError(f"The struct type has no field named {name!r}.")
+
+    def __str__(self) -> str:
+        return "<" + ",".join(f"{n}={t}" if n else str(t) for n, t in self.elements) + ">"
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class SequenceType(Type):
+    """Any number of elements of one type, such as a data set's batches."""
+
+    element: Type = attrs.field(converter=to_type)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.element.kinds <= {TensorType, StructType}:
+            raise TypeMismatchError(f"A sequence holds tensors and structs, not {self.element}.")
+
+    def children(self) -> tuple[Type, ...]:
+        return (self.element,)
+
+    def is_assignable_from(self, other: Type) -> bool:
+        return isinstance(other, SequenceType) and self.element.is_assignable_from(other.element)
+
+    def __str__(self) -> str:
+        return f"{self.element}*"
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class FunctionType(Type):
+    parameter: Type | None = attrs.field(converter=_to_optional_type)
+    result: Type = attrs.field(converter=to_type)
+
+    def children(self) -> tuple[Type, ...]:
+        return (self.result,) if self.parameter is None else (self.parameter, self.result)
+
+    def is_assignable_from(self, other: Type) -> bool:
+        if not isinstance(other, FunctionType) or not self.result.is_assignable_from(other.result):
+            return False
+        if self.parameter is None or other.parameter is None:
+            return self.parameter is other.parameter
+        return other.parameter.is_assignable_from(self.parameter)
+
+    def __str__(self) -> str:
+        return f"({self.parameter or ''} -> {self.result})"
+
+
+@attrs.frozen(eq=False, slots=False, repr=False, init=False)
+class FederatedType(Type):
+    """A value at the server, or one value at each client (`all_equal` if it is the same one)."""
+
+    member: Type
+    placement: Placement
+    all_equal: bool
+
+    def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
+        member = to_type(member)
+        if not isinstance(placement, Placement):
+            raise PlacementError(f"A placement is CLIENTS or SERVER, not {placement!r}.")
+        if member.kinds & {FederatedType, FunctionType}:
+            raise PlacementError(f"Only unplaced data can be placed, and {member} is not that.")
+        self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
+
+    def children(self) -> tuple[Type, ...]:
+        return (self.member,)
+
+    def is_assignable_from(self, other: Type) -> bool:
+        return (
+            isinstance(other, FederatedType)
+            and self.placement is other.placement
+            and (other.all_equal or not self.all_equal)
+            and self.member.is_assignable_from(other.member)
+        )
+
+    def __str__(self) -> str:
+        member = str(self.member) if self.all_equal else f"{{{self.member}}}"
+        return f"{member}@{self.placement}"
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class EncryptedType(Type):
+    """Tensors encrypted together under one scheme (`bfv` or `tfhe`) and one named key."""
+
+    tensors: tuple[TensorType, ...]
+    scheme: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.scheme}:{self.key}({','.join(map(str, self.tensors))})"
+
+
+LeafType: TypeAlias = TensorType | SequenceType
+
+
+def is_plain_data(spec: Type) -> bool:
+    """Tells whether a type is made only of tensors, structs and sequences."""
+    return spec.kinds <= {TensorType, StructType, SequenceType}
+
+
+def leaf_types(spec: Type | None) -> list[Type]:
+    """Flattens structs, depth first. A placed struct gives one placed type a field."""
+    if spec is None:
+        return []
+    if isinstance(spec, StructType):
+        return [leaf for child in spec for leaf in leaf_types(child)]
+    if isinstance(spec, FederatedType) and isinstance(spec.member, StructType):
+        members = leaf_types(spec.member)
+        return [FederatedType(leaf, spec.placement, spec.all_equal) for leaf in members]
+    return [spec]
+
+
+def leaf_paths(spec: Type | None) -> list[tuple[str | int, ...]]:
+    """Returns the path to each of `leaf_types(spec)`, by name where a field has one."""
+    spec = member_of(spec) if spec is not None else None
+    if not isinstance(spec, StructType):
+        return [] if spec is None else [()]
+    return [
+        (index if name is None else name, *path)
+        for index, (name, child) in enumerate(spec.elements)
+        for path in leaf_paths(child)
+    ]
+
+
+def member_of(spec: Type) -> Type:
+    return spec.member if isinstance(spec, FederatedType) else spec
+
+
+def placement_of(spec: Type) -> Placement | None:
+    return spec.placement if isinstance(spec, FederatedType) else None
+
+
+def placed(member: Type, placement: Placement | None, all_equal: bool = False) -> Type:
+    return member if placement is None else FederatedType(member, placement, all_equal)

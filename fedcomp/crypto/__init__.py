@@ -1,0 +1,1 @@
+"""Encodings around SEAL, Concrete and `cryptography`. Knows nothing of placements."""

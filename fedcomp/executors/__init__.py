@@ -1,0 +1,1 @@
+"""The async executor protocol, its layers, and the contexts built from them."""

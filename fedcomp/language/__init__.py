@@ -1,0 +1,1 @@
+"""Building blocks, intrinsics and the decorators that trace them."""

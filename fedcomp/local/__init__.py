@@ -1,0 +1,1 @@
+"""What runs at one party: tensor programs, TensorFlow graphs and Python functions."""
