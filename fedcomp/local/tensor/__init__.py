@@ -1,0 +1,18 @@
+"""Tensor programs: the IR behind `numpy_computation`, with its tracer and its interpreters."""
+
+from fedcomp.local.tensor.builder import Builder
+from fedcomp.local.tensor.ops import OPS, Param
+from fedcomp.local.tensor.program import Op, TensorProgram
+from fedcomp.local.tensor.tracer import Tracer, apply_bounds, call_program, trace
+
+__all__ = [
+    "OPS",
+    "Builder",
+    "Op",
+    "Param",
+    "TensorProgram",
+    "Tracer",
+    "apply_bounds",
+    "call_program",
+    "trace",
+]

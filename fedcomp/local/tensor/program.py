@@ -1,0 +1,203 @@
+"""Tensor programs: straight-line code over the operations in `ops`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcomp.core.errors import FedcompError, InvalidValueError, TypeMismatchError
+from fedcomp.core.location import Location
+from fedcomp.core.structural import Structural
+from fedcomp.core.types import TensorType
+from fedcomp.core.values import Array, Leaf, to_tensor
+from fedcomp.local.program import Program
+from fedcomp.local.tensor.ops import OPS, Param, result_type, storage_dtype
+
+
+def _by_name(params: Iterable[tuple[str, Param]]) -> tuple[tuple[str, Param], ...]:
+    return tuple(sorted(((key, value) for key, value in params), key=lambda pair: pair[0]))
+
+
+@attrs.frozen(eq=False, slots=False)
+class Op(Structural):
+    """One operation. `inputs` are the numbers of earlier values."""
+
+    name: str
+    inputs: tuple[int, ...] = attrs.field(converter=tuple)
+    params: tuple[tuple[str, Param], ...] = attrs.field(converter=_by_name)
+    type: TensorType
+    at: Location | None = attrs.field(default=None, eq=False)
+
+    def param(self, name: str) -> Any:
+        return dict(self.params)[name]
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class TensorProgram(Program):
+    """Values are numbered: the inputs first, then one value an op."""
+
+    name: str = attrs.field(eq=False)
+    input_types: tuple[TensorType, ...] = attrs.field(converter=tuple)
+    ops: tuple[Op, ...] = attrs.field(converter=tuple)
+    outputs: tuple[int, ...] = attrs.field(converter=tuple)
+    output_types: tuple[TensorType, ...] = attrs.field(init=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        types = list(self.input_types)
+        if not all(isinstance(each, TensorType) for each in types):
+            raise TypeMismatchError(f"{self.name} is a tensor program, so it takes only tensors.")
+        for op in self.ops:
+            params = dict(op.params)
+            if len(params) != len(op.params):
+                raise InvalidValueError(f"An operation of {self.name} repeats a parameter.")
+            expected = result_type(op.name, types_at(types, op.inputs), params)
+            if not (isinstance(op.type, TensorType) and _same_type(op.type, expected)):
+                raise TypeMismatchError(f"{op.name} gives {expected}, not {op.type}.", op.at)
+            types.append(op.type)
+        object.__setattr__(self, "output_types", tuple(types_at(types, self.outputs)))
+
+    @functools.cached_property
+    def value_types(self) -> tuple[TensorType, ...]:
+        return (*self.input_types, *(op.type for op in self.ops))
+
+    def to_tensor_program(self) -> TensorProgram:
+        return self
+
+    def run(self, inputs: Sequence[Leaf]) -> list[Leaf]:
+        if len(inputs) != len(self.input_types):
+            raise TypeMismatchError(
+                f"{self.name} takes {len(self.input_types)} tensors, not {len(inputs)}."
+            )
+        pairs = zip(inputs, self.input_types, strict=True)
+        values: list[Any] = [to_tensor(x, spec, f"An input of {self.name}") for x, spec in pairs]
+        with np.errstate(all="ignore"):
+            for op, evaluate, dtype, dying in self._steps:
+                try:
+                    values.append(np.asarray(evaluate(*[values[i] for i in op.inputs]), dtype))
+                except (ValueError, IndexError, FedcompError) as error:
+                    raise failure(op, error) from None
+                for index in dying:
+                    values[index] = None
+        return [values[index] for index in self.outputs]
+
+    @functools.cached_property
+    def last_uses(self) -> tuple[tuple[int, ...], ...]:
+        """For each op, the values that nothing needs once it has run."""
+        needed = set(self.outputs)
+        dying = []
+        for index, op in reversed(list(enumerate(self.ops, len(self.input_types)))):
+            dying.append(tuple({index, *op.inputs} - needed))
+            needed.update(op.inputs)
+        return tuple(reversed(dying))
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Op, Callable[..., Any], Any, tuple[int, ...]]]:
+        return [
+            (op, _evaluator(op), storage_dtype(op.type.dtype), dying)
+            for op, dying in zip(self.ops, self.last_uses, strict=True)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The cached steps hold functions, and a copy of a constant comes back writeable.
+        return _rebuild, (self.name, self.input_types, self.ops, self.outputs)
+
+    def dependencies(self) -> tuple[frozenset[int], ...]:
+        """For each output, the inputs that it reads, be it only for their sizes."""
+        masks = [1 << index for index in range(len(self.input_types))]
+        for op in self.ops:
+            masks.append(functools.reduce(int.__or__, (masks[i] for i in op.inputs), 0))
+        return tuple(_set_bits(masks[index]) for index in self.outputs)
+
+    def select_outputs(self, indices: Iterable[int]) -> tuple[TensorProgram, tuple[int, ...]]:
+        """Returns the program that gives only these outputs, and which inputs it still takes."""
+        outputs = [self.outputs[index] for index in indices]
+        nodes = [*self.input_types, *self.ops]
+        return assemble(self.name, nodes, outputs, keep_inputs=False)
+
+    def pretty(self) -> str:
+        inputs = ", ".join(f"v{index}: {spec}" for index, spec in enumerate(self.input_types))
+        lines = [f"{self.name}({inputs}):"]
+        for index, op in enumerate(self.ops, len(self.input_types)):
+            arguments = [f"v{i}" for i in op.inputs] + [f"{k}={_show(v)}" for k, v in op.params]
+            lines.append(f"  v{index}: {op.type} = {op.name}({', '.join(arguments)})")
+        lines.append(f"  return {', '.join(f'v{index}' for index in self.outputs)}".rstrip())
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"TensorProgram({self.name}, {len(self.ops)} ops)"
+
+
+def types_at(types: Sequence[TensorType], indices: Sequence[int]) -> list[TensorType]:
+    if not all(type(index) is int and 0 <= index < len(types) for index in indices):
+        raise InvalidValueError("A tensor program uses a value that it has not computed.")
+    return [types[index] for index in indices]
+
+
+def failure(op: Op, error: Exception) -> FedcompError:
+    """Points an error in running `op` at its line. NumPy's words could show a party's sizes."""
+    if isinstance(error, FedcompError):
+        error.at = error.at or op.at
+        return error
+    return InvalidValueError(
+        f"{op.name} failed: a size that was unknown when traced is zero, or does not fit.", op.at
+    )
+
+
+def assemble(
+    name: str, nodes: Sequence[TensorType | Op], outputs: Sequence[int], *, keep_inputs: bool
+) -> tuple[TensorProgram, tuple[int, ...]]:
+    """Drops what no output needs and moves the inputs, given as their types, to the front."""
+    live = set(outputs)
+    for index, node in reversed(list(enumerate(nodes))):
+        if index in live and isinstance(node, Op):
+            live.update(node.inputs)
+    inputs = {
+        index: node
+        for index, node in enumerate(nodes)
+        if not isinstance(node, Op) and (keep_inputs or index in live)
+    }
+    numbers = {index: number for number, index in enumerate(inputs)}
+    ops = []
+    for index, node in enumerate(nodes):
+        if index in live and isinstance(node, Op):
+            operands = tuple(numbers[i] for i in node.inputs)
+            ops.append(Op(node.name, operands, node.params, node.type, node.at))
+            numbers[index] = len(numbers)
+    results = tuple(numbers[index] for index in outputs)
+    return TensorProgram(name, tuple(inputs.values()), tuple(ops), results), tuple(inputs)
+
+
+def _rebuild(
+    name: str, input_types: tuple[TensorType, ...], ops: tuple[Op, ...], outputs: tuple[int, ...]
+) -> TensorProgram:
+    for op in ops:
+        if op.name == "constant":
+            op.param("value").flags.writeable = False
+    return TensorProgram(name, input_types, ops, outputs)
+
+
+def _same_type(x: TensorType, y: TensorType) -> bool:
+    return x.dtype == y.dtype and x.shape == y.shape  # Quicker than two digests.
+
+
+def _evaluator(op: Op) -> Callable[..., Array]:
+    evaluate = OPS[op.name].evaluate
+    return functools.partial(evaluate, **dict(op.params)) if op.params else evaluate
+
+
+def _set_bits(mask: int) -> frozenset[int]:
+    bits = []
+    while mask:
+        bits.append(mask.bit_length() - 1)
+        mask ^= 1 << bits[-1]
+    return frozenset(bits)
+
+
+def _show(param: Param) -> str:
+    if isinstance(param, np.ndarray) and param.ndim:
+        return " ".join(np.array2string(param, threshold=8, edgeitems=2, separator=", ").split())
+    return str(param)
