@@ -1,0 +1,42 @@
+"""Words of any bit width as planes of 32, 16, 8 and single bits, lowest first.
+
+Planes take no more room than words laid end to end, and NumPy makes each in one pass.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fedcomp.core.values import Array
+
+_PLANES = ((32, "<u4"), (16, "<u2"), (8, "u1"))
+
+
+def pack(words: Array, width: int) -> bytes:
+    """Packs uint64 words below `2**width`, for a width under 64 and a multiple of 8 words."""
+    planes = []
+    for bits, dtype in _PLANES:
+        if width & bits:
+            planes.append(words.astype(dtype))
+            words = words >> np.uint64(bits)
+    top = words.astype(np.uint8)
+    planes += [np.packbits(top & np.uint8(1 << bit), bitorder="little") for bit in range(width % 8)]
+    return b"".join(plane.data for plane in planes)
+
+
+def unpack(data: bytes | memoryview, width: int) -> Array:
+    count = len(data) * 8 // width
+    raw = np.frombuffer(data, np.uint8)
+    end = count * (width // 8)
+    top = np.zeros(count, np.uint8)
+    for plane in raw[end:].reshape(width % 8, count // 8)[::-1]:
+        top += top
+        top |= np.unpackbits(plane, bitorder="little")
+    words = top.astype(np.uint64)
+    for bits, dtype in reversed(_PLANES):
+        if width & bits:
+            start = end - count * bits // 8
+            words <<= np.uint64(bits)
+            words |= raw[start:end].view(dtype)
+            end = start
+    return words

@@ -1,0 +1,75 @@
+"""One independent key pair for each parameter set of a sum."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import NoReturn
+
+import seal
+
+from fedcomp.core.cancellation import raise_if_cancelled
+from fedcomp.core.errors import CryptoError
+from fedcomp.core.structural import digest_of
+from fedcomp.crypto.bfv import envelope
+from fedcomp.crypto.bfv.envelope import Header, Kind
+from fedcomp.crypto.bfv.layout import Layout
+from fedcomp.crypto.bfv.parameters import KeySpec
+from fedcomp.crypto.bfv.ring import ring_for
+
+
+class _Keys:
+    def __init__(self, key_spec: KeySpec, public_bytes: bytes) -> None:
+        self.key_spec = key_spec
+        self.public_bytes = public_bytes
+        self.key_id = hashlib.sha256(public_bytes).digest()
+
+    def check_serves(self, layout: Layout) -> None:
+        if self.key_spec != layout.key_spec:
+            raise CryptoError("These keys were made for other parameters than the sum's.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.key_id[:4].hex()})"
+
+
+class PublicKeys(_Keys):
+    """What clients encrypt with. Make one with `load`."""
+
+    def __init__(self, key_spec: KeySpec, data: bytes, encryptors: list[seal.Encryptor]) -> None:
+        super().__init__(key_spec, data)
+        self.encryptors = encryptors
+
+    @classmethod
+    def load(cls, key_spec: KeySpec, data: bytes) -> PublicKeys:
+        header, body = envelope.unwrap(data, Kind.PUBLIC_KEY)
+        if header.layout_digest != digest_of(key_spec):
+            raise CryptoError("The public key was made for other parameters than the sum's.")
+        parts = envelope.split(body, [each.ciphertext_bytes for each in key_spec], Kind.PUBLIC_KEY)
+        encryptors = []
+        for parameters, part in zip(key_spec, parts, strict=True):
+            raise_if_cancelled()
+            ring = ring_for(parameters)
+            encryptors.append(seal.Encryptor(ring.context, ring.load_public_key(part)))
+        return cls(key_spec, data, encryptors)
+
+
+class SecretKeys(_Keys):
+    """What the key holder opens with. Make one with `generate`; it lives only in memory."""
+
+    def __init__(self, key_spec: KeySpec, data: bytes, decryptors: list[seal.Decryptor]) -> None:
+        super().__init__(key_spec, data)
+        self.decryptors = decryptors
+
+    @classmethod
+    def generate(cls, key_spec: KeySpec) -> SecretKeys:
+        parts, decryptors = [], []
+        for parameters in key_spec:
+            raise_if_cancelled()
+            ring = ring_for(parameters)
+            generator = seal.KeyGenerator(ring.context)
+            parts.append(ring.dump_public_key(generator.create_public_key()))
+            decryptors.append(seal.Decryptor(ring.context, generator.secret_key()))
+        header = Header(Kind.PUBLIC_KEY, 0, digest_of(key_spec))
+        return cls(key_spec, envelope.wrap(header, parts), decryptors)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Secret keys cannot be copied or pickled.")

@@ -1,0 +1,54 @@
+"""The key holder decrypts a masked sum, and whoever has the seed takes the mask off."""
+
+from __future__ import annotations
+
+import hmac
+
+import attrs
+
+from fedcomp.core.cancellation import raise_if_cancelled
+from fedcomp.core.errors import CryptoError
+from fedcomp.core.values import Array
+from fedcomp.crypto.bfv import bitpack, encoding, envelope, masks
+from fedcomp.crypto.bfv.envelope import Kind
+from fedcomp.crypto.bfv.keys import SecretKeys
+from fedcomp.crypto.bfv.layout import Layout
+from fedcomp.crypto.bfv.ring import ring_for
+
+
+def contributors_in(masked_sum: bytes) -> int:
+    """The count that the server states; ciphertexts cannot prove it."""
+    return envelope.unwrap(masked_sum, Kind.MASKED_SUM)[0].contributors
+
+
+def open_masked(layout: Layout, secret_keys: SecretKeys, masked_sum: bytes) -> bytes:
+    secret_keys.check_serves(layout)
+    header, parts = layout.read(masked_sum, Kind.MASKED_SUM, secret_keys.key_id)
+    opened = []
+    for block, part in zip(layout.blocks(), parts, strict=True):
+        raise_if_cancelled()
+        ring, decryptor = ring_for(block.parameters), secret_keys.decryptors[block.lane]
+        ciphertext = ring.load_ciphertext(part)
+        # Without this check, SEAL decrypts either fault to garbage and says nothing.
+        if decryptor.invariant_noise_budget(ciphertext) <= 0:
+            raise CryptoError(
+                "The sum cannot be opened: its noise budget is spent, "
+                "or part of it was encrypted under another key."
+            )
+        slots = ring.slots(decryptor.decrypt(ciphertext))
+        opened.append(bitpack.pack(slots, block.parameters.plain_modulus.bit_length()))
+    return envelope.wrap(attrs.evolve(header, kind=Kind.OPENED_SUM), opened)
+
+
+def unmask(layout: Layout, opened: bytes, seed: bytes) -> list[Array]:
+    """Returns each field's sum, in its result dtype."""
+    header, parts = layout.read(opened, Kind.OPENED_SUM, None)
+    if not hmac.compare_digest(header.mask_id, masks.mask_id(seed)):
+        raise CryptoError("This seed is not the one that masked the sum.")
+    lanes = encoding.empty_lanes(layout)
+    for block, part in zip(layout.blocks(), parts, strict=True):
+        raise_if_cancelled()
+        modulus = block.parameters.plain_modulus
+        slots = bitpack.unpack(part, modulus.bit_length())
+        lanes[block.lane][block.row] = masks.subtract(slots, masks.expand(seed, block), modulus)
+    return encoding.decode(layout, lanes, header.contributors)
