@@ -34,7 +34,7 @@ def encode(layout: Layout, arrays: Sequence[Array]) -> list[Array]:
     for field, place, array in zip(layout.fields, layout.places, arrays, strict=True):
         values = np.asarray(array)
         field.check(values)
-        with np.errstate(under="ignore"):
+        with np.errstate(over="ignore", under="ignore"):
             if isinstance(place, Digits):
                 _write_digits(field, place, values.reshape(-1), slots[0][place.start :])
             else:

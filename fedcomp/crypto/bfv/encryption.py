@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-import seal
+import seal  # type: ignore[import-not-found, unused-ignore]
 
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import CryptoError

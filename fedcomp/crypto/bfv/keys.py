@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from typing import NoReturn
 
-import seal
+import seal  # type: ignore[import-not-found, unused-ignore]
 
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import CryptoError

@@ -6,7 +6,7 @@ import functools
 import struct
 
 import numpy as np
-import seal
+import seal  # type: ignore[import-not-found, unused-ignore]
 
 from fedcomp.core.errors import CryptoError
 from fedcomp.core.values import Array
@@ -15,7 +15,7 @@ from fedcomp.crypto.bfv.parameters import Parameters
 
 _SEAL_ERRORS = (RuntimeError, ValueError)
 # The magic number, version and "no compression" that start whatever this SEAL saves.
-_SEAL_TAG = seal.Plaintext().to_bytes()[:8]
+_SEAL_TAG: bytes = seal.Plaintext().to_bytes()[:8]
 
 
 def _prefix(members: bytes, words: int) -> bytes:
@@ -109,7 +109,7 @@ def _raw(words: Array) -> memoryview:
 
 @functools.lru_cache(maxsize=128)
 def _primes(degree: int, count: int, bits: int) -> list[seal.Modulus]:
-    return seal.CoeffModulus.Create(degree, [bits] * count)
+    return list(seal.CoeffModulus.Create(degree, [bits] * count))
 
 
 @functools.lru_cache(maxsize=256)

@@ -50,7 +50,7 @@ def _powers_of_two(modulus: int) -> tuple[Array, Array]:
 def to_limbs(values: Array) -> Array:
     """Splits int64 or uint64 values, leaving a limb free for sums of them."""
     bits, mask = values.dtype.type(_LIMB_BITS), values.dtype.type(_LIMB_MASK)
-    return np.stack([values & mask, values >> bits, np.zeros_like(values)]).astype(np.int64)
+    return np.array([values & mask, values >> bits, np.zeros_like(values)], np.int64)
 
 
 def from_residues(residues: list[Array], moduli: tuple[int, ...]) -> Array:
