@@ -3,7 +3,8 @@
 from fedcomp.local.tensor.builder import Builder
 from fedcomp.local.tensor.ops import OPS, Param
 from fedcomp.local.tensor.program import Op, TensorProgram
-from fedcomp.local.tensor.tracer import Tracer, apply_bounds, call_program, trace
+from fedcomp.local.tensor.tracer import Tracer
+from fedcomp.local.tensor.tracing import apply_bounds, call_program, trace
 
 __all__ = [
     "OPS",

@@ -1,67 +1,442 @@
-"""Records NumPy code as a tensor program."""
+"""The traced value, and the few steps in which the rules for NumPy's functions are written."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextvars
+import functools
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from fedcomp.core.bounds import Bounds
-from fedcomp.core.errors import InvalidValueError, TracingError
-from fedcomp.core.types import TensorType, Type
-from fedcomp.core.values import infer_type, to_tensor, unnest
+from fedcomp.core.errors import TracingError, TypeMismatchError, located
+from fedcomp.core.types import STRING, DType, TensorType, to_dtype
+from fedcomp.core.values import to_tensor
 from fedcomp.local.tensor.builder import Builder
-from fedcomp.local.tensor.program import TensorProgram
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+ACTIVE_BUILDER: contextvars.ContextVar[Builder | None] = contextvars.ContextVar(
+    "fedcomp_tensor_builder", default=None
+)
+# Filled in by `numpy_rules`. Keys are NumPy's functions, `np.ufunc` and `Tracer.__getitem__`.
+_RULES: dict[Any, tuple[Callable[..., Any], bool]] = {}
+_VIEWS = ("reshape", "transpose", "broadcast", "index")
+_WEAK_DTYPES = {int: np.int64, float: np.float64, complex: np.complex128}
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+_NO_LOOKUP = (
+    "To look it up in a constant table, write np.asarray(table, like=i)[i]; "
+    "NumPy does not let table[i] or np.take(table, i) be traced."
+)
 
 
-class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
-    def __init__(self, builder: Builder, id: int) -> None:
-        self.builder, self.id, self.type = builder, id, builder.type_of(id)
-        self.dtype, self.shape = self.type.dtype, self.type.shape
+def implements(*functions: Any, scalars: bool = True) -> Callable[[Rule], Rule]:
+    """Registers a rule. `scalars` says that NumPy gives a result with no axes as a scalar."""
 
-    def astype(self, dtype: Any) -> Tracer:
-        return Tracer(self.builder, self.builder.add("cast", [self.id], dtype=dtype))
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(functions, (rule, scalars)))
+        return rule
 
-    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
-        if method != "__call__" or kwargs:
-            raise TracingError(f"np.{ufunc.__name__} cannot be traced in this form.")
-        kinds = [type(x) if type(x) in (int, float) else x.dtype for x in inputs]
-        dtypes = ufunc.resolve_dtypes((*kinds, None))
-        ids = [
-            x.astype(dtype).id
-            if isinstance(x, Tracer)
-            else self.builder.add("constant", value=np.asarray(x, dtype))
-            for x, dtype in zip(inputs, dtypes, strict=False)
-        ]
-        name = ufunc.__name__
-        if name.startswith("greater"):
-            name, ids = name.replace("greater", "less"), ids[::-1]
-        return Tracer(self.builder, self.builder.add(name, ids))
+    return register
 
 
-def _lift(builder: Builder, value: Any, spec: Any) -> int:
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: _apply_rule(function, (self, *args), kwargs)
+
+
+def _operate(ufunc: np.ufunc, *operands: Any) -> Any:
+    result = _apply_rule(np.ufunc, (ufunc, "__call__", *operands), {})
+    if isinstance(result, Tracer) and result.dtype.kind != "b":
+        result.is_weak = all(map(is_weak, operands))
+    return result
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Tracer], Any]:
+    return lambda self: _operate(ufunc, self)
+
+
+def _binary(ufunc: np.ufunc) -> Callable[[Tracer, Any], Any]:
+    return lambda self, other: _operate(ufunc, self, other)
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tracer, Any], Any], ...]:
+    """Returns the plain, the reflected and the in-place operator."""
+    return (
+        _binary(ufunc),
+        lambda self, other: _operate(ufunc, other, self),
+        lambda self, other: self._update(_operate(ufunc, self, other)),
+    )
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        with located():
+            raise TracingError(message)
+
+    return refuse
+
+
+class Tracer:
+    """Stands for an array while a function is traced, and records what is done with it."""
+
+    def __init__(self, builder: Builder, id: int, *, is_scalar: bool = False) -> None:
+        self.builder = builder
+        self.id = id
+        self.type = builder.type_of(id)
+        # A NumPy scalar is immutable, so `+=` makes a new one. A 0-d array is not.
+        self.is_scalar = is_scalar and self.type.shape == ()
+        # A size that is unknown until run promotes as the Python number that it would be.
+        self.is_weak = False
+        self._aliases: list[weakref.ref[Tracer]] = [weakref.ref(self)]
+
+    def as_view_of(self, base: Tracer) -> Tracer:
+        """Notes that NumPy might give the two the same memory."""
+        self._aliases = base._aliases
+        self._aliases[:] = [alias for alias in self._aliases if alias() is not None]
+        self._aliases.append(weakref.ref(self))
+        return self
+
+    def _update(self, result: Tracer) -> Tracer:
+        if self.is_scalar:
+            return result
+        with located():
+            shared = any(alias() is not None and alias() is not self for alias in self._aliases)
+            if shared or not self.shape:
+                raise TracingError(
+                    "An in-place operator cannot be traced here, since NumPy might change "
+                    "another array too. Write y = y + x in place of y += x."
+                )
+            fits = np.can_cast(result.dtype, self.dtype, "same_kind")
+            if not (fits and self.type.admits_shape(result.shape)):
+                raise TypeMismatchError(
+                    f"An in-place operator cannot store {result.type} in {self.type}. "
+                    "Write y = y + x in place of y += x."
+                )
+            result = cast(result, self.dtype)
+        self.id, self.type = result.id, result.type
+        return self
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int | None, ...] | None:
+        return self.type.shape
+
+    @property
+    def ndim(self) -> int:
+        with located():
+            return len(sizes_of(self))
+
+    size = property(_method(np.size))
+    T = property(_method(np.transpose))
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
+        with located():
+            result = cast(self, dtype)
+        if not copy and result.dtype == self.dtype:
+            return self
+        return Tracer(self.builder, result.id, is_scalar=self.is_scalar)
+
+    def copy(self) -> Tracer:
+        return self.astype(self.dtype)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self.copy()
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return _apply_rule(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return _apply_rule(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return _apply_rule(np.clip, (self, min, max), {})
+
+    all, any = _method(np.all), _method(np.any)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    max, min = _method(np.max), _method(np.min)
+    sum, prod, cumsum = _method(np.sum), _method(np.prod), _method(np.cumsum)
+    mean, var, std = _method(np.mean), _method(np.var), _method(np.std)
+    dot, round, trace = _method(np.dot), _method(np.round), _method(np.trace)
+    ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
+    take, repeat, diagonal = _method(np.take), _method(np.repeat), _method(np.diagonal)
+    choose, searchsorted = _method(np.choose), _method(np.searchsorted)
+
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
+    __rpow__ = _operators(np.power)[1]
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+
+    def __pow__(self, exponent: Any) -> Any:
+        # An array's operator takes these short cuts, which show in a bool's dtype and at -inf.
+        if not self.is_scalar and type(exponent) is int and exponent == 2:
+            return _operate(np.square, self)
+        is_root = type(exponent) is float and exponent == 0.5
+        if not self.is_scalar and is_root and self.dtype.kind == "f":
+            return _operate(np.sqrt, self)
+        return _operate(np.power, self, exponent)
+
+    def __ipow__(self, exponent: Any) -> Tracer:
+        return self._update(self**exponent)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if ndigits is None:
+            _refusal("round(x) needs a Python int, which a traced value is not. Use np.round.")()
+        return self.round(ndigits)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _apply_rule(Tracer.__getitem__, (self, key), {})
+
+    def __len__(self) -> int:
+        with located():
+            sizes = sizes_of(self)
+            if not sizes:
+                raise TracingError(f"{self.type} is a scalar, which has no length.")
+            if sizes[0] is None:
+                raise TracingError(
+                    f"The length of {self.type} is unknown until it is run, so Python cannot "
+                    "count or loop over it. Use np.size(x, 0), or a function of the whole array."
+                )
+            return sizes[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        _refusal("`in` cannot be traced. Use np.isin, or np.any(x == item).")()
+
+    __bool__ = _refusal(
+        "A traced value is neither true nor false until it is run, so `if`, `while`, `and`, "
+        "`or`, `not`, min() and max() cannot use it. Use np.where(condition, a, b), the "
+        "operators & | ~, np.minimum or np.maximum."
+    )
+    __float__ = __int__ = __complex__ = __trunc__ = item = tolist = _refusal(
+        "A traced value cannot become a Python number. Convert it with .astype, choose with "
+        "np.where, and use NumPy's functions in place of those in `math`."
+    )
+    __index__ = _refusal(
+        f"A traced value cannot be a Python index or size. Choose with np.where. {_NO_LOOKUP}"
+    )
+    __array__ = _refusal(
+        "A traced value cannot become a NumPy array. Use it as it is, convert it with .astype, "
+        f"join several with np.stack, and choose with np.where. {_NO_LOOKUP}"
+    )
+    __setitem__ = _refusal(
+        "Item assignment cannot be traced. Build a new array with np.where or np.concatenate."
+    )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return _apply_rule(np.ufunc, (ufunc, method, *inputs), kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _apply_rule(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"A traced array has no attribute {name!r}.")
+        with located():
+            raise _UnsupportedAttributeError(f"The array attribute .{name} cannot be traced.")
+
+    def __repr__(self) -> str:
+        return f"Tracer({self.type})"
+
+
+class _UnsupportedAttributeError(TracingError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works."""
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _apply_rule(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with located():
+        if function not in _RULES:
+            raise TracingError(
+                f"{_name(function)} cannot be traced. Build it from the functions that "
+                "numpy_computation supports, or use python_computation."
+            )
+        rule, scalars = _RULES[function]
+        if function is not np.ufunc:
+            kwargs = {k: v for k, v in kwargs.items() if not (k == "out" and v is None)}
+            try:
+                _signature(rule).bind(*args, **kwargs)
+            except TypeError as error:
+                raise TracingError(f"{_name(function)} cannot be traced so: {error}.") from None
+        result = rule(*args, **kwargs)
+        if isinstance(result, (tuple, list)):
+            return type(result)(_handed_over(item, args, scalars) for item in result)
+        return _handed_over(result, (*args, *kwargs.values()), scalars)
+
+
+def _handed_over(result: Any, arguments: tuple[Any, ...], scalars: bool) -> Any:
+    """Gives the user an object of their own, whatever short cut the rule took."""
+    if not isinstance(result, Tracer):
+        return result
+    if any(result is argument for argument in arguments):
+        lift(result)
+        result = Tracer(result.builder, result.id).as_view_of(result)
+    if scalars and result.shape == ():
+        scalar = Tracer(result.builder, result.id, is_scalar=True)
+        scalar.is_weak = result.is_weak
+        return scalar
+    return result
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".replace("numpy.", "np.", 1)
+
+
+def active_builder() -> Builder:
+    builder = ACTIVE_BUILDER.get()
+    if builder is None:
+        raise _escaped()
+    return builder
+
+
+def _escaped() -> TracingError:
+    return TracingError(
+        "A traced value was used outside the numpy_computation that made it. "
+        "Return it from that function, or pass it to the other one as an argument."
+    )
+
+
+def emit(name: str, *operands: Any, **params: Any) -> Tracer:
+    """Records one op. Its operands must already have the dtypes that it needs."""
+    builder = active_builder()
+    tracers = [lift(operand) for operand in operands]
+    result = Tracer(builder, builder.add(name, [tracer.id for tracer in tracers], **params))
+    return result.as_view_of(tracers[0]) if name in _VIEWS else result
+
+
+def lift(value: Any) -> Tracer:
+    """As `np.asarray`: makes a constant of a constant, and stacks a list of traced values."""
     if isinstance(value, Tracer):
-        return value.id
-    return builder.add("constant", value=to_tensor(value, spec))
+        if value.builder is not ACTIVE_BUILDER.get():
+            raise _escaped()
+        return value
+    if is_traced(value):
+        stacked: Tracer = _RULES[np.stack][0](value)
+        return stacked
+    return emit("constant", value=as_constant(value))
 
 
-def trace(
-    function: Callable[[list[Tracer]], Any], input_types: Sequence[TensorType], name: str
-) -> tuple[TensorProgram, Type]:
-    builder = Builder()
-    result = function([Tracer(builder, builder.input(spec)) for spec in input_types])
-    if result is None:
-        raise InvalidValueError(f"{name} returned None. Is a return missing?")
-    spec, leaves = unnest(result, infer_type)
-    return builder.finish(name, [_lift(builder, x, infer_type(x)) for x in leaves]), spec
+def is_traced(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(is_traced, value))
+    return isinstance(value, Tracer)
 
 
-def call_program(program: TensorProgram, operands: Sequence[Any]) -> list[Tracer]:
-    builder = next(x.builder for x in operands if isinstance(x, Tracer))
-    ids = [_lift(builder, x, spec) for x, spec in zip(operands, program.input_types, strict=True)]
-    return [Tracer(builder, id) for id in builder.inline(program, ids)]
+def as_constant(value: Any) -> Any:
+    if value is None:
+        raise TracingError(
+            "None is not a number. If it is a size that is unknown until run, "
+            "use np.size(x, axis) in place of x.shape[axis]."
+        )
+    if isinstance(value, np.ma.MaskedArray):
+        raise TracingError("A masked array cannot be traced. Use np.where with its mask.")
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise TypeMismatchError("A constant has rows of different lengths.") from None
+    if array.dtype == object and not all(isinstance(item, (str, bytes)) for item in array.flat):
+        raise TypeMismatchError(f"This {type(value).__name__} does not fit any numeric dtype.")
+    return to_tensor(array, TensorType(array.dtype, None), "A constant")
 
 
-def apply_bounds(tracer: Tracer, bounds: Bounds) -> Tracer:
-    return Tracer(tracer.builder, tracer.builder.add("bounded", [tracer.id], bounds=bounds))
+def is_weak(value: Any) -> bool:
+    return value.is_weak if isinstance(value, Tracer) else type(value) in _WEAK_DTYPES
+
+
+def dtype_of(value: Any) -> DType:
+    if type(value) in _WEAK_DTYPES:
+        return np.dtype(_WEAK_DTYPES[type(value)])
+    return lift(value).dtype if is_traced(value) else to_dtype(as_constant(value).dtype)
+
+
+def promote(*values: Any) -> DType:
+    """The common dtype by NEP 50, whichever NumPy is installed: Python numbers only add a kind."""
+    dtypes = [dtype_of(value) for value in values]
+    if any(dtype == STRING for dtype in dtypes):
+        if not all(dtype == STRING for dtype in dtypes):
+            raise TypeMismatchError("Strings cannot be combined with numbers.")
+        return STRING
+    strong = [dtype for dtype, value in zip(dtypes, values, strict=True) if not is_weak(value)]
+    if not strong:
+        return np.result_type(*dtypes)
+    result = np.result_type(*strong)
+    for dtype in dtypes:
+        if dtype.kind == "c" and result.kind == "f":
+            result = np.result_type(result, np.complex64)
+        elif _KIND_ORDER[dtype.kind] > _KIND_ORDER[result.kind]:
+            result = np.result_type(result, dtype)
+    return result
+
+
+def cast(value: Any, dtype: Any) -> Tracer:
+    """As `astype`, except that a Python integer must fit. `float` and `int` mean 64 bits."""
+    try:
+        dtype = to_dtype(np.dtype(dtype))
+    except TypeError:
+        raise TypeMismatchError("A traced value can only be cast to a NumPy number type.") from None
+    if (dtype == STRING) != (dtype_of(value) == STRING):
+        raise TracingError("A cast between strings and numbers cannot be traced.")
+    if dtype == STRING:
+        return lift(value)
+    if is_traced(value):
+        if is_weak(value) and value.dtype.kind == "i" and dtype.kind in "iu" and dtype != np.int64:
+            limits = np.iinfo(dtype)
+            value = emit("bounded", value, bounds=Bounds(limits.min, limits.max))
+        return emit("cast", value, dtype=dtype)
+    if type(value) is int and not fits(value, dtype):
+        raise TypeMismatchError(
+            f"The Python integer {value} does not fit {dtype}. Widen the array with .astype first."
+        )
+    with np.errstate(over="ignore"):
+        array = np.array(value, dtype) if type(value) is int else as_constant(value).astype(dtype)
+    return emit("constant", value=array)
+
+
+def fits(number: int, dtype: DType) -> bool:
+    if dtype.kind in "iu":
+        return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+    return number.bit_length() < 1024
+
+
+def sizes_of(x: Tracer) -> tuple[int | None, ...]:
+    if x.shape is None:
+        raise TracingError(f"The number of axes of {x.type} is unknown. Give its type a shape.")
+    return x.shape
+
+
+def static_size(x: Tracer, *axes: int) -> int:
+    """The product of some axes' sizes, for a rule that needs it while tracing."""
+    sizes = [sizes_of(x)[axis] for axis in axes]
+    if None in sizes:
+        raise TracingError(f"This operation needs a size that {x.type} leaves unknown.")
+    return math.prod(size or 0 for size in sizes)

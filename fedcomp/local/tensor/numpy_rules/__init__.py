@@ -1,0 +1,8 @@
+"""NumPy's functions, written in the ops of a tensor program. Importing registers them.
+
+A rule's parameters carry NumPy's names, and an argument that it lacks is refused.
+"""
+
+from fedcomp.local.tensor.numpy_rules import elementwise, indexing, linear, reductions, shapes
+
+__all__ = ["elementwise", "indexing", "linear", "reductions", "shapes"]

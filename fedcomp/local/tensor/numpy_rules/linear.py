@@ -1,0 +1,92 @@
+"""Products and parts of vectors and matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fedcomp.core.errors import TypeMismatchError
+from fedcomp.local.tensor.numpy_rules.arguments import to_axes, to_int
+from fedcomp.local.tensor.numpy_rules.elementwise import where
+from fedcomp.local.tensor.numpy_rules.shapes import moveaxis, new_axes, ravel, transpose
+from fedcomp.local.tensor.tracer import Tracer, cast, implements, lift, sizes_of, static_size
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any) -> Any:
+    a, b = lift(a).copy(), lift(b).copy()
+    if a.ndim == 0 or b.ndim == 0:
+        return a * b
+    return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Any:
+    b = lift(b)
+    return dot(a, b if b.ndim < 2 else moveaxis(b, -1, -2))
+
+
+@implements(np.outer)
+def outer(a: Any, b: Any) -> Any:
+    return new_axes(ravel(a), [1]) * ravel(b)
+
+
+@implements(np.tensordot, scalars=False)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = lift(a), lift(b)
+    if not isinstance(axes, (tuple, list)):
+        axes = (range(-to_int(axes), 0), range(to_int(axes)))
+    left, right = to_axes(axes[0], a.ndim), to_axes(axes[1], b.ndim)
+    if [sizes_of(a)[axis] for axis in left] != [sizes_of(b)[axis] for axis in right]:
+        raise TypeMismatchError(f"The summed axes of {a.type} and {b.type} do not match.")
+    rows = [axis for axis in range(a.ndim) if axis not in left]
+    columns = [axis for axis in range(b.ndim) if axis not in right]
+    product = _as_matrix(a, rows, left) @ _as_matrix(b, right, columns)
+    shape = [sizes_of(a)[axis] for axis in rows] + [sizes_of(b)[axis] for axis in columns]
+    return product.reshape([-1 if size is None else size for size in shape])
+
+
+def _as_matrix(x: Tracer, rows: Any, columns: Any) -> Any:
+    sizes = [
+        -1 if any(sizes_of(x)[axis] is None for axis in axes) else static_size(x, *axes)
+        for axes in (rows, columns)
+    ]
+    return transpose(x, [*rows, *columns]).reshape(sizes)
+
+
+@implements(np.diagonal)
+def diagonal(a: Tracer, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    moved = moveaxis(a, (axis1, axis2), (-2, -1))
+    offset = to_int(offset)
+    row, column = max(-offset, 0), max(offset, 0)
+    steps = np.arange(min(static_size(moved, -2) - row, static_size(moved, -1) - column))
+    return moved[..., steps + row, steps + column].as_view_of(a)
+
+
+@implements(np.trace)
+def trace(a: Tracer, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    return diagonal(a, offset, axis1, axis2).sum(-1)
+
+
+@implements(np.diag)
+def diag(v: Tracer) -> Any:
+    if v.ndim == 1:
+        return where(np.eye(static_size(v, 0), dtype=bool), v, cast(0, v.dtype))
+    if v.ndim != 2:
+        raise TypeMismatchError(f"np.diag takes a vector or a matrix, not {v.type}.")
+    return diagonal(v)
+
+
+def _below(m: Tracer, k: int) -> Any:
+    return np.tri(*(static_size(m, axis) for axis in range(m.ndim)[-2:]), k=k, dtype=bool)  # type: ignore[misc,call-overload,unused-ignore]
+
+
+@implements(np.tril)
+def tril(m: Tracer, k: Any = 0) -> Any:
+    return where(_below(m, to_int(k)), m, cast(0, m.dtype))
+
+
+@implements(np.triu)
+def triu(m: Tracer, k: Any = 0) -> Any:
+    return where(_below(m, to_int(k) - 1), cast(0, m.dtype), m)

@@ -1,0 +1,244 @@
+"""Functions that make, rearrange, join and split arrays."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fedcomp.core.errors import TracingError, TypeMismatchError
+from fedcomp.local.tensor.numpy_rules.arguments import to_axes, to_axis, to_int, to_ints
+from fedcomp.local.tensor.tracer import (
+    Tracer,
+    cast,
+    emit,
+    implements,
+    lift,
+    promote,
+    sizes_of,
+    static_size,
+)
+
+WHOLE = (None, None, None)
+
+
+def index_axes(x: Tracer, items: dict[int, Any]) -> Tracer:
+    """Indexes some axes, each by an int or by (start, stop, step)."""
+    return emit("index", x, key=[items.get(axis, WHOLE) for axis in range(x.ndim)])
+
+
+def new_axes(x: Tracer, axes: Iterable[int]) -> Tracer:
+    """`axes` are positions in the result."""
+    added = set(axes)
+    key = [None if axis in added else WHOLE for axis in range(x.ndim + len(added))]
+    return emit("index", x, key=key) if added else x
+
+
+@implements(np.shape)
+def shape(a: Tracer) -> Any:
+    return a.shape
+
+
+@implements(np.ndim)
+def ndim(a: Tracer) -> int:
+    return a.ndim
+
+
+@implements(np.result_type)
+def result_type(*operands: Any) -> Any:
+    return promote(*(np.zeros((), x) if isinstance(x, (type, np.dtype)) else x for x in operands))
+
+
+@implements(np.size)
+def size(a: Tracer, axis: Any = None) -> Any:
+    """A Python int where it is known, and else a traced value that promotes as one."""
+    a = ravel(a) if a.shape is None and axis is None else a
+    sizes = {each: sizes_of(a)[each] for each in to_axes(axis, a.ndim)}
+    count: Any = math.prod(known for known in sizes.values() if known is not None)
+    for each in (each for each, known in sizes.items() if known is None):
+        unknown = emit("size", a, axis=each)
+        count = unknown if isinstance(count, int) and count == 1 else unknown * count
+        count.is_weak = True
+    return count
+
+
+@implements(np.asarray, np.asanyarray, scalars=False)
+def asarray(a: Any, dtype: Any = None) -> Tracer:
+    """Reached by `like=`, which is how a constant table comes to take a traced index."""
+    if isinstance(a, Tracer) and (dtype is None or a.dtype == dtype):
+        return a
+    return lift(a) if dtype is None else cast(a, dtype)
+
+
+@implements(np.array, np.copy, scalars=False)
+def array(a: Any, dtype: Any = None) -> Tracer:
+    result = asarray(a, dtype)
+    return Tracer(result.builder, lift(result).id)
+
+
+@implements(np.full_like, scalars=False)
+def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Tracer:
+    a = lift(a)
+    fill = cast(fill_value, a.dtype if dtype is None else dtype)
+    if a.type.is_static:
+        return array(emit("broadcast", fill, shape=a.shape))
+    # Only `a` itself can give a shape that is unknown until run.
+    return emit("where", emit("equal", a, a), fill, fill)
+
+
+@implements(np.zeros_like, scalars=False)
+def zeros_like(a: Tracer, dtype: Any = None) -> Tracer:
+    return full_like(a, 0, dtype)
+
+
+@implements(np.ones_like, scalars=False)
+def ones_like(a: Tracer, dtype: Any = None) -> Tracer:
+    return full_like(a, 1, dtype)
+
+
+@implements(np.reshape, scalars=False)
+def reshape(a: Tracer, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Tracer:
+    sizes = to_ints(newshape if shape is None else shape)
+    if order == "F":
+        return transpose(emit("reshape", transpose(a), shape=sizes[::-1]))
+    if order != "C":
+        raise TracingError("A traced value has no memory layout, so `order` must be C or F.")
+    return emit("reshape", a, shape=sizes)
+
+
+@implements(np.ravel, scalars=False)
+def ravel(a: Any, order: str = "C") -> Tracer:
+    return reshape(lift(a), -1, order)
+
+
+@implements(np.transpose, scalars=False)
+def transpose(a: Tracer, axes: Any = None) -> Tracer:
+    order = tuple(reversed(range(a.ndim))) if axes is None else to_axes(axes, a.ndim)
+    return a if order == tuple(range(a.ndim)) else emit("transpose", a, axes=order)
+
+
+@implements(np.swapaxes, scalars=False)
+def swapaxes(a: Tracer, axis1: Any, axis2: Any) -> Tracer:
+    first, second = to_axis(axis1, a.ndim), to_axis(axis2, a.ndim)
+    return transpose(a, [{first: second, second: first}.get(i, i) for i in range(a.ndim)])
+
+
+@implements(np.moveaxis, scalars=False)
+def moveaxis(a: Tracer, source: Any, destination: Any) -> Tracer:
+    sources, targets = to_axes(source, a.ndim), to_axes(destination, a.ndim)
+    if len(sources) != len(targets):
+        raise TypeMismatchError("np.moveaxis needs one destination for each source.")
+    moved = dict(zip(targets, sources, strict=True))
+    rest = (axis for axis in range(a.ndim) if axis not in sources)
+    return transpose(a, [moved[axis] if axis in moved else next(rest) for axis in range(a.ndim)])
+
+
+@implements(np.expand_dims, scalars=False)
+def expand_dims(a: Tracer, axis: Any) -> Tracer:
+    return new_axes(a, to_axes(axis, a.ndim + len(to_ints(axis))))
+
+
+@implements(np.squeeze, scalars=False)
+def squeeze(a: Tracer, axis: Any = None) -> Tracer:
+    axes = [each for each in to_axes(axis, a.ndim) if static_size(a, each) == 1]
+    if axis is not None and len(axes) < len(to_ints(axis)):
+        raise TypeMismatchError(f"Only an axis of size 1 can be squeezed out of {a.type}.")
+    return index_axes(a, dict.fromkeys(axes, 0))
+
+
+@implements(np.broadcast_to, scalars=False)
+def broadcast_to(array: Tracer, shape: Any) -> Tracer:
+    return emit("broadcast", array, shape=to_ints(shape))
+
+
+def _at_least(x: Any, rank: int) -> Tracer:
+    x = lift(x)
+    return new_axes(x, range(rank - x.ndim))
+
+
+@implements(np.atleast_1d, scalars=False)
+def atleast_1d(x: Tracer, /) -> Tracer:
+    return _at_least(x, 1)
+
+
+@implements(np.atleast_2d, scalars=False)
+def atleast_2d(x: Tracer, /) -> Tracer:
+    return _at_least(x, 2)
+
+
+@implements(np.flip, scalars=False)
+def flip(m: Tracer, axis: Any = None) -> Tracer:
+    return index_axes(m, dict.fromkeys(to_axes(axis, m.ndim), (None, None, -1)))
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tracer:
+    parts = [ravel(part) if axis is None else lift(part).copy() for part in arrays]
+    common = promote(*parts)
+    if dtype is not None and not np.can_cast(common, dtype, "same_kind"):
+        raise TypeMismatchError(f"{common} cannot be joined as {np.dtype(dtype)}. Use .astype.")
+    parts = [cast(part, common if dtype is None else dtype) for part in parts]
+    return emit("concatenate", *parts, axis=to_axis(axis or 0, parts[0].ndim))
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tracer:
+    return concatenate([expand_dims(lift(part), axis) for part in arrays], axis, dtype=dtype)
+
+
+@implements(np.hstack)
+def hstack(tup: Any) -> Tracer:
+    parts = [_at_least(part, 1) for part in tup]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@implements(np.vstack)
+def vstack(tup: Any) -> Tracer:
+    return concatenate([_at_least(part, 2) for part in tup])
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Tracer:
+    return concatenate([new_axes(part, range(part.ndim, 2)) for part in map(lift, tup)], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Tracer:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.split)
+def split(ary: Tracer, indices_or_sections: Any, axis: Any = 0) -> list[Tracer]:
+    axis = to_axis(axis, ary.ndim)
+    cuts = to_ints(indices_or_sections)
+    if np.ndim(indices_or_sections) == 0:
+        length, sections = static_size(ary, axis), cuts[0]
+        if sections <= 0 or length % sections:
+            raise TypeMismatchError(f"{ary.type} does not split into {sections} equal parts.")
+        cuts = tuple(length // sections * part for part in range(1, sections))
+    ends = itertools.pairwise([None, *cuts, None])
+    return [index_axes(ary, {axis: (start, stop, None)}) for start, stop in ends]
+
+
+@implements(np.roll)
+def roll(a: Tracer, shift: Any, axis: Any = None) -> Tracer:
+    if axis is None:
+        return reshape(roll(ravel(a), shift, 0), a.shape)
+    axis = to_axis(axis, a.ndim)
+    cut = -to_int(shift) % max(static_size(a, axis), 1)
+    return concatenate(split(a, [cut], axis)[::-1], axis)
+
+
+@implements(np.tile)
+def tile(A: Tracer, reps: Any) -> Tracer:
+    counts = to_ints(reps)
+    result = _at_least(array(A), len(counts))
+    for axis, count in enumerate(counts, result.ndim - len(counts)):
+        if count < 0:
+            raise TypeMismatchError("np.tile cannot repeat a negative number of times.")
+        if count != 1:
+            result = concatenate([result] * count or [index_axes(result, {axis: (0, 0, 1)})], axis)
+    return result
