@@ -1,5 +1,7 @@
 """Tensor programs: the IR behind `numpy_computation`, with its tracer and its interpreters."""
 
+from fedcomp.local.tensor.analysis import output_ranges, value_ranges
+from fedcomp.local.tensor.batching import run_batched
 from fedcomp.local.tensor.builder import Builder
 from fedcomp.local.tensor.ops import OPS, Param
 from fedcomp.local.tensor.program import Op, TensorProgram
@@ -15,5 +17,8 @@ __all__ = [
     "Tracer",
     "apply_bounds",
     "call_program",
+    "output_ranges",
+    "run_batched",
     "trace",
+    "value_ranges",
 ]

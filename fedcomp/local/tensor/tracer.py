@@ -12,9 +12,8 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from fedcomp.core.bounds import Bounds
 from fedcomp.core.errors import TracingError, TypeMismatchError, located
-from fedcomp.core.types import STRING, DType, TensorType, to_dtype
+from fedcomp.core.types import DType, TensorType
 from fedcomp.core.values import to_tensor
 from fedcomp.local.tensor.builder import Builder
 
@@ -23,11 +22,9 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 ACTIVE_BUILDER: contextvars.ContextVar[Builder | None] = contextvars.ContextVar(
     "fedcomp_tensor_builder", default=None
 )
-# Filled in by `numpy_rules`. Keys are NumPy's functions, `np.ufunc` and `Tracer.__getitem__`.
+# Filled in by `numpy_rules`. Keys are NumPy's functions, `np.ufunc` and two of Tracer's methods.
 _RULES: dict[Any, tuple[Callable[..., Any], bool]] = {}
 _VIEWS = ("reshape", "transpose", "broadcast", "index")
-_WEAK_DTYPES = {int: np.int64, float: np.float64, complex: np.complex128}
-_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _NO_LOOKUP = (
     "To look it up in a constant table, write np.asarray(table, like=i)[i]; "
     "NumPy does not let table[i] or np.take(table, i) be traced."
@@ -91,21 +88,21 @@ class Tracer:
         self.is_scalar = is_scalar and self.type.shape == ()
         # A size that is unknown until run promotes as the Python number that it would be.
         self.is_weak = False
-        self._aliases: list[weakref.ref[Tracer]] = [weakref.ref(self)]
+        self._aliases: weakref.WeakValueDictionary[int, Tracer] | None = None
 
     def as_view_of(self, base: Tracer) -> Tracer:
         """Notes that NumPy might give the two the same memory."""
+        if base._aliases is None:
+            base._aliases = weakref.WeakValueDictionary({id(base): base})
         self._aliases = base._aliases
-        self._aliases[:] = [alias for alias in self._aliases if alias() is not None]
-        self._aliases.append(weakref.ref(self))
+        self._aliases[id(self)] = self
         return self
 
     def _update(self, result: Tracer) -> Tracer:
         if self.is_scalar:
             return result
         with located():
-            shared = any(alias() is not None and alias() is not self for alias in self._aliases)
-            if shared or not self.shape:
+            if len(self._aliases or ()) > 1 or not self.shape:
                 raise TracingError(
                     "An in-place operator cannot be traced here, since NumPy might change "
                     "another array too. Write y = y + x in place of y += x."
@@ -116,7 +113,7 @@ class Tracer:
                     f"An in-place operator cannot store {result.type} in {self.type}. "
                     "Write y = y + x in place of y += x."
                 )
-            result = cast(result, self.dtype)
+            result = result.astype(self.dtype)
         self.id, self.type = result.id, result.type
         return self
 
@@ -137,8 +134,7 @@ class Tracer:
     T = property(_method(np.transpose))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
-        with located():
-            result = cast(self, dtype)
+        result = _apply_rule(Tracer.astype, (self, dtype), {})
         if not copy and result.dtype == self.dtype:
             return self
         return Tracer(self.builder, result.id, is_scalar=self.is_scalar)
@@ -370,62 +366,7 @@ def as_constant(value: Any) -> Any:
 
 
 def is_weak(value: Any) -> bool:
-    return value.is_weak if isinstance(value, Tracer) else type(value) in _WEAK_DTYPES
-
-
-def dtype_of(value: Any) -> DType:
-    if type(value) in _WEAK_DTYPES:
-        return np.dtype(_WEAK_DTYPES[type(value)])
-    return lift(value).dtype if is_traced(value) else to_dtype(as_constant(value).dtype)
-
-
-def promote(*values: Any) -> DType:
-    """The common dtype by NEP 50, whichever NumPy is installed: Python numbers only add a kind."""
-    dtypes = [dtype_of(value) for value in values]
-    if any(dtype == STRING for dtype in dtypes):
-        if not all(dtype == STRING for dtype in dtypes):
-            raise TypeMismatchError("Strings cannot be combined with numbers.")
-        return STRING
-    strong = [dtype for dtype, value in zip(dtypes, values, strict=True) if not is_weak(value)]
-    if not strong:
-        return np.result_type(*dtypes)
-    result = np.result_type(*strong)
-    for dtype in dtypes:
-        if dtype.kind == "c" and result.kind == "f":
-            result = np.result_type(result, np.complex64)
-        elif _KIND_ORDER[dtype.kind] > _KIND_ORDER[result.kind]:
-            result = np.result_type(result, dtype)
-    return result
-
-
-def cast(value: Any, dtype: Any) -> Tracer:
-    """As `astype`, except that a Python integer must fit. `float` and `int` mean 64 bits."""
-    try:
-        dtype = to_dtype(np.dtype(dtype))
-    except TypeError:
-        raise TypeMismatchError("A traced value can only be cast to a NumPy number type.") from None
-    if (dtype == STRING) != (dtype_of(value) == STRING):
-        raise TracingError("A cast between strings and numbers cannot be traced.")
-    if dtype == STRING:
-        return lift(value)
-    if is_traced(value):
-        if is_weak(value) and value.dtype.kind == "i" and dtype.kind in "iu" and dtype != np.int64:
-            limits = np.iinfo(dtype)
-            value = emit("bounded", value, bounds=Bounds(limits.min, limits.max))
-        return emit("cast", value, dtype=dtype)
-    if type(value) is int and not fits(value, dtype):
-        raise TypeMismatchError(
-            f"The Python integer {value} does not fit {dtype}. Widen the array with .astype first."
-        )
-    with np.errstate(over="ignore"):
-        array = np.array(value, dtype) if type(value) is int else as_constant(value).astype(dtype)
-    return emit("constant", value=array)
-
-
-def fits(number: int, dtype: DType) -> bool:
-    if dtype.kind in "iu":
-        return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
-    return number.bit_length() < 1024
+    return value.is_weak if isinstance(value, Tracer) else type(value) in (int, float, complex)
 
 
 def sizes_of(x: Tracer) -> tuple[int | None, ...]:

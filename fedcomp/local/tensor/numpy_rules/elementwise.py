@@ -12,20 +12,17 @@ import numpy as np
 from fedcomp.core.errors import TracingError, TypeMismatchError
 from fedcomp.core.types import STRING
 from fedcomp.local.tensor.numpy_rules.arguments import to_int
+from fedcomp.local.tensor.numpy_rules.promotion import cast, dtype_of, fits, promote
 from fedcomp.local.tensor.numpy_rules.shapes import full_like, new_axes
 from fedcomp.local.tensor.ops import OPS
 from fedcomp.local.tensor.tracer import (
     Tracer,
     as_constant,
-    cast,
-    dtype_of,
     emit,
-    fits,
     implements,
     is_traced,
     is_weak,
     lift,
-    promote,
 )
 
 _COMPARISONS: dict[np.ufunc, Callable[[Any, Any], Tracer]] = {

@@ -9,6 +9,7 @@ import numpy as np
 from fedcomp.core.errors import InvalidValueError, TracingError, TypeMismatchError
 from fedcomp.local.tensor.numpy_rules.arguments import to_axis, to_int, to_ints
 from fedcomp.local.tensor.numpy_rules.elementwise import where
+from fedcomp.local.tensor.numpy_rules.promotion import cast, promote
 from fedcomp.local.tensor.numpy_rules.shapes import (
     WHOLE,
     concatenate,
@@ -21,12 +22,10 @@ from fedcomp.local.tensor.ops import checked_indices
 from fedcomp.local.tensor.tracer import (
     Tracer,
     as_constant,
-    cast,
     emit,
     implements,
     is_traced,
     lift,
-    promote,
     sizes_of,
     static_size,
 )

@@ -9,8 +9,9 @@ import numpy as np
 from fedcomp.core.errors import TypeMismatchError
 from fedcomp.local.tensor.numpy_rules.arguments import to_axes, to_int
 from fedcomp.local.tensor.numpy_rules.elementwise import where
+from fedcomp.local.tensor.numpy_rules.promotion import cast
 from fedcomp.local.tensor.numpy_rules.shapes import moveaxis, new_axes, ravel, transpose
-from fedcomp.local.tensor.tracer import Tracer, cast, implements, lift, sizes_of, static_size
+from fedcomp.local.tensor.tracer import Tracer, implements, lift, sizes_of, static_size
 
 
 @implements(np.dot)

@@ -11,6 +11,7 @@ import numpy as np
 from fedcomp.core.errors import TracingError, TypeMismatchError
 from fedcomp.local.tensor.numpy_rules import elementwise
 from fedcomp.local.tensor.numpy_rules.arguments import to_axes, to_axis, to_int
+from fedcomp.local.tensor.numpy_rules.promotion import cast, promote
 from fedcomp.local.tensor.numpy_rules.shapes import (
     concatenate,
     full_like,
@@ -19,7 +20,7 @@ from fedcomp.local.tensor.numpy_rules.shapes import (
     ravel,
     size,
 )
-from fedcomp.local.tensor.tracer import Tracer, cast, emit, implements, lift, promote
+from fedcomp.local.tensor.tracer import Tracer, emit, implements, lift
 
 _ACCUMULATORS = {"b": np.int64, "i": np.int64, "u": np.uint64}
 

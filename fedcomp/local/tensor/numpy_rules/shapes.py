@@ -11,16 +11,8 @@ import numpy as np
 
 from fedcomp.core.errors import TracingError, TypeMismatchError
 from fedcomp.local.tensor.numpy_rules.arguments import to_axes, to_axis, to_int, to_ints
-from fedcomp.local.tensor.tracer import (
-    Tracer,
-    cast,
-    emit,
-    implements,
-    lift,
-    promote,
-    sizes_of,
-    static_size,
-)
+from fedcomp.local.tensor.numpy_rules.promotion import cast, promote
+from fedcomp.local.tensor.tracer import Tracer, emit, implements, lift, sizes_of, static_size
 
 WHOLE = (None, None, None)
 
