@@ -18,6 +18,10 @@ from fedcomp.local.program import Program
 from fedcomp.local.tensor.ops import OPS, Param, result_type, storage_dtype
 
 
+def _to_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
+
+
 def _by_name(params: Iterable[tuple[str, Param]]) -> tuple[tuple[str, Param], ...]:
     return tuple(sorted(((key, value) for key, value in params), key=lambda pair: pair[0]))
 
@@ -27,7 +31,7 @@ class Op(Structural):
     """One operation. `inputs` are the numbers of earlier values."""
 
     name: str
-    inputs: tuple[int, ...] = attrs.field(converter=tuple)
+    inputs: tuple[int, ...] = attrs.field(converter=_to_tuple)
     params: tuple[tuple[str, Param], ...] = attrs.field(converter=_by_name)
     type: TensorType
     at: Location | None = attrs.field(default=None, eq=False)
@@ -41,9 +45,9 @@ class TensorProgram(Program):
     """Values are numbered: the inputs first, then one value an op."""
 
     name: str = attrs.field(eq=False)
-    input_types: tuple[TensorType, ...] = attrs.field(converter=tuple)
-    ops: tuple[Op, ...] = attrs.field(converter=tuple)
-    outputs: tuple[int, ...] = attrs.field(converter=tuple)
+    input_types: tuple[TensorType, ...] = attrs.field(converter=_to_tuple)
+    ops: tuple[Op, ...] = attrs.field(converter=_to_tuple)
+    outputs: tuple[int, ...] = attrs.field(converter=_to_tuple)
     output_types: tuple[TensorType, ...] = attrs.field(init=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
@@ -115,7 +119,7 @@ class TensorProgram(Program):
     def select_outputs(self, indices: Iterable[int]) -> tuple[TensorProgram, tuple[int, ...]]:
         """Returns the program that gives only these outputs, and which inputs it still takes."""
         outputs = [self.outputs[index] for index in indices]
-        nodes = [*self.input_types, *self.ops]
+        nodes: list[TensorType | Op] = [*self.input_types, *self.ops]
         return assemble(self.name, nodes, outputs, keep_inputs=False)
 
     def pretty(self) -> str:

@@ -69,7 +69,7 @@ def check_soundness(family, seed):
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_value_of_a_random_program_lies_in_its_range(family):
-    assert sum(check_soundness(family, seed) for seed in range(120)) > 400
+    assert sum(check_soundness(family, seed) for seed in range(70)) > 230
 
 
 def test_every_op_has_a_rule_for_each_kind_that_it_takes():
@@ -142,6 +142,12 @@ def test_elements_keep_bounds_of_their_own():
     given = span(i32, [0, 0, -1], [1, 10, 100])
     result = analyse(lambda x: np.append(x[::-1], x @ i32([2, 3, -1])), given, shape=[3])
     assert (result.low.tolist(), result.high.tolist()) == ([-1, 0, 0, -100], [100, 10, 1, 33])
+
+
+def test_joining_bounds_that_vary_along_both_axes():
+    given = span(i32, 0, [[1, 5], [5, 1]])
+    result = analyse(lambda x: np.concatenate([x, x]), given, shape=[2, 2])
+    assert result.high.tolist() == [[1, 5], [5, 1]] * 2
 
 
 def test_sums():

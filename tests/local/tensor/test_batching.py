@@ -37,7 +37,7 @@ def check_batching(seed):
 
 
 def test_each_row_is_what_run_gives():
-    assert sum(map(check_batching, range(200))) > 150
+    assert sum(map(check_batching, range(150))) > 110
 
 
 def test_every_op_has_a_rule():

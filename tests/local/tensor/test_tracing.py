@@ -107,7 +107,7 @@ def update_a_constant(x):
         (update_what_a_view_shows, TracingError, "y = y + x"),
         (update_a_constant, TracingError, "y = y + x"),
         (lambda x: operator.iadd(x.astype(int), x), TypeMismatchError, "cannot store"),
-        (lambda x: operator.iadd(x, x[:, None]), TypeMismatchError, "cannot store"),
+        (lambda x: operator.iadd(x, np.ones((3, 1))), TypeMismatchError, "cannot store"),
         (lambda x: x + np.ones(4), TypeMismatchError, "do not broadcast"),
         (lambda x: x @ np.ones((4, 2)), TypeMismatchError, "do not match"),
         (lambda x: x & x, TypeMismatchError, "float32 and float32"),

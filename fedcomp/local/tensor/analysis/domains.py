@@ -28,7 +28,7 @@ _MAX_DRIFT = 6
 def _compact(part: Any, dtype: Any) -> Array:
     array: Array = np.atleast_1d(np.asarray(part, dtype))
     first = array.reshape(-1)[:1]
-    return first.copy() if array.size == 1 or np.all(array == first) else array
+    return np.array(first) if array.size == 1 or np.all(array == first) else array
 
 
 def exact(part: Any) -> Array:
@@ -103,7 +103,7 @@ class Integers:
 
     def merge(self, axes: tuple[int, ...] | None = None) -> Integers:
         """Joins along axes that are counted from the end, and keeps them with size 1."""
-        ufuncs = (np.minimum, np.maximum, np.gcd)
+        ufuncs: list[np.ufunc] = [np.minimum, np.maximum, np.gcd]
         return Integers.of(self.dtype, *map(fold, ufuncs, self.parts(), [axes] * 3))
 
     def to_range(self) -> Range:
@@ -184,7 +184,7 @@ class Floats:
 
     def merge(self, axes: tuple[int, ...] | None = None) -> Floats:
         """Joins along axes that are counted from the end, and keeps them with size 1."""
-        ufuncs = (np.minimum, np.maximum, np.minimum, np.minimum)
+        ufuncs: list[np.ufunc] = [np.minimum, np.maximum, np.minimum, np.minimum]
         low, high, grain, step = map(fold, ufuncs, self.parts(), [axes] * 4)
         misfit = fold(np.maximum, self._misfit(self.step, step), axes)
         joined = self._joined_step(step, misfit, self.drift)

@@ -147,11 +147,12 @@ def _concatenate(site: Site, *operands: Domain) -> Domain:
     (axis,), rank = site.axes(), len(site.shape())
     kept = [(x, site.shape(i)[axis]) for i, x in enumerate(operands) if site.shape(i)[axis] != 0]
     domains, lengths = [x for x, _ in kept], [length for _, length in kept]
-    merged = [x.merge((axis,)) for x in domains]
-    shape = list(((1,) * rank + np.broadcast_shapes(*{_shape_of(x) for x in merged}))[-rank:])
+    shapes = {(*[1] * rank, *_shape_of(x))[-rank:] for x in domains}
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    shape[axis] = 1
     length = (site.op.type.shape or ())[axis]
     if length is None or not _affordable(length * math.prod(shape), *domains):
-        return functools.reduce(lambda x, y: x.join(y), merged)
+        return functools.reduce(lambda x, y: x.join(y), [x.merge((axis,)) for x in domains])
 
     def concatenate(*parts: Array) -> Array:
         before, after = shape[: rank + axis], shape[rank + axis + 1 :]

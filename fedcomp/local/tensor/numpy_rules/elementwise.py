@@ -228,7 +228,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = lift(a).copy()
     dtype = promote(a, *(end for end in (low, high) if end is not None))
-    result = cast(a, dtype)
+    result: Any = cast(a, dtype)
     if low is not None and not (type(low) is int and low < 0 and not fits(low, dtype)):
         result = np.maximum(result, low)
     if high is not None and not (type(high) is int and high > 0 and not fits(high, dtype)):
