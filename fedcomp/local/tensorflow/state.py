@@ -1,0 +1,116 @@
+"""Variables that last for one call, and captured values frozen into the graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from fedcomp.core.errors import TracingError
+from fedcomp.local.tensorflow.allowlist import ANONYMOUS
+from fedcomp.local.tensorflow.runtime import resource_variables, tf
+
+_TABLE_KEYS = (tf.string, tf.int64, tf.int32)
+_TABLE_VALUES = (tf.int64, tf.int32, tf.string, tf.float32, tf.float64, tf.bool)
+
+
+def local_variables(graph: Any) -> Any:
+    """Returns a scope in which `tf.Variable` makes a variable that is new on each call."""
+
+    def create(create_as_usual: Callable[..., Any], **options: Any) -> Any:
+        # One made lazily in a loop's body, as an optimiser's are, must outlast that body.
+        # TensorFlow lifts it out of the graph, and it comes back as a captured variable.
+        if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not graph:
+            return create_as_usual(**options)
+        initial = options["initial_value"]
+        value = tf.convert_to_tensor(initial() if callable(initial) else initial, options["dtype"])
+        shape = value.shape if options["shape"] is None else tf.TensorShape(options["shape"])
+        handle = _new_variable(value, shape)
+        return resource_variables.BaseResourceVariable(
+            handle=handle,
+            shape=shape,
+            dtype=value.dtype,
+            handle_name=options["name"] or "Variable",
+            unique_id=handle.name,
+            in_graph_mode=False,
+            **{
+                key: options[key]
+                for key in ("trainable", "constraint", "synchronization", "aggregation")
+            },
+        )
+
+    return tf.variable_creator_scope(create)
+
+
+def freeze_captures(graph: Any, name: str) -> dict[str, Any]:
+    """Adds a copy of each captured value to `graph`, and returns them by placeholder."""
+    for variable in graph.variables:
+        if variable.name.startswith("StateVar") and tf.is_symbolic_tensor(variable.handle) is False:
+            raise TracingError(
+                f"{name} uses a tf.random.Generator from outside, which would give the same "
+                "numbers on every call. Use the functions of tf.random, or make the generator "
+                "inside with from_non_deterministic_state()."
+            )
+    copies = {}
+    for outer, placeholder in list(graph.captures):
+        if placeholder.op.type == "Placeholder":  # TensorFlow has copied the small tensors.
+            copies[placeholder.op.name] = _copy(outer, graph, name)
+    return copies
+
+
+def _copy(outer: Any, graph: Any, name: str) -> Any:
+    if tf.is_symbolic_tensor(outer):
+        raise TracingError(f"{name} uses a tensor of another trace. Pass it as an argument.")
+    if outer.dtype == tf.variant:
+        raise TracingError(
+            f"{name} uses a dataset that was made outside it. Pass the dataset as an argument, "
+            "or make it inside."
+        )
+    if outer.dtype != tf.resource:
+        with graph.as_default():
+            return _constant(outer)
+    contents = resource_variables.get_eager_safe_handle_data(outer)
+    if contents and len(contents.shape_and_type) == 1:
+        (held,) = contents.shape_and_type
+        value = tf.raw_ops.ReadVariableOp(resource=outer, dtype=held.dtype)
+        with graph.as_default():
+            return _new_variable(_constant(value), tf.TensorShape(held.shape))
+    return _copy_table(outer, graph, name)
+
+
+def _copy_table(outer: Any, graph: Any, name: str) -> Any:
+    # A table's handle does not tell its dtypes.
+    for key_dtype, value_dtype in itertools.product(_TABLE_KEYS, _TABLE_VALUES):
+        try:
+            keys, values = tf.raw_ops.LookupTableExportV2(
+                table_handle=outer, Tkeys=key_dtype, Tvalues=value_dtype
+            )
+        except tf.errors.OpError:
+            continue
+        if (keys.dtype, values.dtype) != (key_dtype, value_dtype):
+            continue
+        if keys.shape.rank != 1 or values.shape.rank != 1:
+            break
+        order = keys.numpy().argsort()  # A hash table's order differs between processes.
+        keys, values = tf.gather(keys, order), tf.gather(values, order)
+        with graph.as_default():
+            table = tf.raw_ops.AnonymousHashTable(key_dtype=key_dtype, value_dtype=value_dtype)
+            filled = tf.raw_ops.LookupTableImportV2(
+                table_handle=table, keys=_constant(keys), values=_constant(values)
+            )
+            with tf.control_dependencies([filled]):
+                return tf.identity(table)
+    raise TracingError(
+        f"{name} uses an iterator or another resource that was made outside it. Only tensors, "
+        "variables and static lookup tables can be captured."
+    )
+
+
+def _constant(eager: Any) -> Any:
+    return tf.constant(eager.numpy(), eager.dtype)
+
+
+def _new_variable(value: Any, shape: Any) -> Any:
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=shape, shared_name=ANONYMOUS)
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        return tf.identity(handle)
