@@ -88,7 +88,9 @@ def random_case(
         else:
             operands = [x, *(operand(spec.dtype) for _ in range((OPS[name].arity or 2) - 1))]
         with contextlib.suppress(FedcompError):
-            values.append(builder.add(name, operands, **_params(rng, name, spec, dtypes)))
+            value = builder.add(name, operands, **_params(rng, name, spec, dtypes))
+            if len(builder.type_of(value).shape) <= 3:  # Repeated look-ups would grow without end.
+                values.append(value)
         if len(values) == 2 + length:
             break
     program, kept = builder.finish("random", values).select_outputs(range(len(values)))

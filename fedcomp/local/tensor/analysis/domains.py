@@ -27,8 +27,9 @@ _MAX_DRIFT = 6
 
 def _compact(part: Any, dtype: Any) -> Array:
     array: Array = np.atleast_1d(np.asarray(part, dtype))
-    first = array.reshape(-1)[:1]
-    return np.array(first) if array.size == 1 or np.all(array == first) else array
+    if array.size > 1 and np.all(array == array.flat[0]):
+        array = array.flat[:1]
+    return array.reshape(1) if array.size == 1 else array
 
 
 def exact(part: Any) -> Array:
@@ -201,7 +202,8 @@ class Floats:
         return np.where(fits, step, 0.0), drift + bool(np.any(fits & (misfit > 0)))
 
     def to_range(self) -> Range:
-        return _to_range(self.low, self.high, np.where(self.step == _ANY_GRAIN, 1.0, self.step))
+        low, high = self.low + 0, self.high + 0  # -0.0 would have another digest than 0.0.
+        return _to_range(low, high, np.where(self.step == _ANY_GRAIN, 1.0, self.step))
 
 
 Domain: TypeAlias = Any  # Integers or Floats; operands of one op are mostly of the same one.

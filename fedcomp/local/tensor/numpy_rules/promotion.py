@@ -59,6 +59,8 @@ def cast(value: Any, dtype: Any) -> Tracer:
         raise TracingError("A cast between strings and numbers cannot be traced.")
     if dtype == STRING:
         return lift(value)
+    if isinstance(value, Tracer) and value.dtype == dtype:
+        return Tracer(value.builder, value.id)
     if is_traced(value):
         if is_weak(value) and value.dtype.kind == "i" and dtype.kind in "iu" and dtype != np.int64:
             limits = np.iinfo(dtype)
