@@ -29,7 +29,9 @@ def _compact(part: Any, dtype: Any) -> Array:
     array: Array = np.atleast_1d(np.asarray(part, dtype))
     if array.size > 1 and np.all(array == array.flat[0]):
         array = array.flat[:1]
-    return array.reshape(1) if array.size == 1 else array
+    if array.size == 1:
+        array = array.reshape(1)
+    return array
 
 
 def exact(part: Any) -> Array:
