@@ -36,7 +36,7 @@ def _compact(part: Any, dtype: Any) -> Array:
 
 def exact(part: Any) -> Array:
     """Converts to Python ints, which do not overflow."""
-    array = np.atleast_1d(part)
+    array: Array = np.atleast_1d(part)
     if array.dtype.kind == "f":
         return np.frompyfunc(int, 1, 1)(array)  # type: ignore[no-any-return]
     return (array.astype(np.uint8) if array.dtype.kind == "b" else array).astype(object)
