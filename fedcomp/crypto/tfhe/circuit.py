@@ -1,0 +1,185 @@
+"""A spec lowered to an integer circuit, with what each party does around it in the clear."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcomp.core.errors import BoundsError, CryptoError, TypeMismatchError
+from fedcomp.core.ranges import Range
+from fedcomp.core.structural import digest_of
+from fedcomp.core.types import DType, TensorType
+from fedcomp.core.values import Array, to_tensor
+from fedcomp.crypto.tfhe.lowering import clear, fixed, outputs
+from fedcomp.crypto.tfhe.lowering.clear import Expr, Values
+from fedcomp.crypto.tfhe.lowering.layout import Layout
+from fedcomp.crypto.tfhe.lowering.plain import OFF_STEP_ULPS, is_power_of_two
+from fedcomp.crypto.tfhe.lowering.refusal import Refusal, limited_work
+from fedcomp.crypto.tfhe.lowering.rules import Rules
+from fedcomp.crypto.tfhe.lowering.tensors import Interpreter, Known, Tensor, range_of
+from fedcomp.crypto.tfhe.spec import CircuitSpec, Operand
+
+_READS = {
+    "client": clear.CLIENT,
+    "public": clear.PUBLIC,
+    "hidden": clear.HIDDEN,
+    "cohort": clear.COHORT,
+}
+
+
+class Circuit:
+    """Immutable. Made by `lower`; building one raises Refusal."""
+
+    def __init__(self, spec: CircuitSpec, capacity: int, max_key_bytes: int) -> None:
+        self.spec = spec
+        self.capacity = capacity
+        self.max_key_bytes = max_key_bytes
+        self._each = [(operand, Expr(_READS[operand.role])) for operand in spec.each_operands]
+        self._after = [(operand, Expr(_READS[operand.role])) for operand in spec.after_operands]
+        with limited_work():
+            self._results = self._lower()
+        numbers = [opened.number for result in self._results for opened in result]
+        self.layout = Layout(numbers, capacity, self.is_summed)
+
+    @property
+    def is_summed(self) -> bool:
+        return self.spec.sum_dtypes is not None
+
+    @functools.cached_property
+    def error_bounds(self) -> tuple[float, ...]:
+        """For each result, how far any element may be from NumPy's; 0 where it is exact."""
+        errors = (max((opened.error for opened in result), default=0.0) for result in self._results)
+        return tuple(error * (1 + 1e-9) for error in errors)  # The bounds are floats themselves.
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return digest_of((self.spec, self.capacity, self.layout.fingerprint))
+
+    def encode_client(self, values: Sequence[Any]) -> Array:
+        return self.layout.encode_inputs(_bind(self._each, ("client", "public"), values))
+
+    def each_arguments(self, values: Sequence[Any]) -> list[Array]:
+        bound = _bind(self._each, ("public", "hidden"), values)
+        return self.layout.arguments(self.layout.each, bound)
+
+    def after_arguments(self, values: Sequence[Any], count: int) -> list[Array]:
+        assert self.layout.after is not None
+        bound = _bind(self._after, ("hidden",), values) | self._cohort(count)
+        return self.layout.arguments(self.layout.after, bound)
+
+    def decode(self, words: Array, count: int) -> list[Array]:
+        numbers = self.layout.decode_outputs(words)
+        if numbers is None:
+            raise CryptoError("The result did not decrypt to a value that the circuit can give.")
+        flat, values = iter(numbers), self._cohort(count)
+        arrays = []
+        for result, spec in zip(self._results, self.spec.result_types, strict=True):
+            decoders = clear.evaluate([opened.decode for opened in result], values)
+            elements = [decode(next(flat)) for decode in decoders]
+            arrays.append(np.array(elements, spec.dtype).reshape(spec.static_shape))
+        return arrays
+
+    def __repr__(self) -> str:
+        return f"Circuit({self.spec.each.name}, for up to {self.capacity} clients)"
+
+    def _cohort(self, count: int) -> Values:
+        cohorts = [expr for operand, expr in self._after if operand.role == "cohort"]
+        return {expr: np.array(count, np.int64) for expr in cohorts}
+
+    def _known(self, operand: Operand, expr: Expr) -> Known:
+        cohort = Range(np.int64(1), np.int64(self.capacity), 1)
+        return Known(expr, operand.type, cohort if operand.role == "cohort" else operand.range)
+
+    def _lower(self) -> list[list[outputs.Opened]]:
+        spec = self.spec
+        rules = Rules(spec.precompute, self.capacity if self.is_summed else 1)
+        interpreter = Interpreter(rules, spec.precompute)
+        inputs = [self._known(*pair) for pair in self._each]
+        tensors = interpreter.run(spec.each, inputs, [known.range for known in inputs])
+        if spec.sum_dtypes is not None:
+            totals = [
+                [
+                    outputs.total(rules.fixed_of(element), element.dtype, dtype, self.capacity)
+                    for element in interpreter.elements(tensor).flat
+                ]
+                for tensor, dtype in zip(tensors, spec.sum_dtypes, strict=True)
+            ]
+            pairs = list(zip(totals, spec.sum_types, strict=True))
+            if spec.after is None:
+                return [[outputs.open_total(x, t.dtype) for x in sums] for sums, t in pairs]
+            rules = Rules(spec.precompute, 1)
+            interpreter = Interpreter(rules, spec.precompute)
+            settled = [_sum_tensor(rules, *pair) for pair in pairs]
+            inputs = [self._known(*pair) for pair in self._after]
+            operands: list[Tensor] = [*(tensor for tensor, _ in settled), *inputs]
+            ranges = [*(bounds for _, bounds in settled), *(known.range for known in inputs)]
+            tensors = interpreter.run(spec.after, operands, ranges)
+        return [
+            [outputs.open_element(rules, element) for element in interpreter.elements(tensor).flat]
+            for tensor in tensors
+        ]
+
+
+def _sum_tensor(rules: Rules, sums: list[fixed.Fixed], spec: TensorType) -> tuple[Array, Range]:
+    try:
+        sums = [fixed.settle(value, spec.dtype, may_wrap=False) for value in sums]
+    except Refusal:
+        raise Refusal(
+            f"a sum that stays encrypted may overflow {spec.dtype}. Sum in a wider dtype"
+        ) from None
+    secrets = [rules.of_fixed(value, spec.dtype) for value in sums]
+    steps = [_step_of(value, spec.dtype) for value in sums]
+    for secret, step in zip(secrets, steps, strict=True):
+        secret.span = attrs.evolve(secret.span, step=step)
+    elements = np.fromiter(secrets, object, len(secrets)).reshape(spec.static_shape)
+    return elements, range_of(elements, spec.dtype, steps)
+
+
+def _step_of(value: fixed.Fixed, dtype: DType) -> float:
+    if dtype.kind != "f":
+        return float(value.scale) if value.scale < 2**53 else 1.0
+    return 0.0 if value.error else math.ldexp(1, fixed.twos(value.scale))
+
+
+def _bind(
+    operands: list[tuple[Operand, Expr]], roles: tuple[str, ...], values: Sequence[Any]
+) -> Values:
+    wanted = [pair for pair in operands if pair[0].role in roles]
+    if len(wanted) != len(values):
+        labels = ", ".join(operand.label for operand, _ in wanted)
+        raise TypeMismatchError(f"The circuit takes ({labels}) here, not {len(values)} values.")
+    pairs = zip(wanted, values, strict=True)
+    return {expr: _checked(operand, value) for (operand, expr), value in pairs}
+
+
+def _checked(operand: Operand, value: Any) -> Array:
+    """Concrete checks nothing, and gives a wrong number for a value out of range."""
+    array = to_tensor(value, operand.type, operand.label)
+    if array.dtype.kind not in "biuf":
+        return array
+    if not np.isfinite(array).all():
+        raise BoundsError(f"{operand.label} is NaN or infinite, which cannot be encrypted.")
+    bounds = operand.range
+    if bounds is None or not operand.is_bounded:
+        return array
+    if np.any(array < bounds.low) or np.any(array > bounds.high):
+        raise BoundsError(f"{operand.label} is outside its bounds, {bounds}.")
+    if not _is_on_step(array, bounds.step):
+        raise BoundsError(f"{operand.label} is not rounded to the step of its bounds, {bounds}.")
+    return array
+
+
+def _is_on_step(array: Array, step: Array) -> bool:
+    if array.dtype.kind != "f":
+        return bool(np.all(step == 1)) or not np.any(
+            array.astype(object) % np.vectorize(int, otypes=[object])(step)
+        )
+    left = np.abs(np.fmod(array.astype(np.float64), step))
+    inexact = ~np.vectorize(is_power_of_two, otypes=[bool])(step)
+    allowed = inexact * (OFF_STEP_ULPS * np.spacing(np.abs(array)).astype(np.float64))
+    return bool(np.all(np.minimum(left, step - left) <= allowed))

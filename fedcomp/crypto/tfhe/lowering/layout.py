@@ -1,0 +1,274 @@
+"""Orders an integer circuit into levels, each one matrix product and one batch of bootstraps.
+
+Every ciphertext is typed as a WORD_BITS integer, and a wire of p bits sits in the top of it. Each
+wire gets the fewest bits that its readers need, since noise grows with each bit scaled up later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+import attrs
+import numpy as np
+
+from fedcomp.core.values import Array
+from fedcomp.crypto.tfhe.lowering.clear import Values, constant, evaluate
+from fedcomp.crypto.tfhe.lowering.integers import (
+    Coefficient,
+    Input,
+    Integer,
+    Lookup,
+    Total,
+    Wire,
+    literal,
+    twos,
+)
+from fedcomp.crypto.tfhe.lowering.refusal import Refusal, TooLarge
+
+WORD_BITS = 60
+MAX_BOOTSTRAPS = 4096  # For one client, and again after the sum.
+MAX_LEVELS = 400
+MAX_MATRIX_ENTRIES = 1 << 22
+# Precision plus the log of the noise's growth, past which Concrete finds no parameters, or only
+# ones with gigabytes of keys.
+_MAX_BOOTSTRAPPED_BITS = 27
+_MAX_FRESH_BITS = 55
+
+
+@attrs.frozen
+class Noise:
+    """How many times the noise of a fresh ciphertext, and of a bootstrap, a reader receives.
+
+    Both are 2-norms, for a reader of the circuit's table width.
+    """
+
+    fresh: int
+    bootstrapped: int
+
+
+@attrs.frozen(eq=False)
+class _Reader:
+    """A bootstrap, a sum or a decryption, which reads `form` modulo 2 ** (bits + 1)."""
+
+    form: Integer
+    bits: int
+    terms: dict[Wire, Coefficient]
+
+
+@attrs.frozen(eq=False)
+class Stage:
+    """From `sources` through each level's bootstraps to `results`."""
+
+    sources: list[Wire]
+    levels: list[list[Lookup]]
+    results: list[_Reader]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.sources), *map(len, self.levels), len(self.results))
+
+    @property
+    def bootstraps(self) -> int:
+        return sum(map(len, self.levels))
+
+    @property
+    def matrix_entries(self) -> int:
+        shape = self.shape
+        return sum(sum(shape[:level]) * shape[level] for level in range(1, len(shape)))
+
+
+class Layout:
+    """`each` runs for every client. If `summed`, `after` runs once, on the totals."""
+
+    def __init__(self, outputs: Sequence[Integer], capacity: int, summed: bool) -> None:
+        self._outputs = list(outputs)
+        self._bits: dict[Wire, int] = {}
+        self._readers: dict[Wire, _Reader] = {}
+        # Concrete has no empty tensors, hence the stand-ins here and in `_stage`.
+        forms = [output - output.low for output in outputs] or [literal(0)]
+        results = [self._read(form, max(1, form.high.bit_length())) for form in forms]
+        self._place(results)
+        self.after: Stage | None = None
+        if summed:
+            self.after = self._stage(results, Total(literal(0)))
+            results = [self._readers[total] for total in self.after.sources]
+        self.each = self._stage(results, Input(constant([0]), 0))
+        self._last = self.after or self.each
+        lookups = [wire for wire in self._readers if isinstance(wire, Lookup)]
+        # Zero means that there is no bootstrap, and so no evaluation key.
+        self.width = max((max(1, lookup.width) for lookup in lookups), default=0)
+        self.lookup_noise = self._noise([self._readers[wire] for wire in lookups], capacity, True)
+        self.output_noise = self._noise(self._last.results, capacity, False)
+
+    @property
+    def fingerprint(self) -> tuple[object, ...]:
+        """Differs between two parties that would misread each other's ciphertexts."""
+        return (
+            self.each.shape,
+            self.after and self.after.shape,
+            tuple(self._bits[wire] for wire in self.each.sources),
+            tuple((output.low, output.high) for output in self._outputs),
+        )
+
+    def encode_inputs(self, values: Values) -> Array:
+        inputs = [wire for wire in self.each.sources if isinstance(wire, Input)]
+        blocks = evaluate([wire.block for wire in inputs], values)
+        pairs = zip(inputs, blocks, strict=True)
+        return np.array([[_word(block[w.position], self._bits[w]) for w, block in pairs]], np.int64)
+
+    def arguments(self, stage: Stage, values: Values) -> list[Array]:
+        """For each level a matrix, offsets and tables; then the results' matrix and offsets."""
+        columns = {wire: column for column, wire in enumerate(stage.sources)}
+        arrays: list[Array] = []
+        for level in stage.levels:
+            arrays += self._affine([self._readers[wire] for wire in level], columns, values)
+            tables = evaluate([wire.table for wire in level], values)
+            rows = [
+                np.repeat(
+                    [_word(entry, self._bits[wire]) for entry in table.tolist()],
+                    1 << (self.width - wire.width),
+                )
+                for wire, table in zip(level, tables, strict=True)
+            ]
+            arrays.append(np.array(rows, np.int64))
+            columns.update({wire: len(columns) + row for row, wire in enumerate(level)})
+        return arrays + self._affine(stage.results, columns, values)
+
+    def decode_outputs(self, words: Array) -> list[int] | None:
+        """Returns None if a value is outside its interval, as under a wrong key it may be."""
+        numbers = []
+        for output, reader, word in zip(
+            self._outputs, self._last.results, words.ravel().tolist(), strict=False
+        ):
+            shift = WORD_BITS - reader.bits
+            numbers.append(output.low + ((word + (1 << shift - 1)) >> shift) % (2 << reader.bits))
+        inside = all(n <= output.high for n, output in zip(numbers, self._outputs, strict=True))
+        return numbers if inside else None
+
+    def _affine(
+        self, readers: list[_Reader], columns: dict[Wire, int], values: Values
+    ) -> list[Array]:
+        parts = [part for r in readers for part in (r.form.offset, *r.terms.values())]
+        evaluate([part.expr for part in parts if part.expr], values)
+
+        def scaled(part: Coefficient, shift: int) -> int:
+            return _shifted(part.factor * (values[part.expr] if part.expr else 1), shift)
+
+        matrix = np.zeros((len(columns), len(readers)), np.int64)
+        for row, reader in enumerate(readers):
+            for wire, part in reader.terms.items():
+                matrix[columns[wire], row] = scaled(part, self._bits[wire] - reader.bits)
+        offsets = [_word(scaled(r.form.offset, WORD_BITS - r.bits), WORD_BITS) for r in readers]
+        return [matrix, np.array(offsets, np.int64)]
+
+    def _read(self, form: Integer, bits: int) -> _Reader:
+        if bits > _MAX_FRESH_BITS:
+            raise _too_precise(bits, _MAX_FRESH_BITS)
+        modulus = 2 << bits
+        terms = {}
+        for wire, part in form.terms.items():
+            if twos(part.factor) > bits:
+                continue  # A multiple of the modulus would add nothing but noise.
+            factor = (part.factor + modulus // 2) % modulus - modulus // 2
+            terms[wire] = attrs.evolve(part, factor=factor)
+            self._bits[wire] = max(self._bits.get(wire, 0), bits - twos(factor))
+        return _Reader(form, bits, terms)
+
+    def _place(self, results: list[_Reader]) -> None:
+        """A total's precision is known once all its readers are, so totals are read last."""
+        totals = self._follow(results)
+        self._readers.update({t: self._read(t.term, self._bits[t]) for t in totals})
+        self._follow([self._readers[total] for total in totals])
+
+    def _follow(self, readers: list[_Reader]) -> list[Total]:
+        totals: dict[Total, None] = {}
+        pending = list(readers)
+        while pending:
+            for wire in pending.pop().terms:
+                if isinstance(wire, Total):
+                    totals[wire] = None
+                elif isinstance(wire, Lookup) and wire not in self._readers:
+                    self._readers[wire] = self._read(wire.index, wire.width)
+                    pending.append(self._readers[wire])
+        return list(totals)
+
+    def _stage(self, results: list[_Reader], stand_in: Input | Total) -> Stage:
+        depths: dict[Wire, int] = {}
+        stack = [wire for reader in reversed(results) for wire in reversed(reader.terms)]
+        while stack:
+            wire = stack[-1]
+            needs = self._readers[wire].terms if isinstance(wire, Lookup) else {}
+            if wire not in depths and (missing := [w for w in needs if w not in depths]):
+                stack += reversed(missing)
+                continue
+            if wire not in depths:
+                deepest = max((depths[need] for need in needs), default=0)
+                depths[wire] = deepest + isinstance(wire, Lookup)
+            stack.pop()
+        sources = [wire for wire, depth in depths.items() if not depth]
+        if not sources:
+            sources = [stand_in]
+            self._bits[stand_in] = 0
+            self._readers[stand_in] = self._read(literal(0), 0)
+        levels: list[list[Lookup]] = [[] for _ in range(max(depths.values(), default=0))]
+        for wire, depth in depths.items():
+            if isinstance(wire, Lookup):
+                levels[depth - 1].append(wire)
+        stage = Stage(sources, levels, results)
+        for count, limit, what in (
+            (stage.bootstraps, MAX_BOOTSTRAPS, "bootstraps"),
+            (len(levels), MAX_LEVELS, "bootstraps in a row"),
+            (stage.matrix_entries, MAX_MATRIX_ENTRIES, "multiplications by a clear number"),
+        ):
+            if count > limit:
+                raise TooLarge(
+                    f"it needs {count:,} {what}, and the limit is {limit:,}. Use smaller tensors"
+                )
+        return stage
+
+    def _gains(self, reader: _Reader) -> Iterable[tuple[Wire, float]]:
+        for wire, part in reader.terms.items():
+            if self._bits[wire] > WORD_BITS or part.reach.bit_length() > WORD_BITS:
+                raise _too_precise(max(self._bits[wire], part.reach.bit_length()), _MAX_FRESH_BITS)
+            yield wire, abs(_shifted(part.factor, self._bits[wire] - reader.bits)) * part.reach
+
+    def _noise(self, readers: list[_Reader], capacity: int, are_lookups: bool) -> Noise:
+        width = max(self.width, 1)
+        worst = [1.0, 1.0]
+        for reader in readers:
+            # Totals that share a wire share its noise, so gains add up before they are squared.
+            gains: dict[Wire, float] = {}
+            for wire, gain in self._gains(reader):
+                if isinstance(wire, Total):
+                    for inner, more in self._gains(self._readers[wire]):
+                        gains[inner] = gains.get(inner, 0) + gain * more * math.sqrt(capacity)
+                else:
+                    gains[wire] = gain
+            stricter = 1.0 if are_lookups else 2.0 ** (reader.bits - width)
+            for slot, kind in enumerate((Input, Lookup)):
+                norm = math.hypot(*(gain for w, gain in gains.items() if isinstance(w, kind)))
+                worst[slot] = max(worst[slot], norm * stricter)
+        for norm, limit in zip(worst, (_MAX_FRESH_BITS, _MAX_BOOTSTRAPPED_BITS), strict=True):
+            if norm > 2.0 ** (limit - width):
+                raise _too_precise(math.ceil(math.log2(norm)) + width, limit)
+        return Noise(*map(math.ceil, worst))
+
+
+def _too_precise(bits: int, limit: int) -> Refusal:
+    return Refusal(
+        f"its values and their noise need {bits} bits in one ciphertext, where {limit} fit"
+    )
+
+
+def _shifted(number: int | Fraction, shift: int) -> int:
+    top, bottom = number.numerator << max(shift, 0), number.denominator << max(-shift, 0)
+    whole, left = divmod(top, bottom)
+    assert not left
+    return whole
+
+
+def _word(value: int, bits: int) -> int:
+    """Puts an integer of `bits` bits, and the bit above them, at the top of a word."""
+    return (value << (WORD_BITS - bits)) % (2 << WORD_BITS)
