@@ -74,6 +74,10 @@ class Bounds(Structural):
             raise TypeMismatchError(f"The arrays in {self} do not match the shape of {spec}.")
         if spec.dtype.kind != "f" and self.step is not None and np.any(self.step % 1):
             raise TypeMismatchError(f"{spec} holds integers, so {self} needs a whole step.")
+        if spec.dtype.kind != "f" and self.step is not None and np.any(self.step != 1):
+            reach = max(np.abs(end.astype(float)).max(initial=0) for end in self._ends(spec.dtype))
+            if reach > _MAX_STEPS_FROM_ZERO:
+                raise TypeMismatchError(f"Beyond 2**52, integers can only have step 1: {self}.")
         self.range_for(spec.dtype)
 
     def range_for(self, dtype: DType) -> Range:

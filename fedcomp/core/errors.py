@@ -72,7 +72,11 @@ class ExecutionError(FedcompError, RuntimeError):
     """A party or a worker process failed."""
 
 
-class DeadlineError(ExecutionError, TimeoutError):
+class DropoutError(ExecutionError):
+    """A party left a call. The call goes on without a client that leaves in its first round."""
+
+
+class DeadlineError(DropoutError, TimeoutError):
     """A party did not answer in time."""
 
 
@@ -85,7 +89,11 @@ class CostWarning(UserWarning):
 
 
 class DropoutWarning(UserWarning):
-    """A call went on without some of its clients."""
+    """A call went on without some of its clients, whom `clients` names."""
+
+    def __init__(self, message: str, clients: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.clients = clients
 
 
 @contextlib.contextmanager

@@ -20,6 +20,10 @@ class Location:
     # Captured while tracing: a location loaded from a file must never make us read a path.
     source: str = ""
 
+    @classmethod
+    def at(cls, path: str, line: int, function: str) -> Location:
+        return cls(os.path.basename(path), line, function, linecache.getline(path, line).strip())
+
     def __str__(self) -> str:
         heading = f"{self.file}:{self.line}, in {self.function}"
         return f"{heading}\n    {self.source}" if self.source else heading
@@ -30,8 +34,6 @@ def user_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            path, line = frame.f_code.co_filename, frame.f_lineno
-            source = linecache.getline(path, line).strip()
-            return Location(os.path.basename(path), line, frame.f_code.co_name, source)
+            return Location.at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
     return None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -198,6 +199,11 @@ class StructType(Type):
     def children(self) -> tuple[Type, ...]:
         return tuple(element for _, element in self.elements)
 
+    @functools.cached_property
+    def leaf_offsets(self) -> tuple[int, ...]:
+        """Where each field starts among the struct's leaves, and then where the last one ends."""
+        return tuple(itertools.accumulate((len(leaf_types(child)) for child in self), initial=0))
+
     def index_of(self, name: str) -> int:
         if name not in self.names:
             raise UnknownFieldError(f"{self} has no field named {name!r}.")
@@ -359,3 +365,26 @@ def placement_of(spec: Type) -> Placement | None:
 
 def placed(member: Type, placement: Placement | None, all_equal: bool = False) -> Type:
     return member if placement is None else FederatedType(member, placement, all_equal)
+
+
+def containers_of(spec: Type | None) -> tuple[type | None, ...]:
+    """Lists the Python containers within a type, which equality leaves out."""
+    if spec is None:
+        return ()
+    own = (spec.container,) if isinstance(spec, StructType) else ()
+    return own + tuple(kind for child in spec.children() for kind in containers_of(child))
+
+
+def all_assignable(expected: Sequence[Type], actual: Sequence[Type]) -> bool:
+    return len(expected) == len(actual) and all(
+        mine.is_assignable_from(theirs) for mine, theirs in zip(expected, actual, strict=True)
+    )
+
+
+def tensor_types(leaves: Iterable[Type], purpose: str) -> tuple[TensorType, ...]:
+    """Returns the leaves without their placements, which must all be tensors."""
+    members = tuple(member_of(leaf) for leaf in leaves)
+    for member in members:
+        if not isinstance(member, TensorType):
+            raise TypeMismatchError(f"{purpose} takes tensors and structs of them, not {member}.")
+    return cast(tuple[TensorType, ...], members)

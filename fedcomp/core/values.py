@@ -179,3 +179,20 @@ def _infer_leaf_type(value: Any) -> Type:
         f"A {type(value).__name__} cannot be a value in a computation. Use numbers, strings, "
         "arrays, or tuples, dicts and records of those."
     )
+
+
+def check_leaves(types: Sequence[Type], leaves: Sequence[Leaf], what: str) -> None:
+    """Checks leaves that came from another party, converting nothing."""
+    if len(types) != len(leaves):
+        raise TypeMismatchError(f"{what} should have {len(types)} parts, but has {len(leaves)}.")
+    for spec, leaf in zip(types, leaves, strict=True):
+        if isinstance(spec, SequenceType) and isinstance(leaf, list):
+            element_types = leaf_types(spec.element)
+            for element in leaf:
+                check_leaves(element_types, element, what)
+        elif not isinstance(spec, TensorType) or not isinstance(leaf, np.ndarray):
+            raise _mismatch(what, spec, f"a {type(leaf).__name__}")
+        elif leaf.dtype != (object if spec.dtype == STRING else spec.dtype) or (
+            not spec.admits_shape(leaf.shape)
+        ):
+            raise _mismatch(what, spec, str(TensorType(leaf.dtype, leaf.shape)))

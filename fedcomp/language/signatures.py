@@ -1,0 +1,93 @@
+"""Matches a Python function's parameters with a computation's one parameter type."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from fedcomp.core.errors import TypeMismatchError
+from fedcomp.core.types import StructType, Type, to_type
+from fedcomp.language.computation import PACKED
+from fedcomp.language.nodes import Reference
+
+_Kind = inspect.Parameter
+
+
+@attrs.frozen
+class Signature:
+    """The positional parameters of a function, of which the first `required` have no default."""
+
+    name: str
+    names: tuple[str, ...]
+    required: int
+    is_variadic: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Signature:
+        name = getattr(function, "__name__", type(function).__name__)
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # NumPy's ufuncs and some built-ins have no signature.
+            return cls(name, (), 0, True)
+        positional = [p for p in parameters if p.kind <= _Kind.POSITIONAL_OR_KEYWORD]
+        required = sum(p.default is _Kind.empty for p in positional)
+        is_variadic = any(p.kind is _Kind.VAR_POSITIONAL for p in parameters)
+        return cls(name, tuple(p.name for p in positional), required, is_variadic)
+
+    def accepts(self, count: int) -> bool:
+        return self.required <= count and (self.is_variadic or count <= len(self.names))
+
+    def parameter(self, types: Sequence[Type]) -> Reference | None:
+        """Returns the parameter for one type an argument, or for one struct of them all."""
+        if len(types) == 1 and self.accepts(1):
+            return Reference(self.names[0] if self.names else "arg", types[0])
+        if len(types) == 1 and isinstance(types[0], StructType):
+            return self._spread(types[0])
+        if not types and self.accepts(0):
+            return None
+        return self._spread(StructType(types))
+
+    def _spread(self, struct: StructType) -> Reference:
+        if not self.accepts(len(struct)):
+            raise TypeMismatchError(
+                f"{self.name} takes the parameters ({', '.join(self.names)}), which do not match "
+                f"the types {struct}."
+            )
+        names = [*self.names, *[None] * len(struct)][: len(struct)]
+        if any(struct.names) and not self.is_variadic:
+            if any(name is not None and name not in names for name in struct.names):
+                raise TypeMismatchError(
+                    f"{self.name} takes the parameters ({', '.join(self.names)}), but the fields "
+                    f"of {struct} have other names."
+                )
+            if None not in struct.names:
+                return Reference(PACKED, struct)
+            if any(
+                theirs not in (None, mine) for mine, theirs in zip(names, struct.names, strict=True)
+            ):
+                raise TypeMismatchError(f"Name all the fields of {struct}, or none of them.")
+        pairs = zip(names, struct.elements, strict=True)
+        return Reference(PACKED, StructType([(own or name, t) for name, (own, t) in pairs]))
+
+    def positions(self, struct: StructType) -> list[int]:
+        """For each Python parameter in turn, the field of a packed parameter that it gets."""
+        names = self.names[: len(struct)]
+        if set(names) == set(struct.names):
+            return [struct.names.index(name) for name in names]
+        return list(range(len(struct)))
+
+
+def annotated_types(function: Callable[..., Any], signature: Signature) -> list[Type] | None:
+    """Returns the required parameters' types, if each is annotated with a dtype or a Type."""
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters
+        hints = [parameters[name].annotation for name in signature.names[: signature.required]]
+        # Python's own `int` and `float` are ordinary hints that say nothing of width or shape.
+        if any(hint in (_Kind.empty, int, float, bool, str, bytes, object) for hint in hints):
+            return None
+        return [to_type(hint) for hint in hints]
+    except (NameError, AttributeError, TypeError, ValueError, SyntaxError):
+        return None
