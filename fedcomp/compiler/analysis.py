@@ -1,0 +1,93 @@
+"""What can be told about a flow's values without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fedcomp.core.errors import CompileError
+from fedcomp.core.ranges import Range
+from fedcomp.core.types import TensorType
+from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, live_steps, path_label
+from fedcomp.local.builtins import BoundsCheck, Divide, LimitCheck, Weigh, tensor_program_of
+from fedcomp.local.tensor import Builder, output_ranges
+
+
+def ranges_of(flow: Flow, wanted: Iterable[Var]) -> dict[Var, Range | None]:
+    """Carries intervals from bounds, constants and dtypes. None means a dtype that is not real."""
+    wanted, known = list(wanted), dict[Var, Range | None]()
+    finite: set[Var] = set()
+
+    def range_of(var: Var) -> Range | None:
+        spec = var.member
+        if not isinstance(spec, TensorType) or spec.dtype.kind not in "biuf":
+            return None
+        if var.constant is not None:
+            builder = Builder()
+            constant = builder.add("constant", [], value=var.constant)
+            return output_ranges(builder.finish("constant", [constant]), [])[0]
+        return known.get(var) or Range.of_dtype(spec.dtype)
+
+    for step in live_steps(flow.steps, wanted):
+        if (step.op in MOVES and step.inputs[0] in finite) or (
+            step.op == MAP and isinstance(step.program, BoundsCheck)
+        ):
+            finite.add(step.outputs[0])
+        if step.op in MOVES:
+            known[step.outputs[0]] = range_of(step.inputs[0])
+        elif step.op == MAP:
+            try:
+                program = tensor_program_of(step.program)
+            except CompileError:
+                continue  # An opaque program may give any value of its dtype.
+            checked = [var in finite for var in step.inputs]
+            ranges = output_ranges(program, [*map(range_of, step.inputs)], finite=checked)
+            known.update(zip(step.outputs, ranges, strict=True))
+    return {var: range_of(var) for var in wanted}
+
+
+def labels_of(flow: Flow) -> dict[Var, str]:
+    """Names each value as the user would."""
+    labels = dict(zip(flow.parameters, map(path_label, flow.parameter_paths), strict=True))
+    packed: dict[Var, list[str]] = {}
+    for step in flow.steps:
+        inputs = [labels.get(var, "a constant") for var in step.inputs]
+        if step.op == "encrypt":
+            packed[step.outputs[0]] = inputs[: step.params["roles"].count("client")]
+        elif step.op == "homomorphic_sum":
+            packed[step.outputs[0]] = [_sum_of(label) for label in packed[step.inputs[0]]]
+        elif step.op == "homomorphic_map":
+            packed[step.outputs[0]] = _result_labels(step)
+        elif step.op == "decrypt":
+            labels.update(zip(step.outputs, packed[step.inputs[0]], strict=False))
+        else:
+            labels.update(zip(step.outputs, _output_labels(step, inputs), strict=False))
+    return labels
+
+
+def _sum_of(label: str) -> str:
+    return "a sum of sums" if label.count("the sum of") > 1 else f"the sum of {label}"
+
+
+def _output_labels(step: Step, inputs: list[str]) -> list[str]:
+    if step.op == "federated_sum":
+        return [_sum_of(label) for label in inputs]
+    if step.op == "cohort_size":
+        return ["the number of clients"]
+    if step.op in MOVES:
+        return inputs
+    if step.op != MAP:
+        return [f"the result of {step.params['intrinsic']}"] * len(step.outputs)
+    if isinstance(step.program, (BoundsCheck, LimitCheck)):
+        return inputs
+    if isinstance(step.program, Weigh):
+        return [*(f"{label} times {inputs[-1]}" for label in inputs[:-1]), inputs[-1]]
+    if isinstance(step.program, Divide):
+        return ["a mean"]
+    return _result_labels(step)
+
+
+def _result_labels(step: Step) -> list[str]:
+    name, count = step.program.name, len(step.program.output_types)
+    if count == 1:
+        return [f"the result of {name}"]
+    return [f"result {index} of {name}" for index in range(count)]

@@ -1,0 +1,48 @@
+"""The Bound pass."""
+
+from __future__ import annotations
+
+import attrs
+
+from fedcomp.compiler.analysis import ranges_of
+from fedcomp.compiler.policy import Encryption, parameter_bounds
+from fedcomp.core.errors import CompileError, TypeMismatchError
+from fedcomp.core.types import tensor_types
+from fedcomp.language.computation import Computation, ConcreteComputation
+from fedcomp.language.flattening import flatten
+from fedcomp.language.flow import Flow, Step, Var, make_map, path_label
+from fedcomp.local.builtins import BoundsCheck
+
+
+@attrs.frozen
+class Bound:
+    """Applies the policy's bounds to the parameters, and marks each sum with its inputs' ranges."""
+
+    policy: Encryption
+
+    def __call__(self, computation: Computation) -> ConcreteComputation:
+        flow = self._check_parameters(flatten(computation))
+        sums = [step for step in flow.steps if step.op == "federated_sum"]
+        ranges = ranges_of(flow, [var for step in sums for var in step.inputs])
+
+        def mark(step: Step) -> Step:
+            if step.op != "federated_sum" or not all(ranges[var] for var in step.inputs):
+                return step
+            return step.with_params(ranges=tuple(ranges[var] for var in step.inputs))
+
+        return flow.with_steps(map(mark, flow.steps)).to_computation()
+
+    def _check_parameters(self, flow: Flow) -> Flow:
+        bounds = parameter_bounds(flow, self.policy)
+        checks, checked = [], dict[Var, Var]()
+        for var, path in zip(flow.parameters, flow.parameter_paths, strict=True):
+            if var in bounds:
+                label = path_label(path)
+                try:
+                    [spec] = tensor_types([var.type], "Bounds")
+                    program = BoundsCheck(spec, bounds[var], label)
+                except TypeMismatchError as error:
+                    raise CompileError(f"The policy's bounds do not fit {label}. {error}") from None
+                checks.append(make_map(program, [var], var.placement, None))
+                [checked[var]] = checks[-1].outputs
+        return flow.with_steps([*checks, *(step.reading(checked) for step in flow.steps)], checked)

@@ -1,0 +1,182 @@
+"""Plans: what each party does in each round. docs/architecture.md lists the commands."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from fedcomp.core.location import Location
+from fedcomp.core.structural import Structural
+from fedcomp.core.types import StructType, Type
+from fedcomp.core.values import Array
+from fedcomp.language.printing import format_param
+from fedcomp.local.program import Program
+
+
+class Role(enum.Enum):
+    SERVER = "server"
+    CLIENT = "client"
+    KEYHOLDER = "keyholder"
+
+
+class Phase(enum.IntEnum):
+    """The parts of a round. What one part sends, the next one receives."""
+
+    PREPARE = 0
+    CLIENTS = 1
+    FOLD = 2  # Once for each client's reply; it sends nothing.
+    FINISH = 3
+    KEYHOLDER = 4
+
+    @property
+    def role(self) -> Role:
+        return _ROLE_OF_PHASE[self]
+
+
+_ROLE_OF_PHASE = (Role.SERVER, Role.CLIENT, Role.SERVER, Role.SERVER, Role.KEYHOLDER)
+
+
+@attrs.frozen
+class Ref:
+    """A value that the acting party holds."""
+
+    id: str
+
+    def __str__(self) -> str:
+        return self.id
+
+
+@attrs.frozen
+class Placeholder:
+    """One of the call's inputs, by its index among `slots` of the parameter type."""
+
+    index: int
+
+    def __str__(self) -> str:
+        return f"input{self.index}"
+
+
+Operand: TypeAlias = Array | Ref | Placeholder
+
+
+@attrs.frozen(eq=False, slots=False)
+class Action(Structural):
+    """`target` is what the command works with: a program, a type, a sum or a circuit."""
+
+    command: str
+    target: Any
+    args: tuple[Operand, ...]
+    kwargs: tuple[tuple[str, Operand | str | int], ...]
+    results: tuple[str, ...]
+    at: Location | None = attrs.field(default=None, eq=False)
+
+    def operands(self) -> Iterator[Operand]:
+        yield from self.args
+        yield from (v for _, v in self.kwargs if isinstance(v, (np.ndarray, Ref, Placeholder)))
+
+    def __str__(self) -> str:
+        shown = [*map(format_param, self.args), *(f"{k}={format_param(v)}" for k, v in self.kwargs)]
+        is_shown = isinstance(self.target, (str, Type)) or hasattr(self.target, "name")
+        target = f"[{format_param(self.target)}]" if is_shown else ""
+        results = f"{', '.join(self.results)} = " if self.results else ""
+        return f"{results}{self.command}{target}({', '.join(shown)})"
+
+
+@attrs.frozen(eq=False, slots=False)
+class Round(Structural):
+    """One tuple of actions for each Phase, and so one exchange with each party."""
+
+    phases: tuple[tuple[Action, ...], ...]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Plan(Structural):
+    """Round 0 makes keys. Round 1 fixes the cohort: the clients that answer in it."""
+
+    parameter: Type | None
+    result: Type
+    rounds: tuple[Round, ...]
+    min_clients: int
+
+    def actions(self, role: Role | None = None) -> Iterator[tuple[int, Phase, Action]]:
+        for number, each in enumerate(self.rounds):
+            for phase in Phase:
+                if role in (None, phase.role):
+                    yield from ((number, phase, action) for action in each.phases[phase])
+
+    @functools.cached_property
+    def views(self) -> dict[Role, Plan]:
+        """The part of the plan that each role is sent. The server's own steps stay with it."""
+
+        def view(role: Role) -> Plan:
+            rounds = tuple(
+                Round(tuple(each.phases[phase] if phase.role is role else () for phase in Phase))
+                for each in self.rounds
+            )
+            return attrs.evolve(self, rounds=rounds)
+
+        return {role: view(role) for role in Role}
+
+    @functools.cached_property
+    def turns(self) -> dict[Role, list[tuple[int, Phase]]]:
+        """The rounds and phases in which each role has something to do."""
+        return {
+            role: list(dict.fromkeys((n, p) for n, p, _ in self.actions(role))) for role in Role
+        }
+
+    @functools.cached_property
+    def last_uses(self) -> dict[int, list[str]]:
+        """By an action's `id`, the values that its party can drop once it is done."""
+        last: dict[tuple[Role, str], tuple[Phase, Action]] = {}
+        for _, phase, action in self.actions():
+            used = [operand.id for operand in action.operands() if isinstance(operand, Ref)]
+            last.update({(phase.role, name): (phase, action) for name in (*used, *action.results)})
+        each_upload = {name for _, p, a in self.actions() if p is Phase.FOLD for name in a.results}
+        dying: dict[int, list[str]] = {}
+        for (_, name), (phase, action) in last.items():
+            if phase is not Phase.FOLD or name in each_upload:
+                dying.setdefault(id(action), []).append(name)
+        return dying
+
+    @functools.cached_property
+    def programs(self) -> tuple[Program, ...]:
+        """Every program that is run in the clear, with those within them."""
+        targets = dict.fromkeys(a.target for _, _, a in self.actions())
+        return tuple(part for t in targets if isinstance(t, Program) for part in t.walk())
+
+    @functools.cached_property
+    def inputs_used(self) -> frozenset[int]:
+        operands = (operand for _, _, action in self.actions() for operand in action.operands())
+        return frozenset(operand.index for operand in operands if isinstance(operand, Placeholder))
+
+    @functools.cached_property
+    def needs_clients(self) -> bool:
+        return any(
+            phase is Phase.CLIENTS or action.command == "count_clients"
+            for _, phase, action in self.actions()
+        )
+
+    @functools.cached_property
+    def commands(self) -> frozenset[str]:
+        return frozenset(action.command for _, _, action in self.actions())
+
+    def __str__(self) -> str:
+        lines, last = [], None
+        for number, phase, action in self.actions():
+            if last != (number, phase):
+                lines.append(f"round {number}, {phase.role.value} ({phase.name.lower()}):")
+            lines.append(f"  {action}")
+            last = (number, phase)
+        return "\n".join(lines)
+
+
+def slots(spec: Type | None) -> list[Type]:
+    """Cuts a parameter or result into the parts that one party holds whole."""
+    if isinstance(spec, StructType):
+        return [slot for child in spec for slot in slots(child)]
+    return [] if spec is None else [spec]

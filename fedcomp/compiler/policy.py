@@ -1,0 +1,114 @@
+"""What must stay hidden, and from whom."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+import attrs
+
+from fedcomp.core.bounds import Bounds
+from fedcomp.core.errors import CompileError, InvalidValueError, TypeMismatchError
+from fedcomp.core.types import StructType, Type, leaf_types, member_of
+from fedcomp.language.computation import PACKED
+from fedcomp.language.flow import Flow, Var, path_label
+from fedcomp.language.intrinsics.folds import NO_ENCRYPTED_FORM
+
+Path: TypeAlias = tuple[str | int, ...]
+
+
+def _to_path(name: Any) -> Path:
+    path = name if isinstance(name, tuple) else (name,)
+    if not path or not all(type(part) in (str, int) for part in path):
+        raise TypeMismatchError(
+            f"A policy names a parameter by a string, or a field by a tuple path, not {name!r}."
+        )
+    return path
+
+
+def _to_names(names: Iterable[Any]) -> tuple[Any, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _to_bounds(bounds: Mapping[Any, Bounds]) -> Mapping[Any, Bounds]:
+    if not isinstance(bounds, Mapping) or not all(isinstance(b, Bounds) for b in bounds.values()):
+        raise TypeMismatchError('`bounds` maps names to Bounds, as in {"age": Bounds(0, 120)}.')
+    return MappingProxyType(dict(bounds))
+
+
+@attrs.frozen(kw_only=True)
+class Encryption:
+    """The policy that `fhe_pipeline` compiles for. See docs/encryption.md for each field."""
+
+    bounds: Mapping[Any, Bounds] = attrs.field(
+        factory=dict, converter=_to_bounds, eq=lambda bounds: frozenset(bounds.items())
+    )
+    hide_from_clients: tuple[Any, ...] = attrs.field(default=(), converter=_to_names)
+    maps: str = "needed"
+    hide_sums: bool = False
+    allow_clear: tuple[str, ...] = attrs.field(default=(), converter=_to_names)
+    min_clients: int = 3
+    max_key_bytes: int = 2**30
+
+    def __attrs_post_init__(self) -> None:
+        for name in (*self.bounds, *self.hide_from_clients):
+            _to_path(name)
+        if self.maps not in ("needed", "all"):
+            raise InvalidValueError(f'`maps` is "needed" or "all", not {self.maps!r}.')
+        if not isinstance(self.hide_sums, bool):
+            raise TypeMismatchError(f"`hide_sums` is True or False, not {self.hide_sums!r}.")
+        for name in self.allow_clear:
+            if name not in NO_ENCRYPTED_FORM:
+                raise InvalidValueError(
+                    f"`allow_clear` names intrinsics with no encrypted form, which are "
+                    f"{', '.join(NO_ENCRYPTED_FORM)}; {name!r} is not one."
+                )
+        for field in ("min_clients", "max_key_bytes"):
+            if type(getattr(self, field)) is not int or getattr(self, field) < 1:
+                raise InvalidValueError(f"`{field}` is a whole number, at least 1.")
+
+
+def named_leaves(flow: Flow, name: Any) -> tuple[Var, ...]:
+    """Returns the leaves of the parameter or field that a policy names."""
+    path, source = _to_path(name), flow.source
+    spec: Type = source.type_signature.parameter or StructType([])
+    if source.parameter_name not in (None, PACKED):
+        spec = StructType([(source.parameter_name, spec)])
+    start = 0
+    for depth, part in enumerate(path):
+        struct = member_of(spec)
+        names = struct.names if isinstance(struct, StructType) else ()
+        index = part if isinstance(part, int) else names.index(part) if part in names else -1
+        if not isinstance(struct, StructType) or not 0 <= index < len(struct):
+            owner = (
+                f"{path_label(path[:depth])} has no such field"
+                if depth
+                else (f"{source.__name__} has no such parameter")
+            )
+            known = ", ".join(str(i) if own is None else own for i, own in enumerate(names))
+            raise CompileError(
+                f"The policy names {name!r}, but {owner}. It has: {known or 'none'}.\n"
+                'Name a field by a tuple path, as in ("model", "weights").'
+            )
+        start, spec = start + struct.leaf_offsets[index], struct[index]
+    return flow.parameters[start : start + len(leaf_types(spec))]
+
+
+def hidden_parameters(flow: Flow, policy: Encryption) -> set[Var]:
+    hidden = set()
+    for name in policy.hide_from_clients:
+        for var in named_leaves(flow, name):
+            if var.at_clients:
+                raise CompileError(
+                    f"hide_from_clients names {name!r}, which the clients hold themselves. "
+                    "It is for values at the server."
+                )
+            hidden.add(var)
+    return hidden
+
+
+def parameter_bounds(flow: Flow, policy: Encryption) -> dict[Var, Bounds]:
+    """Where two names cover one tensor, the longer path wins."""
+    names = sorted(policy.bounds, key=lambda name: len(_to_path(name)))
+    return {var: policy.bounds[name] for name in names for var in named_leaves(flow, name)}
