@@ -1,0 +1,5 @@
+import sys
+
+from fedcomp.cli.main import main
+
+sys.exit(main())

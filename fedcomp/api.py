@@ -1,0 +1,137 @@
+"""The names on `fedcomp` itself. docs/api.md documents each."""
+
+import fedcomp.ir as ir
+from fedcomp.compiler.explain import explain
+from fedcomp.compiler.pipeline import CompilerPipeline, fhe_pipeline
+from fedcomp.compiler.policy import Encryption
+from fedcomp.core.bounds import Bounds
+from fedcomp.core.errors import (
+    BoundsError,
+    CohortError,
+    CompileError,
+    CostWarning,
+    CryptoError,
+    DeadlineError,
+    DropoutError,
+    DropoutWarning,
+    ExecutionError,
+    FedcompError,
+    FormatError,
+    InvalidValueError,
+    MissingExtraError,
+    PlacementError,
+    PrivacyError,
+    ResultOverflowError,
+    TracingError,
+    TypeMismatchError,
+    UnknownFieldError,
+)
+from fedcomp.core.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    to_type,
+)
+from fedcomp.executors.context import ExecutionContext, local_context
+from fedcomp.executors.protocol import Executor, ExecutorFactory, SiteData
+from fedcomp.executors.transcript import record
+from fedcomp.language.computation import Computation
+from fedcomp.language.context_stack import set_default_context
+from fedcomp.language.decorators import (
+    federated_computation,
+    numpy_computation,
+    python_computation,
+    tf_computation,
+)
+from fedcomp.language.intrinsics.folds import (
+    federated_aggregate,
+    federated_max,
+    federated_min,
+    federated_select,
+)
+from fedcomp.language.intrinsics.mapping import bounded, federated_eval, federated_map
+from fedcomp.language.intrinsics.placement import (
+    federated_broadcast,
+    federated_value,
+    federated_zip,
+)
+from fedcomp.language.intrinsics.sequences import sequence_map, sequence_reduce, sequence_sum
+from fedcomp.language.intrinsics.sums import (
+    federated_mean,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_sum,
+)
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Bounds",
+    "BoundsError",
+    "CohortError",
+    "CompileError",
+    "CompilerPipeline",
+    "Computation",
+    "CostWarning",
+    "CryptoError",
+    "DeadlineError",
+    "DropoutError",
+    "DropoutWarning",
+    "Encryption",
+    "ExecutionContext",
+    "ExecutionError",
+    "Executor",
+    "ExecutorFactory",
+    "FedcompError",
+    "FederatedType",
+    "FormatError",
+    "FunctionType",
+    "InvalidValueError",
+    "MissingExtraError",
+    "PlacementError",
+    "PrivacyError",
+    "ResultOverflowError",
+    "SequenceType",
+    "SiteData",
+    "StructType",
+    "TensorType",
+    "TracingError",
+    "Type",
+    "TypeMismatchError",
+    "UnknownFieldError",
+    "bounded",
+    "explain",
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_computation",
+    "federated_eval",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "fhe_pipeline",
+    "ir",
+    "local_context",
+    "numpy_computation",
+    "python_computation",
+    "record",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "set_default_context",
+    "tf_computation",
+    "to_type",
+]
+
+set_default_context(local_context())

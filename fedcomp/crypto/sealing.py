@@ -1,0 +1,125 @@
+"""Signed and sealed messages from the key holder, which the server relays but cannot alter.
+
+Signatures are Ed25519. A sealed message is encrypted once with AES-256-GCM, and that key goes to
+each recipient by HPKE (RFC 9180: X25519, HKDF-SHA256, AES-256-GCM).
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import NoReturn
+
+import attrs
+from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from fedcomp.core.errors import CryptoError
+from fedcomp.core.structural import Structural, digest_of
+
+_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_DOMAIN = "fedcomp sealing 1"
+_NONCE = bytes(12)  # Each box has a key of its own.
+_SIGNATURE_BYTES = 64
+
+
+@attrs.frozen
+class Member:
+    """A party's name and raw public keys."""
+
+    name: str
+    verify_key: bytes
+    seal_key: bytes
+
+
+class Identity:
+    """A party's private keys: fresh ones, unless they are given."""
+
+    def __init__(
+        self,
+        name: str,
+        signing_key: Ed25519PrivateKey | None = None,
+        unsealing_key: X25519PrivateKey | None = None,
+    ) -> None:
+        self.signing_key = signing_key or Ed25519PrivateKey.generate()
+        self.unsealing_key = unsealing_key or X25519PrivateKey.generate()
+        self.member = Member(
+            name,
+            self.signing_key.public_key().public_bytes_raw(),
+            self.unsealing_key.public_key().public_bytes_raw(),
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Private keys cannot be copied or pickled.")
+
+
+@attrs.frozen(eq=False, slots=False)
+class Roster(Structural):
+    """Whom a party trusts. There is one key holder for now."""
+
+    keyholders: tuple[Member, ...]
+    clients: tuple[Member, ...]
+
+    @functools.cached_property
+    def clients_by_name(self) -> dict[str, Member]:
+        return {member.name: member for member in self.clients}
+
+
+def _statement(roster: Roster, context: object, recipient: str | None, *parts: bytes) -> bytes:
+    """`context` says what a message is for; a recipient of None is the whole roster."""
+    return digest_of((_DOMAIN, roster, context, recipient, *parts))
+
+
+def sign(identity: Identity, roster: Roster, context: object, message: bytes) -> bytes:
+    return identity.signing_key.sign(_statement(roster, context, None, message))
+
+
+def verify(roster: Roster, context: object, message: bytes, signature: bytes) -> None:
+    _verify(roster, _statement(roster, context, None, message), signature)
+
+
+def _verify(roster: Roster, statement: bytes, signature: bytes) -> None:
+    key = Ed25519PublicKey.from_public_bytes(roster.keyholders[0].verify_key)
+    try:
+        key.verify(signature, statement)
+    except InvalidSignature:
+        raise CryptoError(
+            "A message is not signed by the key holder for this recipient, roster and these "
+            "parameters. It was changed on the way, or the parties' rosters differ."
+        ) from None
+
+
+def seal(
+    identity: Identity, roster: Roster, context: object, message: bytes, recipients: Iterable[str]
+) -> tuple[bytes, dict[str, bytes]]:
+    """Returns one box, and for each recipient the signed grant that opens it."""
+    key = AESGCM.generate_key(256)
+    box = AESGCM(key).encrypt(_NONCE, message, None)
+    box_digest, grants = hashlib.sha256(box).digest(), {}
+    for name in recipients:
+        if name not in roster.clients_by_name:
+            raise CryptoError(f"Nothing can be sealed to {name!r}, who is not on the roster.")
+        public = X25519PublicKey.from_public_bytes(roster.clients_by_name[name].seal_key)
+        wrapped = _SUITE.encrypt(key, public, _statement(roster, context, name))
+        statement = _statement(roster, context, name, box_digest, wrapped)
+        grants[name] = identity.signing_key.sign(statement) + wrapped
+    return box, grants
+
+
+def unseal(identity: Identity, roster: Roster, context: object, box: bytes, grant: bytes) -> bytes:
+    name, signature, wrapped = (
+        identity.member.name,
+        grant[:_SIGNATURE_BYTES],
+        grant[_SIGNATURE_BYTES:],
+    )
+    box_digest = hashlib.sha256(box).digest()
+    _verify(roster, _statement(roster, context, name, box_digest, wrapped), signature)
+    try:
+        key = _SUITE.decrypt(wrapped, identity.unsealing_key, _statement(roster, context, name))
+        return AESGCM(key).decrypt(_NONCE, box, None)
+    except InvalidTag:
+        raise CryptoError(f"A message was sealed to another key than {name}'s.") from None

@@ -1,0 +1,100 @@
+"""The commands of an encrypted sum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedcomp.compiler.chains import SumSpec
+from fedcomp.compiler.plan import Role
+from fedcomp.core.errors import CryptoError
+from fedcomp.core.values import Array
+from fedcomp.crypto import bfv, sealing
+from fedcomp.executors.commands.registry import Aggregator, Frame, command, only, parts
+from fedcomp.executors.protocol import Opaque, Payload
+
+
+@command(Role.KEYHOLDER)
+def make_sum_key(frame: Frame, spec: SumSpec) -> tuple[bfv.SecretKeys, Opaque]:
+    party, key_spec = frame.party, spec.layout(frame.invited).key_spec
+
+    def make() -> tuple[bfv.SecretKeys, Opaque]:
+        keys = bfv.SecretKeys.generate(key_spec)
+        signed = sealing.sign(
+            party.identity, party.roster, ("sum key", key_spec), keys.public_bytes
+        )
+        return keys, Opaque("public key", (keys.public_bytes, signed))
+
+    return party.toolbox.cached(("sum key", key_spec, party.roster), make)
+
+
+def _public_keys(frame: Frame, layout: bfv.Layout, message: Opaque) -> bfv.PublicKeys:
+    roster, key_spec = frame.party.roster, layout.key_spec
+    public, signature = parts(message, 2)
+
+    def check_and_load() -> bfv.PublicKeys:
+        sealing.verify(roster, ("sum key", key_spec), public, signature)
+        return bfv.PublicKeys.load(key_spec, public)
+
+    return frame.party.toolbox.cached((key_spec, roster, public, signature), check_and_load)
+
+
+@command(Role.CLIENT)
+def encrypt_sum(frame: Frame, spec: SumSpec, public: Opaque, *values: Array) -> list[Opaque]:
+    layout = spec.layout(frame.invited)
+    upload = bfv.encrypt(layout, _public_keys(frame, layout, public), values)
+    return [Opaque("ciphertext", (upload,))]
+
+
+@command(Role.SERVER)
+def start_sum(frame: Frame, spec: SumSpec, public: Opaque) -> list[Aggregator]:
+    layout = spec.layout(frame.invited)
+    return [_EncryptedSum(bfv.Accumulator(layout, _public_keys(frame, layout, public)))]
+
+
+class _EncryptedSum(Aggregator):
+    def __init__(self, accumulator: bfv.Accumulator) -> None:
+        self._accumulator = accumulator
+
+    def add(self, client: str, operands: Sequence[Opaque]) -> None:
+        before = self._accumulator.count
+        self._accumulator.add(only(operands[0]))
+        if self._accumulator.count != before + 1:
+            raise CryptoError(f"The upload of {client} claims to hold several clients' values.")
+
+    def finish(self, operands: Sequence[Any]) -> list[Opaque]:
+        masked, seed = self._accumulator.masked()
+        return [Opaque("ciphertext", (masked,)), Opaque("mask seed", (seed,))]
+
+
+@command(Role.KEYHOLDER)
+def open_sum(
+    frame: Frame,
+    spec: SumSpec,
+    keys: bfv.SecretKeys,
+    total: Opaque,
+    *,
+    aggregate: str,
+    min_clients: int,
+) -> list[Opaque]:
+    frame.check_opening(bfv.contributors_in(only(total)), min_clients)
+    return [Opaque("masked sum", (bfv.open_masked(spec.layout(frame.invited), keys, only(total)),))]
+
+
+@command(Role.KEYHOLDER)
+def seal_sum(frame: Frame, spec: SumSpec, opened: Opaque, *, aggregate: str) -> list[Payload]:
+    context = ("sum", spec, frame.request.call.id, aggregate)
+    return frame.seal(context, only(opened), frame.request.clients)
+
+
+@command(Role.CLIENT)
+def unseal_sum(
+    frame: Frame, spec: SumSpec, box: Opaque, grant: Opaque, *, aggregate: str
+) -> list[Opaque]:
+    context = ("sum", spec, frame.request.call.id, aggregate)
+    return [Opaque("masked sum", (frame.unseal(context, box, grant),))]
+
+
+@command(Role.SERVER, Role.CLIENT)
+def unmask(frame: Frame, spec: SumSpec, opened: Opaque, seed: Opaque) -> list[Array]:
+    return bfv.unmask(spec.layout(frame.invited), only(opened), only(seed))

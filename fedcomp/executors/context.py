@@ -1,0 +1,149 @@
+"""Contexts: where calls are compiled and run."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from fedcomp.compiler.lower import lower
+from fedcomp.compiler.pipeline import CompilerPipeline, Pass
+from fedcomp.compiler.plan import Plan
+from fedcomp.core.caching import BoundedCache
+from fedcomp.core.errors import DropoutWarning, TypeMismatchError
+from fedcomp.core.sources import DataSource
+from fedcomp.core.types import CLIENTS, FunctionType
+from fedcomp.executors.arguments import from_payloads, to_payloads
+from fedcomp.executors.protocol import CallInfo, Executor, ExecutorFactory, Reply, Request, SiteData
+from fedcomp.executors.simulation import LocalExecutorFactory
+from fedcomp.executors.threads import run_async, run_blocking
+from fedcomp.language.computation import ConcreteComputation
+from fedcomp.language.context_stack import Context, pop_context, push_context
+from fedcomp.language.higher_order import bind_functions, returned_function
+from fedcomp.language.polymorphism import PolymorphicComputation
+
+_CACHED_PLANS = 64
+
+
+class ExecutionContext(Context):
+    """Compiles each call with `compiler_fn`, and runs it on an executor from `executor_fn`.
+
+    Inside `with context:`, plain calls go to it. Leaving the outermost block frees its keys,
+    threads and processes, as `close` does; it can be used again.
+    """
+
+    def __init__(self, executor_fn: ExecutorFactory, compiler_fn: Pass | None = None) -> None:
+        if not isinstance(executor_fn, ExecutorFactory):
+            raise TypeMismatchError(
+                f"executor_fn is an ExecutorFactory, not a {type(executor_fn).__name__}."
+            )
+        if compiler_fn is not None and not callable(compiler_fn):
+            raise TypeMismatchError(
+                f"compiler_fn is a function, such as fhe_pipeline(policy), not a "
+                f"{type(compiler_fn).__name__}."
+            )
+        self.executor_factory = executor_fn
+        if not isinstance(compiler_fn, CompilerPipeline):
+            compiler_fn = CompilerPipeline(*filter(None, [compiler_fn]))
+        self._pipeline = compiler_fn
+        self._plans: BoundedCache[ConcreteComputation, Plan] = BoundedCache(_CACHED_PLANS)
+        self._entries = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            self._entries += 1
+        push_context(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pop_context(self)
+        with self._lock:
+            self._entries -= 1
+            is_last = self._entries == 0
+        if is_last:
+            self.close()
+
+    def close(self) -> None:
+        self.executor_factory.clean_up_executors()
+
+    def plan(self, computation: ConcreteComputation) -> Plan:
+        """Returns what each party would do in a call."""
+        return self._plans.get_or_make(computation, lambda: lower(self._pipeline(computation)))
+
+    def describe(self, data: SiteData) -> dict[str, str]:
+        """Returns each site's JSON account of a table's names, if its policy shares them."""
+        return run_blocking(self.executor_factory.describe(data))
+
+    def invoke(self, computation: ConcreteComputation, argument: Any) -> Any:
+        if isinstance(computation.type_signature.result, FunctionType):
+            return returned_function(computation, argument)
+        executor, request = self._prepare(computation, argument)
+        return _finish(computation, run_blocking(executor.execute(request)))
+
+    async def run(self, computation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `computation` without blocking the running event loop."""
+        if isinstance(computation, PolymorphicComputation):
+            computation, args = await asyncio.to_thread(computation.resolve, args, kwargs)
+            kwargs = {}
+        if not isinstance(computation, ConcreteComputation):
+            raise TypeMismatchError(f"Expected a computation, not a {type(computation).__name__}.")
+        argument = computation.pack(args, kwargs)
+        if isinstance(computation.type_signature.result, FunctionType):
+            return returned_function(computation, argument)
+        executor, request = await asyncio.to_thread(self._prepare, computation, argument)
+        return _finish(computation, await run_async(executor.execute(request)))
+
+    def _prepare(self, computation: ConcreteComputation, argument: Any) -> tuple[Executor, Request]:
+        computation, argument = bind_functions(computation, argument)
+        values, count = to_payloads(computation, argument)
+        plan = self.plan(computation)
+        executor = self.executor_factory.create_executor({} if count is None else {CLIENTS: count})
+        return executor, Request(CallInfo(secrets.token_hex(16), plan, count or 0), values)
+
+
+def _finish(computation: ConcreteComputation, reply: Reply) -> Any:
+    if reply.dropouts:
+        reasons = " ".join(reply.dropouts.values())
+        message = f"The result leaves out {', '.join(reply.dropouts)}. {reasons}"
+        warnings.warn(DropoutWarning(message, tuple(reply.dropouts)), stacklevel=4)
+    return from_payloads(computation.type_signature.result, reply.results)
+
+
+def local_context(
+    compiler_fn: Pass | None = None,
+    *,
+    num_clients: int | None = None,
+    sites: Mapping[str, Mapping[str, DataSource]] | None = None,
+    threads: int | None = None,
+    timeout: float | None = None,
+    wrap: Callable[[str, Executor], Executor] | None = None,
+) -> ExecutionContext:
+    """Simulates every party in this process; in the clear, unless `compiler_fn` encrypts.
+
+    Args:
+        compiler_fn: A pass, such as `fhe_pipeline(policy)`.
+        num_clients: The cohort's size, for calls whose arguments do not tell it.
+        sites: Each site's name and its registered data sets, for `SiteData` to name.
+        threads: How many clients work at once. By default one for each core, or just one if the
+            program has a `python_computation`, which may not be thread-safe.
+        timeout: The seconds that a client has for each round, after which it drops out.
+        wrap: Given each party's name and executor, returns the executor to use in its place.
+    """
+    factory = LocalExecutorFactory(
+        num_clients,
+        sites=sites,
+        threads=threads,
+        timeout=timeout,
+        wrap=wrap,
+        initializer=keep_calls_local,
+    )
+    return ExecutionContext(factory, compiler_fn)
+
+
+def keep_calls_local() -> None:
+    """Makes the computations that a party's Python function calls run at that party alone."""
+    push_context(local_context())

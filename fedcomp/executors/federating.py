@@ -1,0 +1,185 @@
+"""The executor on top: drives a plan's rounds, in a simulation as in a deployment."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+import attrs
+
+from fedcomp.compiler.plan import Phase, Role, slots
+from fedcomp.core.errors import CohortError, DropoutError
+from fedcomp.core.formatting import counted
+from fedcomp.core.types import CLIENTS, placement_of
+from fedcomp.executors.protocol import (
+    CallInfo,
+    Executor,
+    Payload,
+    PerClient,
+    Reply,
+    Request,
+    SiteData,
+    input_id,
+)
+
+_RELEASE_SECONDS = 2.0
+
+
+@attrs.frozen(eq=False)
+class FederatingExecutor(Executor):
+    """Runs whole plans. Inputs and results at CLIENTS are SiteData; it never sees their values.
+
+    At most `concurrency` clients work at once. With `ordered`, uploads are folded in the clients'
+    order, so that float sums in the clear repeat to the last bit; otherwise as they arrive.
+    A call goes on after dropouts in its first round, if `quorum` clients and the plan's
+    `min_clients` remain.
+    """
+
+    server: Executor
+    clients: Mapping[str, Executor]
+    keyholder: Executor
+    concurrency: int | None = None
+    ordered: bool = False
+    quorum: int = 1
+
+    async def execute(self, request: Request) -> Reply:
+        run = _Run(self, request)
+        try:
+            reply = await run.all_rounds()
+        except BaseException:
+            await _release(request.call.id, [*run.asked.values()])
+            raise
+        else:
+            await _release(request.call.id, [self.clients[name] for name in run.dropouts])
+            return reply
+        finally:
+            used_keys = request.call.plan.turns[Role.KEYHOLDER]
+            await _release(request.call.id, [self.server, *[self.keyholder] * bool(used_keys)])
+
+    async def release(self, name: str) -> None:
+        await _release(name, list(self.clients.values()))
+
+
+async def _release(name: str, executors: list[Executor]) -> None:
+    """A party that cannot be told forgets the call by itself, in time."""
+    if executors:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RELEASE_SECONDS):
+                await asyncio.gather(*(e.release(name) for e in executors), return_exceptions=True)
+
+
+class _Run:
+    def __init__(self, federation: FederatingExecutor, request: Request) -> None:
+        self.federation = federation
+        self.plan = plan = request.call.plan
+        invited = len(federation.clients)
+        self.calls = {role: CallInfo(request.call.id, plan.views[role], invited) for role in Role}
+        self.cohort = tuple(federation.clients)
+        self.asked: dict[str, Executor] = {}
+        self.dropouts: dict[str, str] = {}
+        self.results: dict[int, Payload] = {}
+        self.inputs: dict[bool, dict[str, Payload]] = {True: {}, False: {}}
+        for index, slot in enumerate(slots(plan.parameter)):
+            name = input_id(index)
+            if index in plan.inputs_used:
+                self.inputs[placement_of(slot) is CLIENTS][name] = request.values[name]
+
+    async def all_rounds(self) -> Reply:
+        self._check_cohort()
+        from_keyholder: Mapping[str, Payload] = {}
+        for number in range(len(self.plan.rounds)):
+            inputs = self.inputs if number == 1 else {True: {}, False: {}}
+            download = await self._ask(number, Phase.PREPARE, {**from_keyholder, **inputs[False]})
+            if self.plan.rounds[number].phases[Phase.CLIENTS]:
+                await self._exchange_with_clients(number, {**download, **inputs[True]})
+            to_keyholder = await self._ask(number, Phase.FINISH, {})
+            from_keyholder = await self._ask(number, Phase.KEYHOLDER, to_keyholder)
+        for index, slot in enumerate(slots(self.plan.result)):
+            if placement_of(slot) is CLIENTS:
+                self.results[index] = SiteData(self.calls[Role.CLIENT].result_name(index))
+        return Reply(results=self.results, dropouts=self.dropouts)
+
+    def _check_cohort(self) -> None:
+        quorum = self.federation.quorum if self.dropouts else 0
+        least = max(self.plan.min_clients, quorum)
+        if len(self.cohort) < least:
+            rule = "min_clients" if least == self.plan.min_clients else "the quorum"
+            lost = "".join(f"\n{reason}" for reason in self.dropouts.values())
+            raise CohortError(
+                f"The call has {counted(len(self.cohort), 'client')}, and needs at least {least} "
+                f"({rule}).{lost}"
+            )
+
+    async def _ask(
+        self, number: int, phase: Phase, values: Mapping[str, Payload], client: str | None = None
+    ) -> Mapping[str, Payload]:
+        if not self.plan.rounds[number].phases[phase]:
+            return {}
+        at_server = phase.role is Role.SERVER
+        party = self.federation.server if at_server else self.federation.keyholder
+        clients = self.cohort if client is None else (client,)
+        reply = await party.execute(Request(self.calls[phase.role], values, number, phase, clients))
+        if at_server:
+            self.results.update(reply.results)
+        return reply.values
+
+    async def _exchange_with_clients(self, number: int, download: Mapping[str, Payload]) -> None:
+        waiting, folding = iter(self.cohort), asyncio.Lock()
+        last_turn: asyncio.Event | None = None
+
+        async def serve_clients() -> None:
+            nonlocal last_turn
+            for name in waiting:
+                previous, last_turn = last_turn, (turn := asyncio.Event())
+                upload = await self._ask_client(name, number, download)
+                if previous and self.federation.ordered:
+                    await previous.wait()
+                if upload is not None:
+                    async with folding:
+                        await self._ask(number, Phase.FOLD, upload, name)
+                turn.set()
+                del upload
+
+        await _together(serve_clients, min(self.federation.concurrency or 2**31, len(self.cohort)))
+        self.cohort = tuple(name for name in self.cohort if name not in self.dropouts)
+        self._check_cohort()
+
+    async def _ask_client(
+        self, name: str, number: int, download: Mapping[str, Payload]
+    ) -> Mapping[str, Payload] | None:
+        own = {
+            key: value.by_name.get(name) if isinstance(value, PerClient) else value
+            for key, value in download.items()
+        }
+        client = self.asked[name] = self.federation.clients[name]
+        try:
+            reply = await client.execute(
+                Request(self.calls[Role.CLIENT], own, number, Phase.CLIENTS)
+            )
+        except DropoutError as error:
+            if number > 1:
+                raise DropoutError(
+                    f"{error.message}\nThe call fails, because its earlier aggregates hold "
+                    f"{name}'s values, and a later one without them would give those away."
+                ) from None
+            self.dropouts[name] = error.message
+            return None
+        except Exception as error:
+            error.add_note(f"(at {name})")
+            raise
+        return reply.values
+
+
+async def _together(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:
+    """Runs `count` copies of `work`. The first error cancels the rest, and is raised as itself."""
+    first: BaseException | None = None
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(count):
+                group.create_task(work())
+    except BaseExceptionGroup as errors:
+        first = errors.exceptions[0]
+    if first:
+        raise first

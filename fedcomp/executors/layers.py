@@ -1,0 +1,56 @@
+"""Executors that wrap one party's executor."""
+
+from __future__ import annotations
+
+import asyncio
+
+from fedcomp.core.errors import DeadlineError
+from fedcomp.executors.eager import EagerExecutor
+from fedcomp.executors.protocol import SERVER_NAME, Executor, Layer, Reply, Request
+from fedcomp.executors.threads import ThreadPool
+from fedcomp.executors.transcript import note_message
+
+
+class ThreadedExecutor(Layer):
+    """Does a party's blocking work on a pool's threads."""
+
+    target: EagerExecutor
+
+    def __init__(self, target: EagerExecutor, pool: ThreadPool) -> None:
+        super().__init__(target)
+        self._pool = pool
+
+    async def execute(self, request: Request) -> Reply:
+        return await self._pool.run(lambda: self.target.execute_now(request))
+
+
+class TimeoutExecutor(Layer):
+    """Gives a party so long for each request. A reply that comes later goes nowhere."""
+
+    def __init__(self, target: Executor, name: str, seconds: float) -> None:
+        super().__init__(target)
+        self._name, self._seconds = name, seconds
+
+    async def execute(self, request: Request) -> Reply:
+        deadline = asyncio.timeout(self._seconds)
+        try:
+            async with deadline:
+                return await self.target.execute(request)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        raise DeadlineError(f"{self._name} did not answer within {self._seconds:g} seconds.")
+
+
+class RecordingExecutor(Layer):
+    """Tells `record()` what crosses between the server and one other party."""
+
+    def __init__(self, target: Executor, name: str) -> None:
+        super().__init__(target)
+        self._name = name
+
+    async def execute(self, request: Request) -> Reply:
+        note_message(SERVER_NAME, self._name, request.round, request.values)
+        reply = await self.target.execute(request)
+        note_message(self._name, SERVER_NAME, request.round, reply.values)
+        return reply

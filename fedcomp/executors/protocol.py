@@ -1,0 +1,139 @@
+"""The one protocol that every party, layer and transport speaks."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import attrs
+
+from fedcomp.compiler.plan import Phase, Plan
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.types import Placement
+from fedcomp.core.values import Leaf
+
+SERVER_NAME = "server"
+KEYHOLDER_NAME = "keyholder"
+
+
+@attrs.frozen
+class SiteData:
+    """A value at CLIENTS that stays at the sites: a registered data set, or an earlier result.
+
+    `view` tells each site how to read a registered table.
+    """
+
+    name: str = attrs.field(validator=attrs.validators.instance_of(str))
+    view: str = attrs.field(default="", validator=attrs.validators.instance_of(str), kw_only=True)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Opaque:
+    """Bytes that show their carrier no value: a ciphertext, a public key, a sealed message."""
+
+    kind: str
+    parts: tuple[bytes, ...]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Bundle:
+    """The leaves of one input or result, in the clear."""
+
+    leaves: list[Leaf]
+
+
+@attrs.frozen(eq=False, repr=False)
+class PerClient:
+    """One payload for each client, of which a client is sent only its own."""
+
+    by_name: Mapping[str, Any]
+
+
+@attrs.frozen(eq=False, repr=False)
+class ClientList:
+    """Every client's leaves, as the caller of a simulation has them. None marks a dropout."""
+
+    rows: list[list[Leaf] | None]
+
+
+# A bare Leaf is a value in the clear.
+Payload: TypeAlias = Leaf | Opaque | Bundle | PerClient | ClientList | SiteData
+
+
+@attrs.frozen(eq=False)
+class CallInfo:
+    """`invited` is the number of clients asked, which fixes the encryption's parameters."""
+
+    id: str
+    plan: Plan
+    invited: int
+
+    def result_name(self, slot: int) -> str:
+        return f"{self.id}/{slot}"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Request:
+    """Asks a party to do one phase of one round, or a federation to do the whole plan.
+
+    `clients` names the sender of the reply being folded, and otherwise the cohort, which the
+    key holder is told and the clients are not.
+    """
+
+    call: CallInfo
+    values: Mapping[str, Payload]
+    round: int = 0
+    phase: Phase = Phase.PREPARE
+    clients: tuple[str, ...] = ()
+
+
+@attrs.frozen(eq=False, repr=False)
+class Reply:
+    """`values` go on to the next phase. The rest is for the caller, and never leaves the server."""
+
+    values: Mapping[str, Payload] = attrs.field(factory=dict)
+    results: Mapping[int, Payload] = attrs.field(factory=dict)
+    dropouts: Mapping[str, str] = attrs.field(factory=dict)
+
+
+class Executor(abc.ABC):
+    @abc.abstractmethod
+    async def execute(self, request: Request) -> Reply: ...
+
+    @abc.abstractmethod
+    async def release(self, name: str) -> None:
+        """Forgets one result, by its name, or all that a call left, by the call's id."""
+
+
+class Layer(Executor):
+    """An executor that adds something to another."""
+
+    def __init__(self, target: Executor) -> None:
+        self.target = target
+
+    async def execute(self, request: Request) -> Reply:
+        return await self.target.execute(request)
+
+    async def release(self, name: str) -> None:
+        await self.target.release(name)
+
+
+class ExecutorFactory(abc.ABC):
+    """Makes the executor for each call, and owns what outlives a call: keys, threads, sockets."""
+
+    @abc.abstractmethod
+    def create_executor(self, cardinalities: Mapping[Placement, int]) -> Executor:
+        """`cardinalities` has the number of CLIENTS, if the call's arguments tell it."""
+
+    @abc.abstractmethod
+    def clean_up_executors(self) -> None:
+        """Frees what the factory holds. It may be used again afterwards."""
+
+    async def describe(self, data: SiteData) -> dict[str, str]:
+        """Returns, by site, what `DataSource.describe` gives there."""
+        raise InvalidValueError("This context has no sites with registered data.")
+
+
+def input_id(slot: int) -> str:
+    return f"input{slot}"

@@ -1,0 +1,195 @@
+"""A whole federation in one process, with parties that share only messages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from fedcomp.compiler.plan import Plan, Role, slots
+from fedcomp.core.caching import BoundedCache
+from fedcomp.core.errors import CohortError, InvalidValueError
+from fedcomp.core.sources import DataSource
+from fedcomp.core.types import CLIENTS, FederatedType, Placement, member_of, placement_of
+from fedcomp.core.values import Leaf
+from fedcomp.crypto.sealing import Identity, Roster
+from fedcomp.executors.eager import EagerExecutor
+from fedcomp.executors.federating import FederatingExecutor
+from fedcomp.executors.layers import RecordingExecutor, ThreadedExecutor, TimeoutExecutor
+from fedcomp.executors.party import Party, Store, Toolbox
+from fedcomp.executors.protocol import (
+    KEYHOLDER_NAME,
+    SERVER_NAME,
+    Bundle,
+    ClientList,
+    Executor,
+    ExecutorFactory,
+    Payload,
+    Reply,
+    Request,
+    SiteData,
+    input_id,
+)
+from fedcomp.executors.threads import ThreadPool
+from fedcomp.local.python import PythonProgram
+
+_CACHED_ROSTERS = 4
+
+Wrapper = Callable[[str, Executor], Executor]
+
+
+def client_name(index: int) -> str:
+    return f"client{index}"
+
+
+class LocalExecutorFactory(ExecutorFactory):
+    """Simulates the parties on threads. `local_context` documents the arguments."""
+
+    def __init__(
+        self,
+        num_clients: int | None = None,
+        *,
+        sites: Mapping[str, Mapping[str, DataSource]] | None = None,
+        threads: int | None = None,
+        timeout: float | None = None,
+        wrap: Wrapper | None = None,
+        initializer: Callable[[], None] = lambda: None,
+    ) -> None:
+        for name, value, least in (("num_clients", num_clients, 0), ("threads", threads, 1)):
+            if value is not None and (type(value) is not int or value < least):
+                raise InvalidValueError(f"`{name}` is a whole number, at least {least}.")
+        if timeout is not None and not timeout > 0:
+            raise InvalidValueError("`timeout` is a positive number of seconds.")
+        self.num_clients, self.threads, self._timeout, self._wrap = (
+            num_clients,
+            threads,
+            timeout,
+            wrap,
+        )
+        self.sites = dict(sites or {})
+        if sites is not None:
+            if self.sites.keys() & {SERVER_NAME, KEYHOLDER_NAME}:
+                raise InvalidValueError(f"No site can be named {SERVER_NAME} or {KEYHOLDER_NAME}.")
+            if num_clients not in (None, len(sites)):
+                raise CohortError(f"num_clients is {num_clients}, for {len(sites)} sites.")
+            self.num_clients = len(sites)
+        self._pool = ThreadPool(initializer)
+        # The simulated clients share one Concrete process, as they would share its key anyway.
+        self._toolboxes = {role: Toolbox() for role in Role}
+        self._rosters: BoundedCache[int, tuple[Roster, dict[str, Identity]]]
+        self._rosters = BoundedCache(_CACHED_ROSTERS)
+
+    def create_executor(self, cardinalities: Mapping[Placement, int]) -> Executor:
+        count = cardinalities.get(CLIENTS, self.num_clients)
+        if self.num_clients not in (None, count):
+            raise CohortError(
+                f"The context has num_clients={self.num_clients}, but the arguments hold values "
+                f"for {count} clients."
+            )
+        return _Simulation(self, count)
+
+    async def describe(self, data: SiteData) -> dict[str, str]:
+        if not self.sites:
+            return await super().describe(data)
+        sources = {name: Store(own).source(data.name) for name, own in self.sites.items()}
+        return await self._pool.run(
+            lambda: {name: source.describe(data.view) for name, source in sources.items()}
+        )
+
+    def clean_up_executors(self) -> None:
+        self._pool.close()
+        self._rosters.clear()
+        for toolbox in self._toolboxes.values():
+            toolbox.close()
+
+    def federation(self, plan: Plan, stores: Mapping[str, Store]) -> FederatingExecutor:
+        roster, identities = None, dict[str, Identity]()
+        if plan.turns[Role.KEYHOLDER]:
+            roster, identities = self._rosters.get_or_make(len(stores), lambda: _enrol(stores))
+
+        def party(name: str, role: Role) -> Executor:
+            store, toolbox = stores.get(name) or Store(), self._toolboxes[role]
+            eager = EagerExecutor(Party(name, role, toolbox, store, identities.get(name), roster))
+            executor: Executor = ThreadedExecutor(eager, self._pool)
+            if self._wrap:
+                executor = self._wrap(name, executor)
+            if role is Role.CLIENT and self._timeout is not None:
+                executor = TimeoutExecutor(executor, name, self._timeout)
+            return executor if role is Role.SERVER else RecordingExecutor(executor, name)
+
+        # A Python function may keep state, such as one Keras model, that threads would mix up.
+        has_python = any(isinstance(program, PythonProgram) for program in plan.programs)
+        return FederatingExecutor(
+            party(SERVER_NAME, Role.SERVER),
+            {name: party(name, Role.CLIENT) for name in stores},
+            party(KEYHOLDER_NAME, Role.KEYHOLDER),
+            concurrency=self.threads or (1 if has_python else os.cpu_count() or 1),
+            ordered=True,
+        )
+
+
+def _enrol(clients: Mapping[str, Store]) -> tuple[Roster, dict[str, Identity]]:
+    identities = {name: Identity(name) for name in (KEYHOLDER_NAME, *clients)}
+    keyholder, *members = (identity.member for identity in identities.values())
+    return Roster((keyholder,), tuple(members)), identities
+
+
+@attrs.frozen(eq=False)
+class _Simulation(Executor):
+    """Hands each client its data and collects its results, past the server."""
+
+    factory: LocalExecutorFactory
+    count: int | None
+
+    async def execute(self, request: Request) -> Reply:
+        plan = request.call.plan
+        stores = {name: Store(sources) for name, sources in self.factory.sites.items()} or {
+            client_name(index): Store() for index in range(self._cohort_size(request))
+        }
+        values = dict(request.values)
+        for index, slot in enumerate(slots(plan.parameter)):
+            if placement_of(slot) is CLIENTS and not isinstance(values[input_id(index)], SiteData):
+                given, name = values[input_id(index)], f"{request.call.id}/{input_id(index)}"
+                for store, row in zip(stores.values(), _rows(given, len(stores)), strict=True):
+                    store.write(name, member_of(slot), row or [])
+                values[input_id(index)] = SiteData(name)
+        federation = self.factory.federation(plan, stores)
+        reply = await federation.execute(attrs.evolve(request, values=values))
+        results = dict(reply.results)
+        for index, slot in enumerate(slots(plan.result)):
+            if isinstance(result := results[index], SiteData):
+                results[index] = ClientList(
+                    [
+                        None if name in reply.dropouts else store.read(result.name, member_of(slot))
+                        for name, store in stores.items()
+                    ]
+                )
+        return attrs.evolve(reply, results=results)
+
+    def _cohort_size(self, request: Request) -> int:
+        plan = request.call.plan
+        if any(isinstance(value, SiteData) for value in request.values.values()):
+            raise InvalidValueError(
+                "SiteData names data that sites have registered, and this context has no sites. "
+                "Pass a list with one value for each client, or use local_context(sites=...)."
+            )
+        if self.count is not None:
+            return self.count
+        varies = any(isinstance(t, FederatedType) and not t.all_equal for t in slots(plan.result))
+        if varies or plan.commands & {"accumulate", "count_clients"}:
+            raise CohortError(
+                "No argument tells how many clients there are. Pass a list with one value for "
+                "each client, or call inside `with local_context(num_clients=...)`."
+            )
+        return 1  # Every client would do the same.
+
+    async def release(self, name: str) -> None:
+        """A simulation keeps nothing after a call."""
+
+
+def _rows(value: Payload, count: int) -> list[list[Leaf] | None]:
+    if isinstance(value, Bundle):
+        return [value.leaves] * count
+    assert isinstance(value, ClientList)
+    return value.rows
