@@ -1,0 +1,24 @@
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test lint bench
+
+setup: $(READY)
+
+$(READY): requirements.txt pyproject.toml tools/setup_venv.sh
+	sh tools/setup_venv.sh $(VENV)
+	touch $@
+
+demo: $(READY)
+	$(PYTHON) -m fedcomp demo
+
+test: $(READY)
+	$(PYTHON) -m pytest -q
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(VENV)/bin/lint-imports
+	$(PYTHON) tools/generate_protos.py --check

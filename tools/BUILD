@@ -1,0 +1,1 @@
+# Makes this folder a package, so that its rules can be loaded.
