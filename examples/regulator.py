@@ -1,0 +1,40 @@
+"""A regulator counts the banks that its secret risk score flags.
+
+The regulator is the server: it holds the score's weights and no secret key. A clearing house is
+the key holder: it makes the keys and sees the count. Each bank holds its own ratios and the
+circuit's secret key, so the regulator must collude with neither the clearing house nor any bank.
+"""
+
+import numpy as np
+
+import fedcomp as fc
+
+RATIOS = fc.TensorType(np.int32, [4])
+
+
+@fc.numpy_computation
+def is_risky(ratios, score):
+    return (ratios @ score["weights"] > score["cutoff"]).astype(np.int32)
+
+
+@fc.federated_computation(
+    fc.FederatedType(RATIOS, fc.CLIENTS),
+    fc.FederatedType({"weights": RATIOS, "cutoff": np.int32}, fc.SERVER),
+)
+def count_risky(ratios, score):
+    return fc.federated_sum(fc.federated_map(is_risky, (ratios, fc.federated_broadcast(score))))
+
+
+policy = fc.Encryption(
+    hide_from_clients=["score"],
+    bounds={
+        "ratios": fc.Bounds(0, 15),
+        ("score", "weights"): fc.Bounds(-3, 3),
+        ("score", "cutoff"): fc.Bounds(-60, 60),
+    },
+)
+
+if __name__ == "__main__":
+    banks = [[12, 3, 9, 1], [2, 14, 4, 8], [15, 0, 11, 2]]
+    with fc.local_context(fc.fhe_pipeline(policy)):
+        print("Banks flagged:", count_risky(banks, {"weights": [3, -2, 1, -1], "cutoff": 20}))
