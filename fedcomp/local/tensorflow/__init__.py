@@ -32,7 +32,7 @@ def trace(
 
 def is_traced(value: Any) -> bool:
     """Tells whether `value` is a TensorFlow tensor, variable or dataset."""
-    if "tensorflow" not in sys.modules:
+    if sys.modules.get("tensorflow") is None:
         return False
     from fedcomp.local.tensorflow import tracing
 

@@ -14,7 +14,7 @@ from fedcomp.local.tensor.ops import to_python_key
 from fedcomp.local.tensor.program import TensorProgram
 from fedcomp.local.tensorflow import datasets, running, tracing
 from fedcomp.local.tensorflow.program import GraphProgram, check_operations
-from fedcomp.local.tensorflow.runtime import tf
+from fedcomp.local.tensorflow.runtime import saved_functions, tf
 
 
 def call_program(program: Program, operands: Sequence[Any]) -> list[Any]:
@@ -43,7 +43,14 @@ def _call_graph(program: GraphProgram, inputs: Sequence[Any]) -> list[Any]:
             lambda *tensors: running.import_graph(program, tensors),
             list(map(datasets.tensor_spec, program.input_types)),
         )
-    return list(function(*inputs) or ())
+        # Loaded as a saved model's are, the functions that it calls get gradients too.
+        library = function.graph.as_graph_def().library
+        library.function.append(function.function_def)
+        loaded = saved_functions.load_function_def_library(library)
+    callee = loaded[function.function_def.signature.name]
+    return (
+        list(tf.nest.flatten(callee._call_flat(list(inputs), []))) if program.output_types else []
+    )
 
 
 def _tensor_program(program: Program) -> TensorProgram:

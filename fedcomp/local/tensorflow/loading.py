@@ -26,7 +26,7 @@ _NOISE = re.compile(
 
 def import_tensorflow() -> Any:
     """Leaves logging alone if the user has imported TensorFlow or chosen its log level."""
-    if "tensorflow" in sys.modules:
+    if sys.modules.get("tensorflow") is not None:
         module = importlib.import_module("tensorflow")
     else:
         require_extra("tensorflow", "tensorflow", "A tf_computation")

@@ -12,3 +12,6 @@ eager_execute: Any = importlib.import_module("tensorflow.python.eager.execute")
 func_graph: Any = importlib.import_module("tensorflow.python.framework.func_graph")
 resource_variables: Any = importlib.import_module("tensorflow.python.ops.resource_variable_ops")
 StagingError: Any = importlib.import_module("tensorflow.python.autograph.impl.api").StagingError
+saved_functions: Any = importlib.import_module(
+    "tensorflow.python.saved_model.function_deserialization"
+)

@@ -45,7 +45,7 @@ def local_variables(graph: Any) -> Any:
 def freeze_captures(graph: Any, name: str) -> dict[str, Any]:
     """Adds a copy of each captured value to `graph`, and returns them by placeholder."""
     for variable in graph.variables:
-        if variable.name.startswith("StateVar") and tf.is_symbolic_tensor(variable.handle) is False:
+        if variable.name.startswith("StateVar") and not tf.is_symbolic_tensor(variable.handle):
             raise TracingError(
                 f"{name} uses a tf.random.Generator from outside, which would give the same "
                 "numbers on every call. Use the functions of tf.random, or make the generator "
@@ -54,11 +54,12 @@ def freeze_captures(graph: Any, name: str) -> dict[str, Any]:
     copies = {}
     for outer, placeholder in list(graph.captures):
         if placeholder.op.type == "Placeholder":  # TensorFlow has copied the small tensors.
-            copies[placeholder.op.name] = _copy(outer, graph, name)
+            copies[placeholder.op.name] = _copy(outer, placeholder, name)
     return copies
 
 
-def _copy(outer: Any, graph: Any, name: str) -> Any:
+def _copy(outer: Any, placeholder: Any, name: str) -> Any:
+    graph = placeholder.graph
     if tf.is_symbolic_tensor(outer):
         raise TracingError(f"{name} uses a tensor of another trace. Pass it as an argument.")
     if outer.dtype == tf.variant:
@@ -75,19 +76,33 @@ def _copy(outer: Any, graph: Any, name: str) -> Any:
         value = tf.raw_ops.ReadVariableOp(resource=outer, dtype=held.dtype)
         with graph.as_default():
             return _new_variable(_constant(value), tf.TensorShape(held.shape))
-    return _copy_table(outer, graph, name)
+    return _copy_table(outer, placeholder, name)
 
 
-def _copy_table(outer: Any, graph: Any, name: str) -> Any:
-    # A table's handle does not tell its dtypes.
-    for key_dtype, value_dtype in itertools.product(_TABLE_KEYS, _TABLE_VALUES):
+def _copy_table(outer: Any, placeholder: Any, name: str) -> Any:
+    graph = placeholder.graph
+    # A table's handle does not tell its dtypes, and its users may all be in nested functions.
+    uses = {
+        op.type: (op.get_attr("Tin"), op.get_attr("Tout"))
+        for op in placeholder.consumers()
+        if op.type in ("LookupTableImportV2", "LookupTableFindV2")
+    }
+    if "LookupTableImportV2" in uses:  # It was made in the trace, and the graph fills it.
+        key_dtype, value_dtype = uses["LookupTableImportV2"]
+        with graph.as_default():
+            return tf.raw_ops.AnonymousHashTable(key_dtype=key_dtype, value_dtype=value_dtype)
+    for key_dtype, value_dtype in uses.values() or itertools.product(_TABLE_KEYS, _TABLE_VALUES):
         try:
+            # A look-up checks the dtypes, whereas an export with wrong ones aborts the process.
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=outer,
+                keys=tf.zeros([1], key_dtype),
+                default_value=tf.zeros([], value_dtype),
+            )
             keys, values = tf.raw_ops.LookupTableExportV2(
                 table_handle=outer, Tkeys=key_dtype, Tvalues=value_dtype
             )
         except tf.errors.OpError:
-            continue
-        if (keys.dtype, values.dtype) != (key_dtype, value_dtype):
             continue
         if keys.shape.rank != 1 or values.shape.rank != 1:
             break

@@ -49,18 +49,17 @@ def trace(
                 outputs.append(to_graph(leaf, spec, f"A result of {name}"))
             result_types.append(result_type)
 
-    with tf.init_scope():
-        graph = func_graph.FuncGraph("computation")
-        # A seed from `tf.random.set_seed` would be stored, and every site would draw alike.
-        graph.seed = None
-        func_graph.func_graph_from_py_func(None, body, (), {}, func_graph=graph)
-        with located():
-            copies = state.freeze_captures(graph, name)
-        with graph.as_default():
-            # Assertions and assignments run even if no result reads them.
-            effects = [tf.group(graph.control_outputs)] if graph.control_outputs else []
-            with tf.control_dependencies(effects):
-                results = [tf.raw_ops.Identity(input=output).op.name for output in outputs]
+    graph = func_graph.FuncGraph("computation")
+    # A seed from `tf.random.set_seed` would be stored, and every site would draw alike.
+    graph.seed = None
+    func_graph.func_graph_from_py_func(None, body, (), {}, func_graph=graph)
+    with tf.init_scope(), located():
+        copies = state.freeze_captures(graph, name)
+    with graph.as_default():
+        # Assertions and assignments run even if no result reads them.
+        effects = [tf.group(graph.control_outputs)] if graph.control_outputs else []
+        with tf.control_dependencies(effects):
+            results = [tf.raw_ops.Identity(input=output).op.name for output in outputs]
 
     definition = graph.as_graph_def()
     for node in definition.node:
