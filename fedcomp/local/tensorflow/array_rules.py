@@ -135,8 +135,9 @@ def _gather(emit: Emitter, attributes: Attributes, x: Value, indices: Value, axi
     if indices.dtype.kind == "i":
         # A negative index is an error in TensorFlow, so it must not count from the end.
         indices = emit.cast(indices, _INT64)
-        beyond = emit("subtract", indices, _sizes(emit, x)[along])
-        indices = emit("where", emit("less", indices, 0), beyond, indices)
+        # Written so that the range of indices that are never negative stays as it is.
+        minus_one = emit("maximum", emit("minimum", indices, 0), -1)
+        indices = emit("add", indices, emit("multiply", minus_one, _sizes(emit, x)[along]))
     return emit("take", x, indices, axis=along)
 
 

@@ -38,19 +38,18 @@ def _call_graph(program: GraphProgram, inputs: Sequence[Any]) -> list[Any]:
     if not program.traced_here:
         check_operations(program)  # The caller's graph will count as traced here.
     # As a function, because a gradient tape does not see nodes that are merely imported.
+    specs = list(map(datasets.tensor_spec, program.input_types))
     with tf.init_scope():
-        function = tf.compat.v1.wrap_function(
-            lambda *tensors: running.import_graph(program, tensors),
-            list(map(datasets.tensor_spec, program.input_types)),
-        )
+        imported = tf.compat.v1.wrap_function(lambda *x: running.import_graph(program, x), specs)
         # Loaded as a saved model's are, the functions that it calls get gradients too.
-        library = function.graph.as_graph_def().library
-        library.function.append(function.function_def)
-        loaded = saved_functions.load_function_def_library(library)
-    callee = loaded[function.function_def.signature.name]
-    return (
-        list(tf.nest.flatten(callee._call_flat(list(inputs), []))) if program.output_types else []
-    )
+        library = imported.graph.as_graph_def().library
+        library.function.append(imported.function_def)
+        # A suffix would turn each anonymous variable into a shared one.
+        loaded = saved_functions.load_function_def_library(library, load_shared_name_suffix="")
+        graph = loaded[imported.function_def.signature.name].graph
+        graph.structured_outputs = list(graph.outputs)
+        function = type(imported)(graph, variable_holder=None, signature=specs)
+    return list(function(*inputs) or ())
 
 
 def _tensor_program(program: Program) -> TensorProgram:

@@ -30,17 +30,19 @@ class GraphProgram(Program):
     """
 
     name: str = attrs.field(eq=False)
-    input_types: tuple[Type, ...] = attrs.field(converter=tuple)
-    output_types: tuple[Type, ...] = attrs.field(converter=tuple)
+    input_types: tuple[Type, ...]
+    output_types: tuple[Type, ...]
     graph: bytes
-    input_names: tuple[str, ...] = attrs.field(converter=tuple)
-    output_names: tuple[str, ...] = attrs.field(converter=tuple)
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
     # Only the tracer sets these two. A format that stored the first would let a file vouch for
     # itself.
     traced_here: bool = attrs.field(default=False, eq=False, kw_only=True)
     locations: Mapping[str, Location] = attrs.field(factory=dict, eq=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
+        for field in ("input_types", "output_types", "input_names", "output_names"):
+            object.__setattr__(self, field, tuple(getattr(self, field)))
         for spec in (*self.input_types, *self.output_types):
             if not isinstance(spec, (TensorType, SequenceType)):
                 raise TypeMismatchError(

@@ -25,7 +25,8 @@ def local_variables(graph: Any) -> Any:
         initial = options["initial_value"]
         value = tf.convert_to_tensor(initial() if callable(initial) else initial, options["dtype"])
         shape = value.shape if options["shape"] is None else tf.TensorShape(options["shape"])
-        handle = _new_variable(value, shape)
+        # The handle is used bare: an Identity of it hangs TensorFlow's tracer in `Dataset.reduce`.
+        handle, _ = _new_variable(value, shape)
         return resource_variables.BaseResourceVariable(
             handle=handle,
             shape=shape,
@@ -75,7 +76,7 @@ def _copy(outer: Any, placeholder: Any, name: str) -> Any:
         (held,) = contents.shape_and_type
         value = tf.raw_ops.ReadVariableOp(resource=outer, dtype=held.dtype)
         with graph.as_default():
-            return _new_variable(_constant(value), tf.TensorShape(held.shape))
+            return _after(*_new_variable(_constant(value), tf.TensorShape(held.shape)))
     return _copy_table(outer, placeholder, name)
 
 
@@ -113,8 +114,7 @@ def _copy_table(outer: Any, placeholder: Any, name: str) -> Any:
             filled = tf.raw_ops.LookupTableImportV2(
                 table_handle=table, keys=_constant(keys), values=_constant(values)
             )
-            with tf.control_dependencies([filled]):
-                return tf.identity(table)
+            return _after(table, filled)
     raise TracingError(
         f"{name} uses an iterator or another resource that was made outside it. Only tensors, "
         "variables and static lookup tables can be captured."
@@ -125,7 +125,12 @@ def _constant(eager: Any) -> Any:
     return tf.constant(eager.numpy(), eager.dtype)
 
 
-def _new_variable(value: Any, shape: Any) -> Any:
+def _new_variable(value: Any, shape: Any) -> tuple[Any, Any]:
+    """Returns the handle, and the operation that gives it its first value."""
     handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=shape, shared_name=ANONYMOUS)
-    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+    return handle, tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def _after(handle: Any, operation: Any) -> Any:
+    with tf.control_dependencies([operation]):
         return tf.identity(handle)

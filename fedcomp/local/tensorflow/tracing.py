@@ -145,7 +145,7 @@ def _users_errors() -> Iterator[None]:
 def _line_of(frames: Iterable[Any]) -> Location | None:
     for frame in reversed(list(frames)):
         path = frame.filename
-        if not path.startswith(_LIBRARIES) and not path.endswith(os.sep + "contextlib.py"):
-            if "__autograph_generated_file" not in path:
-                return Location.at(path, frame.lineno, frame.name)
+        is_glue = os.path.basename(path).startswith(("contextlib.py", "__autograph_generated_file"))
+        if not (is_glue or path.startswith(_LIBRARIES)):
+            return Location.at(path, frame.lineno, frame.name)
     return None

@@ -116,7 +116,7 @@ def test_damaged_graphs_give_a_format_error(program, data):
 )
 def test_results_are_checked_against_the_declared_types(program, claimed):
     names = program.input_names, program.output_names
-    false = GraphProgram("false", program.input_types, [claimed], program.graph, *names)
+    false = GraphProgram("false", program.input_types, (claimed,), program.graph, *names)
     with pytest.raises((FormatError, TypeMismatchError)):
         false.run([np.float32(3)])
     with pytest.raises(FedcompError):
@@ -126,4 +126,4 @@ def test_results_are_checked_against_the_declared_types(program, claimed):
 @pytest.mark.parametrize("names", [(), ("a", "b"), ("a:0",), (1,), ("output_0",)])
 def test_names_are_checked_when_built(program, names):
     with pytest.raises(FormatError):
-        GraphProgram("f", program.input_types, program.output_types, b"", names, ["output_0"])
+        GraphProgram("f", program.input_types, program.output_types, b"", names, ("output_0",))

@@ -126,6 +126,15 @@ def test_captures_are_frozen_and_never_written():
     assert [f(1.0), f(1.0), weight.numpy()] == [9.0, 9.0, 100.0]
 
 
+def test_local_variable_in_a_datasets_functions():
+    def total(data):
+        running = tf.Variable(10)
+        return data.reduce(0, lambda _, x: running.assign_add(x)), data.map(lambda x: x * running)
+
+    f = traced(total, SequenceType(np.int32))
+    assert [f([1, 2]), f([1])] == [(13, [13, 26]), (11, [11])]
+
+
 def test_variable_made_lazily_in_a_loop_outlasts_the_loop_body():
     made = []
 
