@@ -17,6 +17,7 @@ from fedcomp.core.types import DType, TensorType
 from fedcomp.core.values import Array, to_tensor
 from fedcomp.crypto.tfhe.lowering import clear, fixed, outputs
 from fedcomp.crypto.tfhe.lowering.clear import Expr, Values
+from fedcomp.crypto.tfhe.lowering.integers import twos
 from fedcomp.crypto.tfhe.lowering.layout import Layout
 from fedcomp.crypto.tfhe.lowering.plain import OFF_STEP_ULPS, is_power_of_two
 from fedcomp.crypto.tfhe.lowering.refusal import Refusal, limited_work
@@ -41,6 +42,8 @@ class Circuit:
         self.max_key_bytes = max_key_bytes
         self._each = [(operand, Expr(_READS[operand.role])) for operand in spec.each_operands]
         self._after = [(operand, Expr(_READS[operand.role])) for operand in spec.after_operands]
+        self._each_checks: list[Expr] = []
+        self._after_checks: list[Expr] = []
         with limited_work():
             self._results = self._lower()
         numbers = [opened.number for result in self._results for opened in result]
@@ -61,15 +64,19 @@ class Circuit:
         return digest_of((self.spec, self.capacity, self.layout.fingerprint))
 
     def encode_client(self, values: Sequence[Any]) -> Array:
-        return self.layout.encode_inputs(_bind(self._each, ("client", "public"), values))
+        bound = _bind(self._each, ("client", "public"), values)
+        clear.evaluate((check for check in self._each_checks if check.reads & clear.CLIENT), bound)
+        return self.layout.encode_inputs(bound)
 
     def each_arguments(self, values: Sequence[Any]) -> list[Array]:
         bound = _bind(self._each, ("public", "hidden"), values)
+        clear.evaluate((c for c in self._each_checks if not c.reads & clear.CLIENT), bound)
         return self.layout.arguments(self.layout.each, bound)
 
     def after_arguments(self, values: Sequence[Any], count: int) -> list[Array]:
         assert self.layout.after is not None
         bound = _bind(self._after, ("hidden",), values) | self._cohort(count)
+        clear.evaluate(self._after_checks, bound)
         return self.layout.arguments(self.layout.after, bound)
 
     def decode(self, words: Array, count: int) -> list[Array]:
@@ -99,6 +106,7 @@ class Circuit:
         spec = self.spec
         rules = Rules(spec.precompute, self.capacity if self.is_summed else 1)
         interpreter = Interpreter(rules, spec.precompute)
+        self._each_checks = rules.checks
         inputs = [self._known(*pair) for pair in self._each]
         tensors = interpreter.run(spec.each, inputs, [known.range for known in inputs])
         if spec.sum_dtypes is not None:
@@ -114,7 +122,8 @@ class Circuit:
                 return [[outputs.open_total(x, t.dtype) for x in sums] for sums, t in pairs]
             rules = Rules(spec.precompute, 1)
             interpreter = Interpreter(rules, spec.precompute)
-            settled = [_sum_tensor(rules, *pair) for pair in pairs]
+            self._after_checks = rules.checks
+            settled = [_sum_tensor(rules, *pair, self.capacity) for pair in pairs]
             inputs = [self._known(*pair) for pair in self._after]
             operands: list[Tensor] = [*(tensor for tensor, _ in settled), *inputs]
             ranges = [*(bounds for _, bounds in settled), *(known.range for known in inputs)]
@@ -125,7 +134,9 @@ class Circuit:
         ]
 
 
-def _sum_tensor(rules: Rules, sums: list[fixed.Fixed], spec: TensorType) -> tuple[Array, Range]:
+def _sum_tensor(
+    rules: Rules, sums: list[fixed.Fixed], spec: TensorType, capacity: int
+) -> tuple[Array, Range]:
     try:
         sums = [fixed.settle(value, spec.dtype, may_wrap=False) for value in sums]
     except Refusal:
@@ -136,6 +147,8 @@ def _sum_tensor(rules: Rules, sums: list[fixed.Fixed], spec: TensorType) -> tupl
     steps = [_step_of(value, spec.dtype) for value in sums]
     for secret, step in zip(secrets, steps, strict=True):
         secret.span = attrs.evolve(secret.span, step=step)
+        if secret.fixed is not None and secret.fixed.error:
+            secret.curve = attrs.evolve(rules.curve_of(secret), clients=capacity)
     elements = np.fromiter(secrets, object, len(secrets)).reshape(spec.static_shape)
     return elements, range_of(elements, spec.dtype, steps)
 
@@ -143,7 +156,7 @@ def _sum_tensor(rules: Rules, sums: list[fixed.Fixed], spec: TensorType) -> tupl
 def _step_of(value: fixed.Fixed, dtype: DType) -> float:
     if dtype.kind != "f":
         return float(value.scale) if value.scale < 2**53 else 1.0
-    return 0.0 if value.error else math.ldexp(1, fixed.twos(value.scale))
+    return 0.0 if value.error else math.ldexp(1, twos(value.scale))
 
 
 def _bind(
@@ -179,6 +192,8 @@ def _is_on_step(array: Array, step: Array) -> bool:
         return bool(np.all(step == 1)) or not np.any(
             array.astype(object) % np.vectorize(int, otypes=[object])(step)
         )
+    if np.all(step <= np.finfo(array.dtype).smallest_subnormal):
+        return True
     left = np.abs(np.fmod(array.astype(np.float64), step))
     inexact = ~np.vectorize(is_power_of_two, otypes=[bool])(step)
     allowed = inexact * (OFF_STEP_ULPS * np.spacing(np.abs(array)).astype(np.float64))

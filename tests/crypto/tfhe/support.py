@@ -1,12 +1,16 @@
 """Short ways to build a spec, run it, and say what NumPy gives."""
 
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 
 from fedcomp.core.bounds import Bounds
 from fedcomp.core.types import TensorType
 from fedcomp.crypto import tfhe
+from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS
 from fedcomp.local.tensor import trace
 
 
@@ -42,6 +46,26 @@ def threshold_count(low=0, high=127.5, step=0.5, dtype=np.float32, **options):
         operand("client", dtype, low, high, step, label="reading"),
         operand("hidden", dtype, low, high, step, label="limit"),
         **options,
+    )
+
+
+def linear_score(step):
+    return spec_of(
+        lambda x, weights, bias: (x @ weights + bias > 0).astype(np.int32),
+        operand("client", np.float32, -4, 4, step, (10,), "features"),
+        operand("hidden", np.float32, -2, 2, step, (10,), "weights"),
+        operand("hidden", np.float32, -8, 8, step, label="bias"),
+    )
+
+
+def child_environment(**more):
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **more}
+
+
+def run_python(code, **options):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=child_environment(), timeout=120, **options
     )
 
 
@@ -110,3 +134,29 @@ class Federation:
             actual = [a for each in evaluation.finish_each() for a in self.client.decrypt(each)]
         assert_close(self.circuit, actual, in_the_clear(self.circuit.spec, clients, server, after))
         return actual
+
+
+def run_without_noise(circuit, clients, server=(), after=()):
+    """Does on integers what the circuit's MLIR does on ciphertexts, with no need to compile."""
+    width = circuit.layout.width
+    shift = np.uint64(WORD_BITS - width)
+
+    def stage(wires, arrays):
+        arrays = [array.astype(np.uint64) for array in arrays]
+        for matrix, offsets, tables in zip(arrays[::3], arrays[1::3], arrays[2::3], strict=False):
+            index = ((wires @ matrix + offsets) >> shift).astype(np.int64) % (2 << width)
+            found = np.concatenate([tables, -tables], 1)[np.arange(len(tables)), index]
+            wires = np.concatenate([wires, found], 1)
+        return wires @ arrays[-2] + arrays[-1]
+
+    uploads = np.concatenate([circuit.encode_client(values) for values in clients])
+    rows = stage(uploads.astype(np.uint64), circuit.each_arguments(server))
+    if circuit.is_summed:
+        rows = stage(rows.sum(0, keepdims=True), circuit.after_arguments(after, len(clients)))
+    return [array for row in rows for array in circuit.decode(row, len(clients))]
+
+
+def check_without_noise(circuit, clients, server=(), after=()):
+    actual = run_without_noise(circuit, clients, server, after)
+    assert_close(circuit, actual, in_the_clear(circuit.spec, clients, server, after))
+    return actual

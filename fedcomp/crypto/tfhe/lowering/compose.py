@@ -14,7 +14,7 @@ from fedcomp.core.bounds import Bounds
 from fedcomp.core.errors import FedcompError
 from fedcomp.core.types import DType
 from fedcomp.crypto.tfhe.lowering.clear import call
-from fedcomp.crypto.tfhe.lowering.curves import MAX_LISTED, Curve, Shape
+from fedcomp.crypto.tfhe.lowering.curves import MAX_LISTED, MAY_NOT_BE_FINITE, Curve, Shape
 from fedcomp.crypto.tfhe.lowering.fixed import APPROXIMATE_DECISION, check_finite
 from fedcomp.crypto.tfhe.lowering.plain import Plain, Span, rounding
 from fedcomp.crypto.tfhe.lowering.refusal import Refusal
@@ -57,18 +57,19 @@ def compose(op: Scalar, args: Sequence[Curve | Plain]) -> Curve:
         # Reachable values were proved to be in range. Tables hold unreachable ones too.
         op = attrs.evolve(op, bounds=attrs.evolve(op.bounds, clip=True))
     shape, ends = _shape(op, args) if len(curves) == 1 else (Shape.ANY, None)
-    check = (lambda expr: call(check_finite, expr)) if ends else (lambda expr: expr)
-    value = call(op, *(a.value if isinstance(a, Curve) else check(a.expr) for a in args))
+    value = call(op, *(arg.value if isinstance(arg, Curve) else arg.expr for arg in args))
     curve = Curve(curves[0].index, value, op.dtype, shape)
     if ends:
-        curve = attrs.evolve(curve, ends=ends, reversible=_is_reversible(op, args))
+        spacing, gaps = _spacing(op, args)
+        curve = attrs.evolve(curve, ends=ends, spacing=spacing, gaps=gaps)
     if any(each.error for each in curves):
         if len(curves) > 1:
             raise Refusal("its operands are only approximate under encryption")
         try:
-            curve = attrs.evolve(curve, error=_error(op, args, curve))
+            clients = curves[0].clients if op.name == "cast" and op.dtype.kind == "f" else 0
+            curve = attrs.evolve(curve, error=_error(op, args, curve), clients=clients)
         except FedcompError:
-            raise Refusal("its result may be NaN or infinite within the bounds") from None
+            raise Refusal(MAY_NOT_BE_FINITE) from None
     return curve
 
 
@@ -84,6 +85,8 @@ def _shape(op: Scalar, args: Sequence[Curve | Plain]) -> tuple[Shape, tuple[Any,
         return Shape.STEP, None
     if op.name == "abs":
         monotone = curve.ends[0] >= 0 or curve.ends[1] <= 0
+    elif (op.name, at) == ("divide", 1):
+        monotone = curve.ends[0] > 0 or curve.ends[1] < 0
     elif op.name in ("divide", "floor_divide", "right_shift"):
         other = args[1]
         monotone = isinstance(other, Plain) and (
@@ -101,6 +104,8 @@ def _shape(op: Scalar, args: Sequence[Curve | Plain]) -> tuple[Shape, tuple[Any,
 def _ends(op: Scalar, args: Sequence[Curve | Plain]) -> tuple[Any, Any] | None:
     """The extremes over the operands' corners, or None if any wraps or is not finite."""
     sides = [a.ends if isinstance(a, Curve) else (a.span.low, a.span.high) for a in args]
+    if not all(arg.span.finite for arg in args if isinstance(arg, Plain)):
+        return None
     if not all(math.isfinite(end) for side in sides for end in side):
         return None
     columns = zip(*itertools.product(*sides), strict=True)
@@ -118,23 +123,35 @@ def _ends(op: Scalar, args: Sequence[Curve | Plain]) -> tuple[Any, Any] | None:
     return min(results), max(results)
 
 
-def _is_reversible(op: Scalar, args: Sequence[Curve | Plain]) -> bool:
-    """True of a mean: neighbouring sums stay apart when converted and divided by the cohort."""
-    at, curve = _the_curve(args)
-    if not (curve.reversible and op.dtype.kind == "f" and at == 0):
-        return op.name == "cast" and curve.reversible and np.can_cast(curve.dtype, op.dtype)
-    if curve.index.reach > 2 ** (np.finfo(op.dtype).nmant - 1):
-        return False
-    if op.name in ("multiply", "divide") and isinstance(other := args[1], Plain):
-        return other.span.low >= 2**-20 and other.span.high <= 2**20
-    return op.name in ("cast", "negative")
+def _spacing(op: Scalar, args: Sequence[Curve | Plain]) -> tuple[float, float]:
+    """Neighbouring sums stay apart in a mean, and in a change of units, until floats run out."""
+    _, curve = _the_curve(args)
+    spacing, gaps = curve.spacing, curve.gaps
+    other = next((arg.span for arg in args if isinstance(arg, Plain)), None)
+    if not spacing or op.name not in _ARITHMETIC:
+        return 0.0, 0.0
+    if op.dtype.kind != "f":
+        return (spacing, gaps) if other is None and curve.dtype.kind != "f" else (0.0, 0.0)
+    if other is not None and op.name in ("add", "subtract"):
+        gaps += other.reach / spacing
+    elif other is not None:
+        if other.may_be_zero or (op.name == "divide" and args[1] is curve):
+            return 0.0, 0.0
+        spacing *= 1 / other.reach if op.name == "divide" else min(abs(other.low), abs(other.high))
+    floats = np.finfo(op.dtype)
+    apart = gaps <= 2 ** (floats.nmant - 1) and spacing >= floats.tiny
+    return (spacing, gaps) if apart else (0.0, 0.0)
 
 
 def _error(op: Scalar, args: Sequence[Curve | Plain], result: Curve) -> float:
     at, curve = _the_curve(args)
     others = [arg for arg in args if isinstance(arg, Plain)]
-    if op.name in _ARITHMETIC and op.dtype.kind == "f" and result.shape is Shape.MONOTONE:
+    linear = op.name in _ARITHMETIC and (op.name, at) != ("divide", 1)
+    if linear and op.dtype.kind == "f" and result.shape is Shape.MONOTONE:
         error = curve.error
+        if op.name == "divide" and curve.clients and others[0].is_cohort:
+            reach = (max(map(abs, curve.ends)) + error) / curve.clients
+            return error / curve.clients + 8 * rounding(op.dtype, reach)
         if op.name in ("multiply", "divide"):
             span = others[0].span
             error *= span.reach if op.name == "multiply" else 1 / min(abs(span.low), abs(span.high))

@@ -39,6 +39,9 @@ from fedcomp.crypto.tfhe.lowering.refusal import Refusal, spend
 MAX_LISTED = 1 << 20
 _CHEAP_CODE = 256
 _MAX_JUMPS = 32
+_COARSE_TOLERANCE = 0.01  # Of the spread of the values.
+
+MAY_NOT_BE_FINITE = "its result may be NaN or infinite within the bounds"
 
 
 class Shape(enum.IntEnum):
@@ -54,7 +57,10 @@ class Curve:
     """What NumPy would compute is within `error` of `value` at `index`.
 
     A MONOTONE curve lies within `ends` over the index's whole interval, reachable or not.
-    `reversible` says that opening the index tells no more than opening the value.
+    `spacing` is the least gap between neighbouring values, if they are sure to stay apart, and
+    `gaps` the most such gaps between a value and zero. Opening the index then tells no more than
+    opening the value. `clients` marks a sum, whose value and error are stated for that many clients
+    and shrink in proportion with fewer.
     """
 
     index: Integer
@@ -63,7 +69,9 @@ class Curve:
     shape: Shape = Shape.ANY
     ends: tuple[Any, Any] = (-math.inf, math.inf)
     error: float = 0.0
-    reversible: bool = False
+    spacing: float = 0.0
+    gaps: float = 0.0
+    clients: int = 0
 
     @property
     def is_constant(self) -> bool:
@@ -97,7 +105,7 @@ def multiples(index: Integer, scale: Any, dtype: DType, error: float = 0.0) -> C
     value = call(lambda k: (k * factor).astype(dtype), INDEX)
     with np.errstate(all="ignore"):
         low, high = (np.array([index.low, index.high]) * factor).astype(dtype).tolist()
-    return Curve(index, value, dtype, Shape.MONOTONE, (low, high), error, reversible=True)
+    return Curve(index, value, dtype, Shape.MONOTONE, (low, high), error, float(scale), index.reach)
 
 
 def of_fixed(x: fixed.Fixed, dtype: DType) -> Curve:
@@ -211,13 +219,35 @@ def _step_finder(index: Integer) -> Callable[[Callable[[Any], Any]], tuple[int, 
     return find
 
 
+def coarsened(curve: Curve) -> Curve:
+    """Drops low bits of an index that is too wide for a table, if the floats barely change."""
+    index = curve.index
+    listed = curve.is_constant and gadgets.MAX_TABLE < index.size <= MAX_LISTED
+    if not listed or curve.dtype.kind != "f" or not np.isfinite(table := curve.table().value).all():
+        return curve
+    halves = table.astype(np.float64) / 2
+    spread = 2 * float(np.ptp(halves))
+    for table_bits in range(6, gadgets.MAX_TABLE.bit_length()):
+        bits = (index.size - 1).bit_length() - table_bits
+        runs = np.pad(halves, (0, -index.size % (1 << bits)), "edge").reshape(-1, 1 << bits)
+        error = float(np.ptp(runs, axis=1).max())
+        if error <= _COARSE_TOLERANCE * spread:
+            middles = (runs.min(1) + runs.max(1)).astype(curve.dtype)
+            error += curve.error + 2 * rounding(curve.dtype, float(np.abs(table).max()))
+            _, top = gadgets.split(index - index.low, bits)
+            return Curve(top, call(middles.__getitem__, INDEX), curve.dtype, error=error)
+    return curve
+
+
 def to_fixed(curve: Curve, span: Span, bootstrapped_bits: int) -> fixed.Fixed:
     """Looks the curve up. Floats with no usable step are rounded, and the error says how much."""
     if curve.shape is not Shape.STEP or curve.index.size > gadgets.BOOTSTRAP_SIZE:
-        curve = narrowed(curve)
+        curve = coarsened(narrowed(curve))
     dtype, table = curve.dtype, curve.table()
     bits = 16 if curve.index.code is not None else bootstrapped_bits
     if table.reads:
+        if not span.finite:
+            raise Refusal(MAY_NOT_BE_FINITE)
         grid = step_grid(span, dtype, 1 << bits) if not curve.error else None
         grid = grid or rounding_grid(span, dtype, bits)
     else:
@@ -227,7 +257,7 @@ def to_fixed(curve: Curve, span: Span, bootstrapped_bits: int) -> fixed.Fixed:
 
     def positions(entries: Any) -> Any:
         # The span holds wherever the index can really be, and the other entries are never read.
-        found = grid.positions(fixed.check_finite(entries))
+        found = grid.positions(np.nan_to_num(entries))
         if dtype.kind == "f":
             return np.clip(found, grid.low, grid.high).astype(np.int64)
         return np.clip(found.astype(np.int64), grid.low, grid.high)
@@ -241,7 +271,7 @@ def _grid_of_entries(entries: Any, span: Span, bits: int) -> Grid:
     if dtype.kind != "f":
         return Grid(Fraction(1), int(entries.min()), int(entries.max()), 0.0)
     if not np.isfinite(entries).all():
-        raise Refusal("its result may be NaN or infinite within the bounds")
+        raise Refusal(MAY_NOT_BE_FINITE)
     wide = entries.astype(np.float64)
     low, high = float(wide.min()), float(wide.max())
     mantissas, exponents = np.frexp(wide[wide != 0])

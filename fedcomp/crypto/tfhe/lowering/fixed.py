@@ -82,7 +82,7 @@ class Fixed:
 
 
 def of_number(value: int | Fraction, error: float = 0.0) -> Fixed:
-    return Fixed(literal((value > 0) - (value < 0)), Fraction(abs(value) or 1), error)
+    return Fixed(literal((value > 0) - (value < 0)), abs(Fraction(value)) or Fraction(1), error)
 
 
 def of_plain(plain: Plain) -> Fixed:

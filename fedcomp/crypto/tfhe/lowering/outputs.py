@@ -61,7 +61,7 @@ def open_element(rules: Rules, element: Element) -> Opened:
 
 def _open_curve(curve: curves.Curve) -> Opened | None:
     """Leaves floats to be decoded in the clear, so that they need no rounding to a grid."""
-    if curve.reversible and curve.index.code is None:
+    if curve.spacing and curve.index.code is None:
         decode = call(lambda f: lambda k: f(np.array([k]))[0], function_of_index(curve.value))
         return Opened(curve.index, decode, curve.error)
     if not curve.is_constant or curve.index.size > curves.MAX_LISTED:

@@ -20,11 +20,15 @@ OFF_STEP_ULPS = 16
 
 @attrs.frozen
 class Span:
-    """One element's Range, in Python numbers. A step of zero means that none is known."""
+    """One element's Range, in Python numbers. A step of zero means that none is known.
+
+    Unless `finite`, the element may also be NaN or infinite.
+    """
 
     low: float
     high: float
     step: float
+    finite: bool = True
 
     @classmethod
     def of_dtype(cls, dtype: DType) -> Span:
@@ -52,7 +56,8 @@ def hull(spans: Sequence[Span], dtype: DType) -> Span:
         step: float = math.gcd(*map(int, steps))
     else:
         step = min(steps) if len(steps) == 1 or all(map(is_power_of_two, steps)) else 0
-    return Span(min(span.low for span in spans), max(span.high for span in spans), step)
+    low, high = min(span.low for span in spans), max(span.high for span in spans)
+    return Span(low, high, step, all(span.finite for span in spans))
 
 
 @attrs.frozen(eq=False)
@@ -62,6 +67,7 @@ class Plain:
     expr: Expr
     dtype: DType
     span: Span
+    is_cohort: bool = False
 
     @property
     def is_constant(self) -> bool:
@@ -74,7 +80,7 @@ def plain_constant(value: Any, dtype: DType) -> Plain:
     if dtype.kind != "f":
         return Plain(constant(scalar), dtype, Span(number, number, abs(number) or 1))
     if not math.isfinite(number):
-        return Plain(constant(scalar), dtype, Span(-math.inf, math.inf, 0))
+        return Plain(constant(scalar), dtype, Span(-math.inf, math.inf, 0, finite=False))
     step = 1 / number.as_integer_ratio()[1]
     return Plain(constant(scalar), dtype, Span(number, number, step))
 
@@ -122,7 +128,8 @@ class Grid:
 def step_grid(span: Span, dtype: DType, max_steps: int) -> Grid | None:
     """The multiples of the span's own step, if it has one and they are not too many."""
     if dtype.kind != "f":
-        step = int(span.step) if span.step <= min(span.reach, 2**53) else 1
+        usable = span.step <= min(span.reach, Span.of_dtype(dtype).high, 2**53)
+        step = int(span.step) if usable else 1
         return Grid(Fraction(step), -(-int(span.low) // step), int(span.high) // step, 0.0)
     if not (span.step and span.high - span.low <= max_steps * span.step):
         return None

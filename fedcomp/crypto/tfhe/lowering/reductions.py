@@ -14,7 +14,8 @@ from fedcomp.core.values import Array
 from fedcomp.crypto.tfhe.lowering import fixed
 from fedcomp.crypto.tfhe.lowering.compose import Scalar
 from fedcomp.crypto.tfhe.lowering.fixed import Fixed
-from fedcomp.crypto.tfhe.lowering.plain import Span, plain_constant
+from fedcomp.crypto.tfhe.lowering.integers import twos
+from fedcomp.crypto.tfhe.lowering.plain import Span, is_power_of_two, plain_constant
 from fedcomp.crypto.tfhe.lowering.refusal import Refusal, spend
 from fedcomp.crypto.tfhe.lowering.rules import BOOL, Element, Rules
 from fedcomp.local.tensor import Op
@@ -89,14 +90,15 @@ def _prod(rules: Rules, row: list[Element], dtype: DType) -> Element:
     if dtype.kind != "f":
         result = _tournament(factors, lambda a, b: fixed.settle(fixed.multiply(a, b), dtype))
         return rules.of_fixed(result, dtype)
-    # Rounding and overflow depend on NumPy's order, so no order may meet either.
-    for extreme in (min, max):
-        units = math.prod(extreme(factor.scale, 1) for factor in factors)
-        steps = math.prod(max(f.number.reach, 1) * f.scale.numerator for f in factors)
-        if not fixed.is_representable(units, steps * units / units.numerator, dtype) or (
-            steps > Span.of_dtype(dtype).high or any(factor.error for factor in factors)
-        ):
-            raise Refusal(f"a product of floats must be exact in {dtype}")
+    # NumPy multiplies in an order of its own, so the product of any of the factors must be exact.
+    floats = np.finfo(dtype)
+    digits = math.prod(
+        max(f.number.reach, 1) * (f.scale.numerator >> max(twos(f.scale), 0)) for f in factors
+    )
+    exponents = sum(abs(twos(factor.scale)) for factor in factors) + digits.bit_length()
+    dyadic = all(is_power_of_two(f.scale.denominator) and not f.error for f in factors)
+    if not dyadic or digits > 2 ** (floats.nmant + 1) or exponents >= floats.maxexp:
+        raise Refusal(f"a product of floats must be exact in {dtype}")
     return rules.of_fixed(_tournament(factors, fixed.multiply), dtype)
 
 

@@ -14,7 +14,14 @@ import numpy as np
 from fedcomp.core.errors import FedcompError
 from fedcomp.core.types import DType
 from fedcomp.crypto.tfhe.lowering import arithmetic, curves, fixed, gadgets
-from fedcomp.crypto.tfhe.lowering.clear import CLIENT, call, constant, one_party_knows, reads_of
+from fedcomp.crypto.tfhe.lowering.clear import (
+    CLIENT,
+    Expr,
+    call,
+    constant,
+    one_party_knows,
+    reads_of,
+)
 from fedcomp.crypto.tfhe.lowering.compose import ORDERINGS, Scalar, compose
 from fedcomp.crypto.tfhe.lowering.curves import Curve, Shape
 from fedcomp.crypto.tfhe.lowering.fixed import Fixed
@@ -64,6 +71,8 @@ class Rules:
         # A sum spends a bit of precision and half a bit of noise for each doubling of clients.
         self._table_bits = min(fixed.ROUNDED_BITS, 24 - 3 * summed_clients.bit_length() // 2)
         self._table_bits = max(self._table_bits, 4)
+        # Evaluated even where the circuit turns out not to need the value, as in `log(x) * 0`.
+        self.checks: list[Expr] = []
         self._sent: dict[Plain, Secret] = {}
         self._at_server: dict[Plain, Fixed] = {}
         # Floats that are exactly as `Bounds` rounded them, and how others were worked out.
@@ -79,7 +88,10 @@ class Rules:
         reads = reads_of(plain.expr for plain in plains)
         in_the_clear = one_party_knows(reads) and (self._precompute or not reads & CLIENT)
         if len(plains) == len(args) and in_the_clear:
-            expr = call(op, *(plain.expr for plain in plains))
+            try:
+                expr = call(op, *(plain.expr for plain in plains))
+            except FedcompError as error:
+                raise Refusal(f"it fails on its constants: {error.message.rstrip('.')}") from None
             return Plain(expr, op.dtype, span) if reads else plain_constant(expr.value, op.dtype)
         args = [self.encrypted(arg) for arg in args]
         _check(op, args)
@@ -88,21 +100,21 @@ class Rules:
         try:
             return self._apply_encrypted(op, args, span)
         except FedcompError:
-            raise Refusal("it has no finite result for some values within the bounds") from None
+            raise Refusal(curves.MAY_NOT_BE_FINITE) from None
 
     def encrypted(self, element: Element) -> Element:
         """Has the client send what only it knows. What the server knows stays as it is."""
         if isinstance(element, Secret) or not element.expr.reads & CLIENT:
             return element
         if element not in self._sent:
-            self._sent[element] = self._send(element)
+            self._sent[element] = self._send(self._finite(element))
         return self._sent[element]
 
     def fixed_of(self, element: Element) -> Fixed:
         element = self.encrypted(element)
         if isinstance(element, Plain):
             if element not in self._at_server:
-                self._at_server[element] = fixed.of_plain(element)
+                self._at_server[element] = fixed.of_plain(self._finite(element))
             return self._at_server[element]
         if element.fixed is None:
             assert element.curve is not None
@@ -114,8 +126,7 @@ class Rules:
                 refusal.op = refusal.op or element.op
                 raise
             except FedcompError:
-                reason = "it has no finite result for some values within the bounds"
-                raise Refusal(reason, element.op) from None
+                raise Refusal(curves.MAY_NOT_BE_FINITE, element.op) from None
         return element.fixed
 
     def curve_of(self, secret: Secret) -> Curve:
@@ -128,7 +139,7 @@ class Rules:
         """Also tightens the interval, where the program's own range says more."""
         span = span or Span.of_dtype(dtype)
         error = Fraction(value.error)
-        if not error and max(value.low, span.low) <= min(value.high, span.high):
+        if not error and value.low <= span.high and span.low <= value.high:
             low, high = (Fraction(end) / value.scale for end in (span.low, span.high))
             value = Fixed(value.number.within(math.floor(low), math.ceil(high)), value.scale)
         convert = float if dtype.kind == "f" else int
@@ -137,8 +148,13 @@ class Rules:
         high_end = min(span.high, convert(value.high + error) + slack)
         return Secret(dtype, Span(low_end, high_end, span.step), fixed=value, op=self.op)
 
+    def _finite(self, plain: Plain) -> Plain:
+        if not plain.span.finite and not plain.is_constant:
+            self.checks.append(call(fixed.check_finite, plain.expr))
+        return plain
+
     def _send(self, plain: Plain) -> Secret:
-        secret = Secret(plain.dtype, plain.span)
+        secret = Secret(plain.dtype, attrs.evolve(plain.span, finite=True))
         with _attempt([]):
             secret.fixed = fixed.of_plain(plain)
         if secret.fixed is not None and not secret.fixed.error:
@@ -159,6 +175,8 @@ class Rules:
         if plain not in self.origins:
             return None
         op, parents = self.origins[plain]
+        if not all(parent.span.finite for parent in parents):
+            return None  # The client may have masked a NaN, which it could not send.
         with _attempt([]):
             args = [self.encrypted(parent) for parent in parents]
             _check(op, args)
@@ -257,19 +275,33 @@ class Rules:
 
     def _as_fixed(self, op: Scalar, args: Sequence[Element], may_wrap: bool) -> Fixed:
         if op.name == "divide" and not (isinstance(args[1], Plain) and args[1].is_constant):
-            span = args[1].span
-            if span.may_be_zero or not isinstance(args[0], Secret) and args[0].is_constant:
-                raise Refusal("it may divide by zero" if span.may_be_zero else arithmetic.NO_RULE)
-            ends = Span(1 / span.high, 1 / span.low, 0)
-            wider = 2 * rounding(op.dtype, ends.reach)
-            ends = Span(ends.low - wider, ends.high + wider, 0)
-            inverse = self.fixed_of(self.apply(op, [plain_constant(1, op.dtype), args[1]], ends))
-            inverse = attrs.evolve(inverse, error=inverse.error + wider)
-            return fixed.settle(fixed.multiply(self.fixed_of(args[0]), inverse), op.dtype)
+            return self._quotient(op, *args)
         if not arithmetic.has_rule(op):
             raise Refusal(arithmetic.NO_RULE)
         operands = [self.fixed_of(arg) for arg in args]
         return arithmetic.apply(op, operands, args[-1].dtype, may_wrap)
+
+    def _quotient(self, op: Scalar, top: Element, bottom: Element) -> Fixed:
+        """Multiplies by the reciprocal, which is a table or a number that the server works out."""
+        span = bottom.span
+        if span.may_be_zero or not span.finite:
+            raise Refusal("it may divide by zero or by infinity")
+        if isinstance(top, Plain) and top.is_constant:
+            raise Refusal(arithmetic.NO_RULE)
+        slack = 2 * rounding(op.dtype, 1 / min(abs(span.low), abs(span.high)))
+        ends = Span(1 / span.high - slack, 1 / span.low + slack, 0)
+        if not Span.of_dtype(op.dtype).holds(ends.low, ends.high):
+            raise Refusal(curves.MAY_NOT_BE_FINITE)
+        reciprocal = self.apply(op, [plain_constant(1, op.dtype), bottom], ends)
+        if isinstance(reciprocal, Plain):
+            # The smallest reciprocal needs digits too, or a mean over many clients has none.
+            bits = 8 + math.ceil(min(16, math.log2(ends.reach * span.reach)))
+            grid = rounding_grid(ends, op.dtype, max(bits, fixed.ROUNDED_BITS))
+            inverse = Fixed(fixed.position_on(grid, reciprocal), grid.scale, grid.error)
+        else:
+            inverse = self.fixed_of(reciprocal)
+        inverse = attrs.evolve(inverse, error=inverse.error + slack)
+        return fixed.settle(fixed.multiply(self.fixed_of(top), inverse), op.dtype)
 
 
 def _is_worth_keeping(curve: Curve, value: Fixed) -> bool:
@@ -277,7 +309,7 @@ def _is_worth_keeping(curve: Curve, value: Fixed) -> bool:
     if curve.is_cheap or curve.index is value.number:
         return not curve.error or bool(value.error)
     if value.error:
-        return not curve.error or curve.reversible
+        return not curve.error or bool(curve.spacing)
     exact_and_no_wider = not curve.error and curve.index.size <= value.number.size
     return exact_and_no_wider and curve.shape is Shape.MONOTONE
 
@@ -294,6 +326,13 @@ def _span_of(op: Scalar, args: Sequence[Element]) -> Span:
 
 
 def _check(op: Scalar, args: Sequence[Element]) -> None:
+    makes_whole = op.name == "cast" and op.dtype.kind in "iu" and args[0].dtype.kind == "f"
+    if (makes_whole or op.bounds is not None) and not args[0].span.finite:
+        raise Refusal("its operand may be NaN or infinite within the bounds")
+    if makes_whole and not Span.of_dtype(op.dtype).holds(
+        int(args[0].span.low), int(args[0].span.high)
+    ):
+        raise Refusal(f"its result may overflow {op.dtype}")
     if op.bounds is not None and not op.bounds.clip:
         ends = attrs.evolve(op.bounds, step=None).range_for(op.dtype)
         rounded = op.bounds.range_for(op.dtype)

@@ -16,13 +16,12 @@ from fedcomp.core.ranges import Range
 from fedcomp.core.types import DType, TensorType
 from fedcomp.core.values import Array
 from fedcomp.crypto.tfhe.lowering import reductions
-from fedcomp.crypto.tfhe.lowering.clear import CLIENT, Expr, call, one_party_knows, reads_of
+from fedcomp.crypto.tfhe.lowering.clear import CLIENT, COHORT, Expr, call, one_party_knows, reads_of
 from fedcomp.crypto.tfhe.lowering.compose import Scalar
 from fedcomp.crypto.tfhe.lowering.plain import Plain, Span, plain_constant, to_number
 from fedcomp.crypto.tfhe.lowering.refusal import Refusal, TooLarge, spend
 from fedcomp.crypto.tfhe.lowering.rules import Element, Rules
-from fedcomp.local.tensor import OPS, Op, TensorProgram
-from fedcomp.local.tensor.analysis import value_ranges
+from fedcomp.local.tensor import OPS, Op, TensorProgram, value_ranges
 from fedcomp.local.tensor.program import failure
 
 MAX_ELEMENTS = 1 << 14
@@ -37,6 +36,7 @@ class Known:
     expr: Expr
     type: TensorType
     range: Range | None
+    finite: Array | bool = True
     op: Op | None = None
     parents: Sequence[Known] = ()
     depth: int = 0
@@ -56,12 +56,10 @@ class Interpreter:
         self, program: TensorProgram, inputs: Sequence[Tensor], ranges: Sequence[Range | None]
     ) -> list[Tensor]:
         values = list(inputs)
-        # Every operand is checked for NaN and infinity before it enters a circuit.
-        found = value_ranges(program, ranges, finite=True)
-        for op, bounds in zip(program.ops, found[len(inputs) :], strict=True):
+        for op, (bounds, finite) in zip(program.ops, _analyse(program, ranges), strict=True):
             self._rules.op = op
             try:
-                values.append(self._apply(op, [values[i] for i in op.inputs], bounds))
+                values.append(self._apply(op, [values[i] for i in op.inputs], bounds, finite))
             except Refusal as refusal:
                 refusal.op = refusal.op or op
                 raise
@@ -73,7 +71,9 @@ class Interpreter:
         shape = _element_shape(tensor.type)
         return _object_array([self._element(tensor, i) for i in range(math.prod(shape))], shape)
 
-    def _apply(self, op: Op, args: Sequence[Tensor], bounds: Range | None) -> Tensor:
+    def _apply(
+        self, op: Op, args: Sequence[Tensor], bounds: Range | None, finite: Array | bool
+    ) -> Tensor:
         known = [arg for arg in args if isinstance(arg, Known)]
         reads = reads_of(arg.expr for arg in known)
         # Even a client that only encodes its inputs checks their bounds and picks them out.
@@ -84,12 +84,12 @@ class Interpreter:
             except FedcompError as error:
                 raise Refusal(f"it fails on its constants: {error.message.rstrip('.')}") from None
             depth = 1 + max((arg.depth for arg in known), default=0)
-            return Known(expr, op.type, bounds, op, known, depth)
+            return Known(expr, op.type, bounds, finite, op, known, depth)
         shape = _element_shape(op.type)
         arrays = [self.elements(arg) for arg in args]
         if op.name in _REARRANGING:
             return np.asarray(OPS[op.name].evaluate(*arrays, **dict(op.params)), object)
-        spans = _Spans(bounds, op.type)
+        spans = _Spans(bounds, finite, op.type)
         if not OPS[op.name].elementwise:
             results = reductions.apply(self._rules, op, arrays, spans.at)
             return _object_array(results, shape)
@@ -124,7 +124,12 @@ class Interpreter:
             which, source = _sources(op, tuple(parent.type for parent in parents))
             return self._element(parents[which[position]], source[position])
         expr = call(lambda array: array.flat[position], tensor.expr)
-        plain = Plain(expr, dtype, _Spans(tensor.range, tensor.type).at(position))
+        plain = Plain(
+            expr,
+            dtype,
+            _Spans(tensor.range, tensor.finite, tensor.type).at(position),
+            _is_cohort(tensor),
+        )
         if op is None or (op.name == "bounded" and op.param("bounds").step is not None):
             self._rules.rounded.add(plain)
         elif OPS[op.name].elementwise and traceable and expr.reads & CLIENT:
@@ -137,15 +142,39 @@ class Interpreter:
         return plain
 
 
+def _is_cohort(tensor: Known) -> bool:
+    while tensor.op and tensor.op.name == "cast" and tensor.type.dtype.itemsize >= 4:
+        (tensor,) = tensor.parents
+    return tensor.op is None and tensor.expr.reads == COHORT
+
+
+def _analyse(
+    program: TensorProgram, ranges: Sequence[Range | None]
+) -> list[tuple[Range | None, Array | bool]]:
+    """Returns each op's range, and where its result is sure to be finite."""
+    first = len(program.input_types)
+    floats = [i for i, op in enumerate(program.ops, first) if op.type.dtype.kind == "f"]
+    probes = [
+        Op("isfinite", (i,), (), TensorType(np.bool_, program.value_types[i].shape)) for i in floats
+    ]
+    probed = TensorProgram(program.name, program.input_types, (*program.ops, *probes), ())
+    # Every operand is checked for NaN and infinity before it enters a circuit.
+    found = value_ranges(probed, ranges, finite=True)
+    last = len(program.value_types)
+    finite = {i: probe.low for i, probe in zip(floats, found[last:], strict=True) if probe}
+    return [(found[i], finite.get(i, True)) for i in range(first, last)]
+
+
 class _Spans:
-    def __init__(self, bounds: Range | None, spec: TensorType) -> None:
+    def __init__(self, bounds: Range | None, finite: Array | bool, spec: TensorType) -> None:
         bounds = bounds or Range.of_dtype(spec.dtype)
         parts = (bounds.low, bounds.high, bounds.step)
         self._low, self._high, self._step = (np.broadcast_to(p, spec.static_shape) for p in parts)
+        self._finite = np.broadcast_to(finite, spec.static_shape)
 
     def at(self, position: int) -> Span:
         low, high = to_number(self._low.flat[position]), to_number(self._high.flat[position])
-        return Span(low, high, float(self._step.flat[position]))
+        return Span(low, high, float(self._step.flat[position]), self._finite.flat[position])
 
 
 def _evaluate(op: Op, *args: Array) -> Array:

@@ -17,7 +17,6 @@ from fedcomp.core.values import Array
 from fedcomp.crypto.tfhe.circuit import Circuit
 from fedcomp.crypto.tfhe.compile import what_would_fit
 from fedcomp.crypto.tfhe.runtime import envelope, mlir
-from fedcomp.crypto.tfhe.runtime.engine import FAILURE_RATE
 from fedcomp.crypto.tfhe.runtime.worker import Resident, Worker
 
 _MAX_BATCH = 16
@@ -122,7 +121,7 @@ def estimate(worker: Worker, circuit: Circuit) -> Cost:
         bootstraps=bootstraps,
         evaluation_key_bytes=parameters.key_bytes,
         upload_bytes=envelope.OVERHEAD + _UPLOAD_FRAMING_BYTES + ciphertexts,
-        failure_probability=(bootstraps + decryptions) * min(parameters.failure_rate, FAILURE_RATE),
+        failure_probability=(bootstraps + decryptions) * parameters.failure_rate,
     )
 
 

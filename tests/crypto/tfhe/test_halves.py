@@ -1,0 +1,184 @@
+"""Keys, ciphertexts and archives: whole, damaged, and meant for someone else."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+from fedcomp.core.errors import CohortError, CryptoError, ExecutionError, FormatError
+from fedcomp.crypto import tfhe
+from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS
+from fedcomp.crypto.tfhe.runtime import envelope, mlir
+from fedcomp.crypto.tfhe.runtime.envelope import Kind
+from tests.crypto.tfhe.support import Federation, operand, run_python, spec_of, threshold_count
+
+
+@pytest.fixture(scope="module")
+def scaling(worker, secret_worker):
+    """A circuit with no bootstrap, whose keys take no time to make."""
+    operands = [operand(role, np.int32, -99, 99) for role in ("client", "hidden")]
+    return Federation(tfhe.lower(spec_of(np.multiply, *operands), 3), worker, secret_worker)
+
+
+def damaged(data):
+    middle = len(data) // 2
+    yield from (b"", data[:20], data[:middle], data[:-1], data + b"\0")
+    for at in (0, 6, 22, middle, len(data) - 1):
+        yield data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def resealed(kind, data):
+    """Damage done before the digest was taken."""
+    found = envelope.unseal(kind, data)
+    for payload in (found.payload[:-8], found.payload[: len(found.payload) // 2], b""):
+        yield envelope.seal(kind, found.key_id, payload, found.contributors)
+
+
+def test_damaged_keys_are_refused_and_the_good_ones_kept(counting):
+    keys = counting.holder.evaluation_keys
+    for bad in (*damaged(keys), *resealed(Kind.EVALUATION_KEYS, keys)):
+        with pytest.raises(CryptoError):
+            counting.server.load_keys(bad)
+    assert counting.server.key_id == counting.holder.key_id
+    counting.check([[3.0]], [2.0])
+
+
+def test_damaged_uploads_are_refused_and_not_counted(counting, scaling):
+    evaluation, upload = counting.server.start([70.0]), counting.client.encrypt([71.0])
+    foreign = scaling.client.encrypt([1])
+    misshapen = envelope.seal(
+        Kind.UPLOAD, counting.holder.key_id, envelope.unseal(Kind.UPLOAD, foreign).payload
+    )
+    evaluation.add(upload)
+    for bad in (*damaged(upload), *resealed(Kind.UPLOAD, upload), foreign, misshapen, upload):
+        with pytest.raises(CryptoError):
+            evaluation.add(bad)
+    result = evaluation.finish([])
+    assert evaluation.count == tfhe.contributors_in(result) == 1
+    assert counting.holder.decrypt(result) == [1]
+    for bad in (*damaged(result), *resealed(Kind.RESULT, result), upload):
+        with pytest.raises(CryptoError):
+            counting.holder.decrypt(bad)
+
+
+def test_each_key_is_fresh_and_opens_only_its_own(scaling, secret_worker):
+    other = tfhe.KeyHolderHalf.generate(secret_worker, scaling.circuit)
+    assert other.seed != scaling.holder.seed
+    stranger = tfhe.ClientHalf(secret_worker, scaling.circuit, other.client_specs, other.seed)
+    evaluation = scaling.server.start([5])
+    with pytest.raises(CryptoError, match="another key"):
+        evaluation.add(stranger.encrypt([1]))
+    evaluation.add(scaling.client.encrypt([1]))
+    with pytest.raises(CryptoError, match="another key"):
+        other.decrypt(evaluation.finish([]))
+
+
+def test_encryption_is_random(scaling):
+    assert scaling.client.encrypt([1]) != scaling.client.encrypt([1])
+
+
+def test_keys_for_another_circuit_are_refused(counting, scaling, secret_worker):
+    with pytest.raises(CryptoError, match="another circuit"):
+        scaling.server.load_keys(counting.holder.evaluation_keys)
+    holder = counting.holder
+    for specs, seed in [
+        (scaling.holder.client_specs, holder.seed),
+        (b"{", holder.seed),
+        (holder.client_specs, bytes(32)),
+    ]:
+        with pytest.raises(CryptoError):
+            tfhe.ClientHalf(secret_worker, counting.circuit, specs, seed)
+
+
+def test_a_cohort_is_neither_empty_nor_over_capacity_nor_late(scaling):
+    evaluation = scaling.server.start([-99])
+    with pytest.raises(CohortError, match="No client"):
+        evaluation.finish([])
+    for _ in range(3):
+        evaluation.add(scaling.client.encrypt([99]))
+    with pytest.raises(CohortError, match="at most 3"):
+        evaluation.add(scaling.client.encrypt([99]))
+    assert scaling.holder.decrypt(evaluation.finish([])) == [-3 * 99 * 99]
+    with pytest.raises(CohortError, match="already made"):
+        evaluation.add(scaling.client.encrypt([99]))
+
+
+def test_halves_work_again_after_cleanup(scaling):
+    scaling.server.cleanup()
+    scaling.holder.cleanup()
+    assert scaling.check([[2], [3]], [4]) == [20]
+
+
+def test_compiled_code_holds_no_number_of_the_program():
+    def text(weight):
+        spec = spec_of(
+            lambda x, h: x * h * weight, *threshold_count(0, 9, 1, np.int32).each_operands
+        )
+        return mlir.program(tfhe.lower(spec, 3).layout, 2)
+
+    assert text(12345) == text(7)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_real_noise_is_within_what_the_parameters_allow(worker, secret_worker, bits):
+    """A failure rate of 2^-40 needs seven standard deviations of room."""
+    top = 2**bits - 1
+    operands = [operand(role, np.int64, -top, top, shape=(200,)) for role in ("client", "hidden")]
+    circuit = tfhe.lower(spec_of(np.multiply, *operands), 3)
+    federation = Federation(circuit, worker, secret_worker)
+    evaluation = federation.server.start([np.full(200, top)])
+    for _ in range(3):
+        evaluation.add(federation.client.encrypt([np.full(200, -top)]))
+    payload = envelope.unseal(Kind.RESULT, evaluation.finish([])).payload
+    key = federation.holder._key.resident
+    _, (words,) = secret_worker.call("decrypt", [payload], key=key, function="after")
+    unit = 2 ** (WORD_BITS - circuit.layout.after.results[0].bits)
+    noise = (np.frombuffer(words, np.int64) + unit // 2) % unit / unit - 0.5
+    assert 0 < noise.std() < 0.5 / 6
+
+
+def test_a_saved_circuit_runs_in_a_new_process(counting, tmp_path):
+    counting.server.save(tmp_path / "server.zip")
+    for number, reading in enumerate([68.0, 71.5, 75.0]):
+        (tmp_path / f"{number}.upload").write_bytes(counting.client.encrypt([reading]))
+    code = """if True:
+        from pathlib import Path
+        from fedcomp.crypto import tfhe
+        evaluation = tfhe.ServerHalf.load(tfhe.Worker(), "server.zip").start([70.0])
+        for path in Path().glob("*.upload"):
+            evaluation.add(path.read_bytes())
+        Path("result").write_bytes(evaluation.finish([]))
+    """
+    done = run_python(code, cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert counting.holder.decrypt((tmp_path / "result").read_bytes()) == [2]
+
+
+def test_an_archive_holds_no_code_and_a_bad_one_is_refused(scaling, worker, tmp_path):
+    path = tmp_path / "server.zip"
+    scaling.server.save(path)
+    whole = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        assert archive.namelist() == ["circuit.json", "evaluation.keys"]
+        manifest = json.loads(archive.read("circuit.json"))
+    for bad in (b"", whole[: len(whole) // 2], whole.replace(b"multiply", b"subtract")):
+        path.write_bytes(bad)
+        with pytest.raises(FormatError, match="damaged"):
+            tfhe.ServerHalf.load(worker, path)
+    for name, content, reason in [
+        ("sharedlib.so", {}, "not a saved circuit"),
+        ("circuit.json", manifest | {"version": 2}, "format"),
+        ("circuit.json", manifest | {"capacity": 7}, "damaged"),
+        ("circuit.json", manifest | {"spec": {"class": "Popen", "fields": {}}}, "damaged"),
+    ]:
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr(name, json.dumps(content))
+        with pytest.raises(FormatError, match=reason):
+            tfhe.ServerHalf.load(worker, path)
+
+
+def test_a_missing_linker_is_named(counting, worker, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ExecutionError, match="Install binutils"):
+        tfhe.ServerHalf.create(worker, counting.circuit)
