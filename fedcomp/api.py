@@ -67,6 +67,7 @@ from fedcomp.language.intrinsics.sums import (
     federated_secure_sum_bitwidth,
     federated_sum,
 )
+from fedcomp.storage import load, save
 
 __all__ = [
     "CLIENTS",
@@ -122,10 +123,12 @@ __all__ = [
     "federated_zip",
     "fhe_pipeline",
     "ir",
+    "load",
     "local_context",
     "numpy_computation",
     "python_computation",
     "record",
+    "save",
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",

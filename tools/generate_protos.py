@@ -1,4 +1,4 @@
-"""Generates the Python code of every .proto file under fedcomp/wire, or checks that it is current."""
+"""Generates the code of every .proto file under fedcomp/wire, or checks that it is current."""
 
 from __future__ import annotations
 
