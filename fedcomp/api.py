@@ -1,5 +1,7 @@
 """The names on `fedcomp` itself. docs/api.md documents each."""
 
+import typing as _typing
+
 import fedcomp.ir as ir
 from fedcomp.compiler.explain import explain
 from fedcomp.compiler.pipeline import CompilerPipeline, fhe_pipeline
@@ -26,6 +28,7 @@ from fedcomp.core.errors import (
     TypeMismatchError,
     UnknownFieldError,
 )
+from fedcomp.core.sources import DataSource
 from fedcomp.core.types import (
     CLIENTS,
     SERVER,
@@ -126,6 +129,7 @@ __all__ = [
     "load",
     "local_context",
     "numpy_computation",
+    "open_source",
     "python_computation",
     "record",
     "save",
@@ -136,5 +140,13 @@ __all__ = [
     "tf_computation",
     "to_type",
 ]
+
+
+def open_source(data: _typing.Any, *, site: str = "site", min_rows: int = 1) -> DataSource:
+    """Returns a file or DataFrame as a site's data set, for `local_context(sites=...)`."""
+    from fedcomp import tables  # It loads pandas, which takes longer than all the rest.
+
+    return tables.open_source(data, site=site, min_rows=min_rows)
+
 
 set_default_context(local_context())

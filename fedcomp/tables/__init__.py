@@ -1,0 +1,6 @@
+"""A site's files and DataFrames as data sources. docs/analytics.md describes the forms."""
+
+from fedcomp.tables.schema import Schema, load_schema
+from fedcomp.tables.source import open_source
+
+__all__ = ["Schema", "load_schema", "open_source"]

@@ -1,0 +1,194 @@
+"""What the columns of a study mean, and where a site's file departs from that."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.tables import documents as check
+from fedcomp.tables.layout import MAX_COLUMNS
+from fedcomp.tables.spelling import level_of, matching_names, tidy
+
+NUMBER, CATEGORY, IGNORE = "number", "category", "ignore"
+MAX_LEVELS = 200
+
+_FILE_KEYS = ("names", "decimal", "missing", "columns")
+_COLUMN_KEYS = ("type", "label", "missing", "levels", "reference", "bounds", "step")
+_OVERRIDE_KEYS = ("from", "missing", "levels")
+
+
+@attrs.frozen
+class ColumnRule:
+    """`levels` maps each level to the codes that stand for it in a file."""
+
+    type: str | None = None
+    label: str | None = None
+    source: str | None = None
+    missing: tuple[str, ...] = ()
+    levels: Mapping[str, tuple[str, ...]] | None = None
+    reference: str | None = None
+    bounds: tuple[float, float] | None = None
+    step: float | None = None
+
+    def level_named(self, value: str) -> str | None:
+        """Finds a level by its name, or else by one of its codes, or else in another case."""
+        levels, code = self.levels or {}, level_of(value)
+        for found in (
+            [name for name in levels if name in (value, code)],
+            [name for name, codes in levels.items() if code in codes],
+            [n for n, codes in levels.items() if code.casefold() in map(str.casefold, (n, *codes))],
+        ):
+            if len(found) == 1:
+                return found[0]
+        return None
+
+
+class Schema:
+    """A checked schema. `document` is its JSON form, which docs/analytics.md describes."""
+
+    def __init__(self, document: Mapping[str, Any] | None = None, what: str = "The schema") -> None:
+        self.document = own = check.mapping(
+            {} if document is None else document, what, (*_FILE_KEYS, "absent", "sites")
+        )
+        self.names = tuple(
+            map(tidy, check.texts(own.get("names", []), f"{what}: names", MAX_COLUMNS))
+        )
+        if len(set(self.names)) != len(self.names):
+            raise InvalidValueError(f"{what}: names has a name twice.")
+        self.absent = check.texts(own.get("absent", []), f"{what}: absent", MAX_COLUMNS)
+        self.decimal: str | None = own.get("decimal")
+        if "decimal" in own:
+            check.choice(self.decimal, f"{what}: decimal", (".", ","))
+        self.missing = _codes(own.get("missing", []), f"{what}: missing")
+        columns = check.mapping(own.get("columns", {}), f"{what}: columns")
+        self.columns = {
+            name: _rule(rule, f"{what}: columns.{name}", (*_COLUMN_KEYS, "from"))
+            for name, rule in columns.items()
+        }
+        self.sites = check.mapping(own.get("sites", {}), f"{what}: sites")
+        for site, override in self.sites.items():
+            self._check_override(override, f"{what}: sites.{site}")
+
+    def _check_override(self, override: Any, what: str) -> None:
+        check.mapping(override, what, (*_FILE_KEYS, "absent"))
+        for name, rule in Schema(override, what).columns.items():
+            check.mapping(override["columns"][name], f"{what}.columns.{name}", _OVERRIDE_KEYS)
+            if rule.levels and not rule.levels.keys() <= (self.rule(name).levels or {}).keys():
+                raise InvalidValueError(
+                    f"{what}.columns.{name} gives codes for levels that columns.{name} lacks."
+                )
+
+    def declared_name(self, name: str) -> str | None:
+        found = matching_names(name, self.columns) or matching_names(name, self.names)
+        return found[0] if len(found) == 1 else None
+
+    def rule(self, name: str) -> ColumnRule:
+        return self.columns.get(self.declared_name(name) or name, ColumnRule())
+
+    def at(self, site: str) -> Schema:
+        """Returns the schema with one site's overrides in place, and no other site's."""
+        override = self.sites.get(site, {})
+        columns = dict(self.document.get("columns", {}))
+        for name, rule in override.get("columns", {}).items():
+            name = self.declared_name(name) or name
+            columns[name] = {**columns.get(name, {}), **rule}
+            if "levels" in rule:  # The order of the levels is the same at every site.
+                codes = _levels(rule["levels"], name)
+                columns[name]["levels"] = {
+                    n: codes.get(n, ()) for n in self.rule(name).levels or {}
+                }
+                columns[name].pop("reference", None)
+        return Schema({**self.document, **override, "columns": columns, "sites": {}})
+
+    def with_rules(self, rules: Mapping[str, Mapping[str, Any]]) -> Schema:
+        columns = dict(self.document.get("columns", {}))
+        for name, rule in rules.items():
+            name = self.declared_name(name) or name
+            columns[name] = {**columns.get(name, {}), **rule}
+        return Schema({**self.document, "columns": columns})
+
+
+def _code(value: Any, what: str) -> str:
+    if isinstance(value, (bool, str)):
+        return level_of(check.text(str(value), what))
+    return level_of(check.number(value, what))
+
+
+def _codes(value: Any, what: str) -> tuple[str, ...]:
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    return tuple(_code(item, f"Each of {what}") for item in check.items(listed, what, MAX_LEVELS))
+
+
+def _levels(value: Any, what: str) -> dict[str, tuple[str, ...]]:
+    if isinstance(value, dict):
+        levels = {name: _codes(own, what) for name, own in check.mapping(value, what).items()}
+        codes = [code for own in levels.values() for code in set(own)]
+    else:
+        codes = list(_codes(check.items(value, what, MAX_LEVELS), what))
+        levels = {code: (code,) for code in codes}
+    if not 0 < len(levels) <= MAX_LEVELS or len(set(codes)) != len(codes):
+        raise InvalidValueError(f"{what} should have 1 to {MAX_LEVELS} levels, and no code twice.")
+    return levels
+
+
+def _rule(value: Any, what: str, keys: tuple[str, ...]) -> ColumnRule:
+    own = check.mapping(value, what, keys)
+    levels = _levels(own["levels"], f"{what}.levels") if "levels" in own else None
+    bounds = step = None
+    if "bounds" in own:
+        ends = [check.number(end, f"Each of {what}.bounds") for end in _pair(own["bounds"], what)]
+        if ends[0] > ends[1]:
+            raise InvalidValueError(f"{what}.bounds has its low above its high.")
+        bounds = (ends[0], ends[1])
+    if "step" in own and (step := check.number(own["step"], f"{what}.step")) <= 0:
+        raise InvalidValueError(f"{what}.step should be positive.")
+    is_number = bounds is not None or step is not None
+    kind = CATEGORY if levels or "reference" in own else NUMBER if is_number else None
+    if "type" in own:
+        given = check.choice(own["type"], f"{what}.type", (NUMBER, CATEGORY, IGNORE))
+        if given == NUMBER and kind == CATEGORY:
+            raise InvalidValueError(f"{what} is a number, so it has no levels and no reference.")
+        kind = given
+    rule = ColumnRule(
+        kind,
+        check.text(own["label"], f"{what}.label") if "label" in own else None,
+        check.text(own["from"], f"{what}.from") if "from" in own else None,
+        _codes(own.get("missing", []), f"{what}.missing"),
+        levels,
+        _code(own["reference"], f"{what}.reference") if "reference" in own else None,
+        bounds,
+        step,
+    )
+    if levels and rule.reference and rule.level_named(rule.reference) is None:
+        raise InvalidValueError(f"{what}.reference is not one of its levels.")
+    if any(code in rule.missing for codes in (levels or {}).values() for code in codes):
+        raise InvalidValueError(f"{what} has a code that is both a level and missing.")
+    return rule
+
+
+def _pair(value: Any, what: str) -> list[Any]:
+    if not isinstance(value, (list, tuple)) or len(value) != 2:
+        raise InvalidValueError(f"{what}.bounds should be [low, high].")
+    return list(value)
+
+
+def load_schema(source: Schema | Mapping[str, Any] | str | os.PathLike[str] | None) -> Schema:
+    """Reads a TOML or JSON file, or checks a dict of the same form."""
+    if isinstance(source, Schema):
+        return source
+    if source is None or isinstance(source, Mapping):
+        return Schema(dict(source or {}))
+    data = Path(source).read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        is_json = text.lstrip().startswith("{")
+        document = check.parse_json(text, str(source)) if is_json else tomllib.loads(text)
+    except (UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidValueError(f"{source} is not a schema in TOML or JSON: {error}") from None
+    return Schema(document, str(source))

@@ -1,0 +1,200 @@
+"""The data sources that a site registers: a table, or NumPy's arrays."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import stat
+import threading
+import zipfile
+import zlib
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedcomp.core.errors import DropoutError, FormatError, InvalidValueError, TypeMismatchError
+from fedcomp.core.sources import DataSource
+from fedcomp.core.types import TensorType, Type, leaf_types, tensor_types
+from fedcomp.core.values import Array, Leaf
+from fedcomp.tables import plain
+from fedcomp.tables.blocks import Selection
+from fedcomp.tables.columns import Reader
+from fedcomp.tables.formats import from_frame, read_file
+from fedcomp.tables.schema import Schema
+from fedcomp.tables.spelling import is_number, tidy
+from fedcomp.tables.table import Table
+from fedcomp.tables.view import VERSION, View, parse_view
+
+_ONE_CELL_BYTES = 64
+
+
+def open_source(
+    data: str | os.PathLike[str] | pd.DataFrame, *, site: str = "site", min_rows: int = 1
+) -> DataSource:
+    """Returns a site's data set: delimited text, xlsx, Parquet, .npy, .npz or a DataFrame.
+
+    A file is parsed when it is first read, and again when it changes; a DataFrame is copied.
+    With fewer than `min_rows` usable rows, the site stays out of a call.
+    """
+    if type(min_rows) is not int or min_rows < 1:
+        raise InvalidValueError("`min_rows` is a whole number, at least 1.")
+    if isinstance(data, pd.DataFrame):
+        return _TableSource(data.copy(), None, site, min_rows)
+    if not isinstance(data, (str, os.PathLike)):
+        raise TypeMismatchError(
+            f"A site's data is a path or a DataFrame, not a {type(data).__name__}."
+        )
+    path, sheet = Path(data), None
+    file, _, name = str(data).rpartition("#")
+    if not path.exists() and file and Path(file).exists():
+        path, sheet = Path(file), name
+    _stamp(path)
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _ArraySource(path, site, min_rows)
+    return _TableSource(path, sheet, site, min_rows)
+
+
+def _stamp(path: Path) -> Hashable:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InvalidValueError(f"{path} is not a regular file.")
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _require_rows(rows: int, site: str, min_rows: int) -> None:
+    if rows < min_rows:
+        raise DropoutError(f"{site} has fewer usable rows than its min_rows of {min_rows}.")
+
+
+class _TableSource(DataSource):
+    def __init__(
+        self, data: Path | pd.DataFrame, sheet: str | None, site: str, min_rows: int
+    ) -> None:
+        self._data, self._sheet, self._site, self._min_rows = data, sheet, site, min_rows
+        self._lock = threading.Lock()
+        self._stamp: Hashable = None
+        self._version = secrets.randbits(31)
+        self._table: tuple[Hashable, Table] | None = None
+        # An analysis asks for the same view round after round.
+        self._answer: tuple[Hashable, list[Leaf]] | None = None
+
+    def _notice_changes(self) -> None:
+        if isinstance(self._data, Path) and (stamp := _stamp(self._data)) != self._stamp:
+            self._stamp, self._version = stamp, secrets.randbits(31)
+            self._table = self._answer = None
+
+    def _reader(self, schema: Schema) -> Reader:
+        options = (schema.names, schema.decimal)
+        if self._table is None or self._table[0] != options:
+            self._table = None
+            if isinstance(self._data, Path):
+                self._table = options, read_file(self._data, self._sheet, *options)
+            else:
+                self._table = options, from_frame(self._data, f"{self._site}'s data", *options)
+        return Reader(self._table[1], schema)
+
+    def read(self, spec: Type, view: str) -> list[Leaf]:
+        with self._lock:
+            self._notice_changes()
+            if self._answer is None or self._answer[0] != (spec, view):
+                self._answer = None
+                leaves = self._read_view(spec, parse_view(view)) if view else self._read_plain(spec)
+                self._answer = (spec, view), _read_only(leaves)
+            return list(self._answer[1])
+
+    def _read_plain(self, spec: Type) -> list[Leaf]:
+        reader = self._reader(Schema({"names": ["value"]} if self._is_bare_number() else {}))
+        # A table of one cell is a site's own figure, such as a reading, and not a list of people.
+        is_one_cell = len(reader.table) == len(reader.table.columns) == 1
+        if not (
+            is_one_cell and [getattr(leaf, "shape", None) for leaf in leaf_types(spec)] == [()]
+        ):
+            _require_rows(len(reader.table), self._site, self._min_rows)
+        return plain.serve(spec, plain.from_table(reader), reader.table.origin)
+
+    def _is_bare_number(self) -> bool:
+        if not isinstance(self._data, Path) or self._data.stat().st_size > _ONE_CELL_BYTES:
+            return False
+        text = tidy(self._data.read_text("utf-8", "replace"))
+        return " " not in text and "," not in text and is_number(text)
+
+    def _read_view(self, spec: Type, view: View) -> list[Leaf]:
+        tensors = tensor_types(leaf_types(spec), "A view")
+        if len(tensors) != view.summary + len(view.blocks):
+            raise TypeMismatchError(f"The view's blocks do not match the type {spec}.")
+        reader = self._reader(view.schema.at(self._site))
+        _require_rows(len(reader.table), self._site, self._min_rows)
+        selection = Selection(reader, view, self._site, self._min_rows)
+        usable = np.count_nonzero(selection.usable)
+        _require_rows(usable, self._site, self._min_rows)
+        summary = np.array([len(reader.table), usable, self._min_rows, self._version], np.int64)
+        arrays = [*[summary] * view.summary, *selection.matrices()]
+        return [
+            plain.cast(_as_vector(array, tensor), tensor, "A block of the view")
+            for array, tensor in zip(arrays, tensors, strict=True)
+        ]
+
+    def describe(self, view: str) -> str:
+        request = parse_view(view)
+        with self._lock:
+            self._notice_changes()
+            reader = self._reader(request.schema.at(self._site))
+            is_large_enough = len(reader.table) >= self._min_rows
+            columns = reader.describe(request.columns, self._min_rows) if is_large_enough else None
+        return json.dumps({"version": VERSION, "columns": columns})
+
+
+def _as_vector(array: Array, spec: TensorType) -> Array:
+    return array[:, 0] if array.shape[1:] == (1,) and len(spec.shape or ()) == 1 else array
+
+
+def _read_only(leaves: list[Leaf]) -> list[Leaf]:
+    """Keeps a computation from changing what the next call reads."""
+    for leaf in leaves:
+        if isinstance(leaf, list):
+            _read_only(leaf)
+        else:
+            leaf.setflags(write=False)
+    return leaves
+
+
+class _ArraySource(DataSource):
+    def __init__(self, path: Path, site: str, min_rows: int) -> None:
+        self._path, self._site, self._min_rows = path, site, min_rows
+        self._loaded: tuple[Hashable, dict[str, Array]] | None = None
+
+    def read(self, spec: Type, view: str) -> list[Leaf]:
+        if view:
+            raise InvalidValueError(f"{self._path} holds arrays, and this analysis needs a table.")
+        loaded, stamp = self._loaded, _stamp(self._path)
+        if loaded is None or loaded[0] != stamp:
+            loaded = self._loaded = stamp, self._load()
+        arrays = loaded[1]
+
+        def fetch(name: str | None, _: TensorType) -> Array:
+            if name is None and len(arrays) == 1:
+                name = next(iter(arrays))
+            if name is None or name not in arrays:
+                keys = ", ".join(filter(None, arrays)) or "one array with no name"
+                raise TypeMismatchError(f"{self._path} cannot be read as {spec}. It has: {keys}.")
+            if arrays[name].ndim:
+                _require_rows(len(arrays[name]), self._site, self._min_rows)
+            return arrays[name]
+
+        return _read_only(plain.serve(spec, fetch, str(self._path)))
+
+    def _load(self) -> dict[str, Array]:
+        try:
+            with self._path.open("rb") as file:
+                loaded = np.load(file, allow_pickle=False)
+                arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            if all(isinstance(array, np.ndarray) for array in arrays.values()):
+                return arrays
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+            pass
+        raise FormatError(
+            f"{self._path} is not a NumPy file of plain arrays. Pickled objects are never loaded."
+        )

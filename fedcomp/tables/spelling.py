@@ -1,0 +1,79 @@
+"""How people write names, numbers and missing values."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+# "None" and "-" are left out: both are common as categories.
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "."})
+# Squares of anything larger, summed over many rows, would overflow float64.
+LARGEST = 1e100
+
+_INVISIBLE = dict.fromkeys([0x1A, 0xAD, 0x200B, 0x200C, 0x200D, 0x200E, 0x200F, 0x2060, 0xFEFF])
+_NUMERALS = str.maketrans(
+    {"−": "-", "–": "-", "’": "'", "．": ".", "，": ",", "－": "-"}
+    | {chr(0xFF10 + digit): str(digit) for digit in range(10)}
+)
+
+
+def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}([{other} '])\d{{3}}(?:\1\d{{3}})*"
+    indian = rf"[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}"
+    mantissa = rf"(?:(?:\d+|{grouped}|{indian})(?:[{mark}]\d*)?|[{mark}]\d+)"
+    return re.compile(rf"[-+]?{mantissa}(?:[eE][-+]?\d+)?", re.ASCII)
+
+
+_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_TO_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+
+
+def tidy(text: str) -> str:
+    """Removes what nobody sees: stray spaces, invisible marks, and ways to compose an accent."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in case or spacing."""
+    return re.sub(r"[ _-]", "", tidy(name).casefold())
+
+
+def matching_names(name: str, names: Iterable[str]) -> list[str]:
+    """An exact match wins, so that `T` and `t` can both be columns."""
+    key = name_key(name)
+    alike = [other for other in names if name_key(other) == key]
+    return [other for other in alike if other == name] or alike
+
+
+def is_missing(text: str) -> bool:
+    return text.casefold() in MISSING
+
+
+def to_number(text: str, mark: str = ".") -> float | None:
+    """Reads tidy text with `mark` before its decimals."""
+    if not text.isascii():
+        text = text.translate(_NUMERALS)
+    return float(text.translate(_TO_PYTHON[mark])) if _NUMBERS[mark].fullmatch(text) else None
+
+
+def is_number(text: str) -> bool:
+    return to_number(text, ".") is not None or to_number(text, ",") is not None
+
+
+def proven_mark(text: str) -> str | None:
+    """The decimal mark of a number that can be read in just one way: 1,5 but not 1,500."""
+    if "." not in text and "," not in text:
+        return None
+    marks = [mark for mark in ".," if to_number(text, mark) is not None]
+    return marks[0] if len(marks) == 1 else None
+
+
+def level_of(value: str | float) -> str:
+    """Spells a category, so that 1, 1.0 and "1" are one level, as are TRUE and True."""
+    if isinstance(value, str):
+        text = tidy(value)
+        if "," in text or (number := to_number(text)) is None:
+            return text.lower() if text.lower() in ("true", "false") else text
+        value = number
+    return repr(float(value) + 0.0).removesuffix(".0")

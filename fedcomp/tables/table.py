@@ -1,0 +1,124 @@
+"""A parsed table, before any schema gives its cells a meaning."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import pandas as pd
+
+from fedcomp.core.errors import FormatError
+from fedcomp.core.values import Array
+from fedcomp.tables.spelling import is_number, matching_names, proven_mark, tidy, to_number
+
+
+@attrs.frozen(eq=False, repr=False)
+class Cells:
+    """Row `i` holds `values[codes[i]]`, so that each distinct value is interpreted once."""
+
+    codes: Array
+    values: list[str | float]
+
+    @classmethod
+    def of(cls, series: pd.Series[Any]) -> Cells:
+        if series.dtype == object:  # Hashing would take True for 1, and fail on a list.
+            series = pd.Series([_plain(item) for item in series], dtype=object)
+        codes, distinct = pd.factorize(series, use_na_sentinel=False)
+        return cls(codes, [_plain(item) for item in distinct.tolist()])
+
+
+def _plain(item: Any) -> str | float:
+    if isinstance(item, str):
+        return item
+    if item is None or item is pd.NA or item is pd.NaT:
+        return ""
+    if isinstance(item, (bool, np.bool_)):
+        return str(item)
+    if isinstance(item, (float, np.floating)):
+        return "" if np.isnan(item) else float(item)
+    return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Column:
+    """`numbers` is set where pandas found nothing but numbers and missing cells."""
+
+    name: str
+    numbers: Array | None
+    read_cells: Callable[[], Cells]
+
+    @functools.cached_property
+    def cells(self) -> Cells:
+        """The cells as they were written."""
+        return self.read_cells()
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Table:
+    """`lines` has each row's place in the file. `mark` is its decimal mark, if that is known."""
+
+    origin: str
+    columns: Sequence[Column]
+    lines: Array
+    mark: str | None = "."
+    unit: str = "line"
+    _parsed: dict[str, Array] = attrs.field(factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def find(self, name: str) -> Column | None:
+        names = matching_names(name, (column.name for column in self.columns))
+        if len(names) > 1:
+            raise FormatError(
+                f"{self.origin} has {len(names)} columns that could be {name!r}. Rename one."
+            )
+        return next((column for column in self.columns if column.name in names), None)
+
+    def fault(self, column: Column, rows: Array, cause: str) -> FormatError:
+        """Points at the first of the marked rows. The cell is not shown: it is a patient's."""
+        found = np.flatnonzero(rows)
+        more = f" (and {len(found) - 1:,} more)" * (len(found) > 1)
+        place = f"{self.origin}, {self.unit} {self.lines[found[0]]}{more}"
+        return FormatError(f"{place}, column {column.name!r}: {cause}")
+
+    def numbers_in(self, column: Column) -> Array:
+        """Returns a number for each of the column's distinct values, or NaN."""
+        if column.name not in self._parsed:
+            self._parsed[column.name] = self._parse(column)
+        return self._parsed[column.name]
+
+    def _parse(self, column: Column) -> Array:
+        cells = column.cells
+        values = [tidy(value) if isinstance(value, str) else value for value in cells.values]
+        proofs = [proven_mark(value) if isinstance(value, str) else None for value in values]
+        marks = [mark for mark in dict.fromkeys(proofs) if mark]
+        if len(marks) > 1:
+            rows = np.array([proof == marks[1] for proof in proofs])[cells.codes]
+            cause = "decimal points and decimal commas are mixed. Use one of them."
+            raise self.fault(column, rows, cause)
+        mark = marks[0] if marks else self.mark
+        if mark is None:
+            unclear = [
+                isinstance(value, str) and is_number(value) and ("." in value or "," in value)
+                for value in values
+            ]
+            if any(unclear):
+                cause = (
+                    "in a number such as 1,234 or 1.234 the mark could set off decimals or "
+                    'thousands. Put decimal = "," or decimal = "." in the schema.'
+                )
+                raise self.fault(column, np.array(unclear)[cells.codes], cause)
+        numbers = [to_number(v, mark or ".") if isinstance(v, str) else v for v in values]
+        return np.array(numbers, np.float64)
+
+
+def column_of(name: str, series: pd.Series[Any]) -> Column:
+    numbers = None
+    if series.dtype.kind in "iuf":
+        is_whole = series.dtype.kind in "iu" and not series.hasnans
+        numbers = series.to_numpy() if is_whole else series.to_numpy(np.float64, na_value=np.nan)
+    return Column(name, numbers, lambda: Cells.of(series))
