@@ -70,7 +70,7 @@ from fedcomp.language.intrinsics.sums import (
     federated_secure_sum_bitwidth,
     federated_sum,
 )
-from fedcomp.storage import load, save
+from fedcomp.wire.storage import load, save
 
 __all__ = [
     "CLIENTS",

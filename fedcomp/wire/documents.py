@@ -13,6 +13,8 @@ from fedcomp.core.types import Type
 from fedcomp.core.values import Leaf, from_leaves
 from fedcomp.language.computation import Computation, ConcreteComputation
 from fedcomp.language.polymorphism import PolymorphicComputation
+
+# Importing a module of entries registers its readers and writers.
 from fedcomp.wire import envelope, node_entries, plan_entries, program_entries  # noqa: F401
 from fedcomp.wire.envelope import Bytes, Kind
 from fedcomp.wire.table import Reader, Writer, shown_text
@@ -109,8 +111,7 @@ def _digest(value: Any) -> bytes:
 
 def _decode(document: Bytes, expected: Kind | None) -> Any:
     kind, table, data = envelope.unwrap(document)
-    if expected not in (None, kind):
-        assert expected is not None
+    if expected is not None and kind is not expected:
         raise FormatError(
             f"The document holds a {kind.name.lower()}, not a {expected.name.lower()}."
         )

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from fedcomp.core.errors import FormatError
 from fedcomp.core.types import EncryptedType, StructType, TensorType, Type
 
-MAX_TABLE_BYTES = 32 * 2**20
+MAX_TABLE_BYTES = 16 * 2**20
 MAX_DATA_BYTES = 64 * 2**30
+MAX_ITEMS = 1_000_000
 MAX_TEXT = 4096
 MAX_RANK = 32
 MAX_CELLS = 2**40
@@ -22,6 +23,7 @@ MAX_SEQUENCE_TENSORS = 4_000_000
 BYTES_PER_STEP = 64
 BASE_STEPS = 2_000_000
 STEPS_PER_TABLE_BYTE = 32
+MAX_TABLE_STEPS = 50_000_000
 DATA_BYTES_PER_STEP = 2
 
 
@@ -43,16 +45,19 @@ class Budget:
     """
 
     def __init__(self, table_bytes: int, data_bytes: int) -> None:
-        self._steps = (
-            BASE_STEPS + STEPS_PER_TABLE_BYTE * table_bytes + data_bytes // DATA_BYTES_PER_STEP
-        )
-        self._spent = 0
+        for_table = min(STEPS_PER_TABLE_BYTE * table_bytes, MAX_TABLE_STEPS)
+        self._steps = BASE_STEPS + for_table + data_bytes // DATA_BYTES_PER_STEP
+        self._spent = self._items = 0
         # By `id`. Holding the type keeps its id from being reused.
         self._measured: dict[int, tuple[Type, int, int]] = {}
 
     def spend(self, steps: int) -> None:
         self._spent += steps
         require_at_most(self._spent, self._steps, "the steps to read a document of this size")
+
+    def count(self, items: int) -> None:
+        self._items += items
+        require_at_most(self._items, MAX_ITEMS, "entries, operations, phases and actions")
 
     def parts_of(self, spec: Type) -> int:
         """Returns the size of a type with every shared part written out, if within the limits."""

@@ -36,6 +36,9 @@ def _write_plan(writer: Writer, plan: Plan) -> pb.Plan:
 
 @reads(pb.Plan)
 def _read_plan(reader: Reader, message: pb.Plan) -> Plan:
+    reader.budget.count(len(message.rounds))
+    for phase in (phase for each in message.rounds for phase in each.phases):
+        reader.budget.count(1 + len(phase.actions))
     rounds = tuple(
         Round(tuple(tuple(_read_action(reader, a) for a in phase.actions) for phase in each.phases))
         for each in message.rounds

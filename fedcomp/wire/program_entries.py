@@ -37,6 +37,7 @@ def _write_tensor_program(writer: Writer, program: TensorProgram) -> pb.TensorPr
 
 @reads(pb.TensorProgram)
 def _read_tensor_program(reader: Reader, message: pb.TensorProgram) -> TensorProgram:
+    reader.budget.count(len(message.ops))
     ops = [
         Op(
             op.name,

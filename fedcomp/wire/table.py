@@ -132,8 +132,10 @@ class Reader:
 
     def read(self) -> Any:
         """Returns the object in the last entry."""
+        entries = _parse(self._table).entries
+        self.budget.count(len(entries))
         with np.errstate(all="ignore"):
-            for entry in _parse(self._table).entries:
+            for entry in entries:
                 self._read_entry(entry)
         if self._position != len(self._data):
             raise FormatError("The document holds data that belongs to no tensor.")

@@ -69,7 +69,7 @@ def _check_tensor_count(count: int) -> None:
 
 
 def _as_array(tensor: Any) -> Array:
-    if not isinstance(tensor, (np.ndarray, np.generic)) or np.ma.isMaskedArray(tensor):
+    if not isinstance(tensor, (np.ndarray, np.generic)) or hasattr(tensor, "mask"):
         raise TypeMismatchError(f"A tensor is a plain array, not a {type(tensor).__name__}.")
     return np.asarray(tensor)
 

@@ -8,7 +8,7 @@ import secrets
 import stat
 from typing import Any
 
-from fedcomp.core.errors import FormatError
+from fedcomp.core.errors import FormatError, TypeMismatchError
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -19,7 +19,9 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     from fedcomp.wire import documents  # Protobuf would slow every start-up.
 
     if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"save takes the object and then a path, not a {type(path).__name__}.")
+        raise TypeMismatchError(
+            f"save takes an object and then a path, not a {type(path).__name__}."
+        )
     data = documents.encode(obj)
     try:
         _replace(os.path.realpath(path), data)
