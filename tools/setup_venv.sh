@@ -26,7 +26,7 @@ fi
 # --no-deps keeps out PyTorch, gigabytes that Concrete declares and fedcomp never uses.
 install() {
     if command -v uv >/dev/null; then
-        uv pip install --quiet --python "$venv/bin/python" --no-deps "$@"
+        uv pip install --quiet --compile-bytecode --python "$venv/bin/python" --no-deps "$@"
     else
         "$venv/bin/python" -m pip install --quiet --no-deps "$@"
     fi

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from fedcomp.core.errors import CompileError
@@ -9,6 +10,7 @@ from fedcomp.core.ranges import Range
 from fedcomp.core.types import TensorType
 from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, live_steps, path_label
 from fedcomp.local.builtins import BoundsCheck, Divide, LimitCheck, Weigh, tensor_program_of
+from fedcomp.local.program import Program
 from fedcomp.local.tensor import Builder, output_ranges
 
 
@@ -16,6 +18,7 @@ def ranges_of(flow: Flow, wanted: Iterable[Var]) -> dict[Var, Range | None]:
     """Carries intervals from bounds, constants and dtypes. None means a dtype that is not real."""
     wanted, known = list(wanted), dict[Var, Range | None]()
     finite: set[Var] = set()
+    analyse = functools.cache(_output_ranges)
 
     def range_of(var: Var) -> Range | None:
         spec = var.member
@@ -35,14 +38,20 @@ def ranges_of(flow: Flow, wanted: Iterable[Var]) -> dict[Var, Range | None]:
         if step.op in MOVES:
             known[step.outputs[0]] = range_of(step.inputs[0])
         elif step.op == MAP:
-            try:
-                program = tensor_program_of(step.program)
-            except CompileError:
-                continue  # An opaque program may give any value of its dtype.
-            checked = [var in finite for var in step.inputs]
-            ranges = output_ranges(program, [*map(range_of, step.inputs)], finite=checked)
+            checked = tuple(var in finite for var in step.inputs)
+            ranges = analyse(step.program, tuple(map(range_of, step.inputs)), checked)
             known.update(zip(step.outputs, ranges, strict=True))
     return {var: range_of(var) for var in wanted}
+
+
+def _output_ranges(
+    program: Program, inputs: tuple[Range | None, ...], finite: tuple[bool, ...]
+) -> list[Range | None]:
+    try:
+        lowered = tensor_program_of(program)
+    except CompileError:
+        return [None] * len(program.output_types)  # It may give any value of its dtype.
+    return output_ranges(lowered, inputs, finite=finite)
 
 
 def labels_of(flow: Flow) -> dict[Var, str]:

@@ -171,7 +171,7 @@ class _Report:
         if seen := self._opened(self.circuits, to_clients=False):
             yield f"The key holder learns {self._names(seen)}."
         if len(self.circuits) < len(self.chains):
-            yield "The key holder learns nothing from a BFV sum, which the server masks first."
+            yield "Of a BFV sum the key holder decrypts only random numbers: the server masks it."
 
     def costs(self, aggregates: tuple[Aggregate, ...], rounds: int) -> Iterator[str]:
         upload = format_bytes(sum(aggregate.upload_bytes for aggregate in aggregates))

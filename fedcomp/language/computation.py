@@ -19,6 +19,9 @@ PACKED = "%args"
 class Computation(abc.ABC):
     """A typed function that contexts run and compiler passes transform."""
 
+    # Tells TensorFlow's AutoGraph not to rewrite our code when a tf.function calls one.
+    autograph_info__ = None
+
     @property
     @abc.abstractmethod
     def type_signature(self) -> FunctionType: ...

@@ -21,7 +21,15 @@ from fedcomp.core.types import (
 from fedcomp.core.values import field_label, infer_type, match_fields, nest, to_leaves
 from fedcomp.language.computation import PACKED, Computation, ConcreteComputation, wrap_in_lambda
 from fedcomp.language.context_stack import Context, using_context
-from fedcomp.language.nodes import Call, Lambda, LocalComputation, Reference, Selection, Struct
+from fedcomp.language.nodes import (
+    Call,
+    Lambda,
+    LocalComputation,
+    Node,
+    Reference,
+    Selection,
+    Struct,
+)
 from fedcomp.language.polymorphism import PolymorphicComputation
 from fedcomp.language.signatures import Signature, annotated_types
 from fedcomp.language.tracing import Value, active_traces, trace_function
@@ -65,7 +73,9 @@ def python_computation(*args: Any, result: Any) -> Any:
         function: Function, signature: Signature, parameter: Reference | None
     ) -> ConcreteComputation:
         _check_unplaced(parameter, signature)
-        arguments = _arguments(signature, parameter, parameter, _field_node)
+        arguments: list[Node] = [] if parameter is None else [parameter]
+        if parameter and parameter.name == PACKED and isinstance(parameter.type, StructType):
+            arguments = [Selection(parameter, index) for index in range(len(parameter.type))]
         struct, result_type = Struct(arguments), to_type(result)
         assert isinstance(struct.type, StructType)
         program = PythonProgram.of(function, struct.type, result_type)
@@ -75,10 +85,6 @@ def python_computation(*args: Any, result: Any) -> Any:
         return computation
 
     return _decorate(args, build)
-
-
-def _field_node(parameter: Reference, index: int) -> Selection:
-    return Selection(parameter, index)
 
 
 def _decorate(args: Sequence[Any], build: _Build) -> Any:
@@ -124,26 +130,18 @@ def _definition_of(function: Any) -> Location | None:
     )
 
 
-def _arguments(
-    signature: Signature,
-    parameter: Reference | None,
-    whole: Any,
-    field: Callable[[Any, int], Any] = lambda whole, index: whole[index],
-) -> list[Any]:
+def _arguments(parameter: Reference | None, whole: Any) -> list[Any]:
     """Splits the one argument back into those of the Python function."""
     if parameter is None:
         return []
-    if parameter.name != PACKED:
-        return [whole]
-    assert isinstance(parameter.type, StructType)
-    return [field(whole, index) for index in signature.positions(parameter.type)]
+    return list(whole) if parameter.name == PACKED else [whole]
 
 
 def _build_federated(
     function: Function, signature: Signature, parameter: Reference | None
 ) -> ConcreteComputation:
     def body(value: Value | None) -> Any:
-        return function(*_arguments(signature, parameter, value))
+        return function(*_arguments(parameter, value))
 
     return trace_function(body, parameter, signature.name)
 
@@ -219,10 +217,8 @@ def _build_local(
     def body(leaves: list[Any]) -> Any:
         if parameter is None:
             return function()
-        whole = parameter.type
-        if parameter.name == PACKED:
-            whole = StructType(whole, tuple)
-        return function(*_arguments(signature, parameter, nest(whole, leaves)))
+        whole = StructType(parameter.type, tuple) if parameter.name == PACKED else parameter.type
+        return function(*_arguments(parameter, nest(whole, leaves)))
 
     with using_context(_LocalTrace(backend)):
         program, result = backend.trace(body, leaf_types(spec), signature.name)

@@ -16,6 +16,8 @@ from fedcomp.language.signatures import Signature
 
 
 class PolymorphicComputation:
+    autograph_info__ = None  # As on Computation.
+
     def __init__(
         self,
         function: Callable[..., Any],

@@ -57,27 +57,15 @@ class Signature:
                 f"the types {struct}."
             )
         names = [*self.names, *[None] * len(struct)][: len(struct)]
-        if any(struct.names) and not self.is_variadic:
-            if any(name is not None and name not in names for name in struct.names):
-                raise TypeMismatchError(
-                    f"{self.name} takes the parameters ({', '.join(self.names)}), but the fields "
-                    f"of {struct} have other names."
-                )
-            if None not in struct.names:
-                return Reference(PACKED, struct)
-            if any(
-                theirs not in (None, mine) for mine, theirs in zip(names, struct.names, strict=True)
-            ):
-                raise TypeMismatchError(f"Name all the fields of {struct}, or none of them.")
-        pairs = zip(names, struct.elements, strict=True)
+        if None not in struct.names and set(struct.names) == set(names):
+            return Reference(PACKED, StructType([(name, struct[str(name)]) for name in names]))
+        pairs = list(zip(names, struct.elements, strict=True))
+        if any(name and own not in (None, name) for name, (own, _) in pairs):
+            raise TypeMismatchError(
+                f"{self.name} takes the parameters ({', '.join(self.names)}), but the fields "
+                f"of {struct} have other names."
+            )
         return Reference(PACKED, StructType([(own or name, t) for name, (own, t) in pairs]))
-
-    def positions(self, struct: StructType) -> list[int]:
-        """For each Python parameter in turn, the field of a packed parameter that it gets."""
-        names = self.names[: len(struct)]
-        if set(names) == set(struct.names):
-            return [struct.names.index(name) for name in names]
-        return list(range(len(struct)))
 
 
 def annotated_types(function: Callable[..., Any], signature: Signature) -> list[Type] | None:

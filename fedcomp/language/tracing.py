@@ -216,7 +216,6 @@ class Value:
     """Stands for a value while a `federated_computation` is traced."""
 
     __slots__ = ("_node", "_trace")
-    __array_ufunc__ = None
 
     def __init__(self, node: Node, trace: Trace) -> None:
         self._node = node
@@ -293,7 +292,7 @@ class Value:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __abs__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __matmul__ = __rmatmul__ = _refuse
-    __int__ = __float__ = __index__ = __array__ = _refuse
+    __int__ = __float__ = __index__ = __array__ = __array_ufunc__ = _refuse
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:

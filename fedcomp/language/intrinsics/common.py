@@ -17,9 +17,9 @@ from fedcomp.core.types import (
     is_plain_data,
     member_of,
 )
-from fedcomp.language.nodes import Node
+from fedcomp.language.nodes import Call, Lambda, Node, Reference
 from fedcomp.language.polymorphism import PolymorphicComputation
-from fedcomp.language.tracing import current_trace, to_node
+from fedcomp.language.tracing import arrange_fields, current_trace, to_node
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -103,9 +103,18 @@ def result_of(function: Type, argument: Type | None, intrinsic: str) -> Type:
 
 
 def function_node(function: Any, argument: Type | None) -> Node:
+    """Returns `function` for `argument`, whose named fields may come in another order."""
     if isinstance(function, PolymorphicComputation):
         function = function.specialise(argument)
-    return to_node(function)
+    node = to_node(function)
+    parameter = parameter_of(node)
+    if argument is None or parameter is None or parameter.is_assignable_from(argument):
+        return node
+    item = Reference("%item", argument)
+    arranged = arrange_fields(item, parameter)
+    return (
+        Lambda(item, Call(node, arranged)) if parameter.is_assignable_from(arranged.type) else node
+    )
 
 
 def parameter_of(function: Node) -> Type | None:

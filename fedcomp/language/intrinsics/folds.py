@@ -37,7 +37,7 @@ from fedcomp.language.intrinsics.common import (
 )
 from fedcomp.language.nodes import Struct
 from fedcomp.language.registry import IntrinsicDef, Params, register
-from fedcomp.language.tracing import Value, arrange_fields, emit_intrinsic, to_node
+from fedcomp.language.tracing import Value, emit_intrinsic, to_node
 from fedcomp.local.composite import Lookup, summable
 from fedcomp.local.program import Program
 from fedcomp.local.tensor import trace
@@ -155,7 +155,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     parameter = parameter_of(step)
     state = first.type
     if isinstance(parameter, StructType) and len(parameter) == 2:
-        state, values = parameter[0], arrange_fields(values, parameter[1])
+        state = parameter[0]
     rest = [function_node(merge, StructType([state, state])), function_node(report, state)]
     return emit_intrinsic("federated_aggregate", Struct([values, first, step, *rest]))
 

@@ -32,7 +32,6 @@ from fedcomp.language.flow import path_label
 from fedcomp.language.intrinsics.common import (
     function_node,
     operands,
-    parameter_of,
     result_of,
     traced,
     zipped,
@@ -40,7 +39,7 @@ from fedcomp.language.intrinsics.common import (
 from fedcomp.language.intrinsics.placement import checked_placement
 from fedcomp.language.nodes import LocalComputation, Struct
 from fedcomp.language.registry import IntrinsicDef, Params, register
-from fedcomp.language.tracing import Trace, Value, arrange_fields, emit_intrinsic, to_node
+from fedcomp.language.tracing import Trace, Value, emit_intrinsic, to_node
 from fedcomp.local.builtins import BoundsCheck
 from fedcomp.local.tensor import Tracer, apply_bounds
 
@@ -51,8 +50,6 @@ def federated_map(fn: Any, arg: Any) -> Value:
     argument = to_node(arg)
     member = zipped(argument.type, "federated_map").member
     function = function_node(fn, member)
-    if (parameter := parameter_of(function)) is not None:
-        argument = arrange_fields(argument, parameter)
     return emit_intrinsic("federated_map", Struct([function, argument]))
 
 
