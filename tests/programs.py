@@ -1,0 +1,44 @@
+"""Small programs and shorthands that many tests share."""
+
+import numpy as np
+
+import fedcomp as fc
+
+
+def at_clients(member, **options):
+    return fc.FederatedType(member, fc.CLIENTS, **options)
+
+
+def at_server(member):
+    return fc.FederatedType(member, fc.SERVER)
+
+
+def over_clients(intrinsic, member):
+    return fc.federated_computation(lambda values: intrinsic(values), at_clients(member))
+
+
+def encrypted(**policy):
+    return fc.local_context(fc.fhe_pipeline(fc.Encryption(**policy)))
+
+
+@fc.numpy_computation
+def exceeds(reading, limit):
+    return (reading > limit).astype(np.int32)
+
+
+@fc.federated_computation(at_clients(np.float32), at_server(np.float32))
+def count_over(temperatures, threshold):
+    limit = fc.federated_broadcast(threshold)
+    return fc.federated_sum(fc.federated_map(exceeds, (temperatures, limit)))
+
+
+@fc.federated_computation(at_clients(np.float32), at_clients(np.float32))
+def weighted_mean(values, weights):
+    return fc.federated_mean(values, weights)
+
+
+total = over_clients(fc.federated_sum, np.int32)
+
+DEGREES = fc.Bounds(0, 127.5, step=0.5)
+IN_DEGREES = {"temperatures": DEGREES, "threshold": DEGREES}
+HIDDEN_THRESHOLD = fc.Encryption(hide_from_clients=["threshold"], bounds=IN_DEGREES)
