@@ -70,13 +70,29 @@ async def _release(name: str, executors: list[Executor]) -> None:
                 await asyncio.gather(*(e.release(name) for e in executors), return_exceptions=True)
 
 
+def _invited(everyone: tuple[str, ...], request: Request) -> tuple[str, ...]:
+    """The clients that every argument with `sites` names."""
+    invited = everyone
+    for value in request.values.values():
+        if isinstance(value, SiteData) and value.sites is not None:
+            if unknown := [name for name in value.sites if name not in everyone]:
+                raise CohortError(
+                    f"There is no site named {unknown[0]!r}. The sites are: {', '.join(everyone)}."
+                )
+            invited = tuple(name for name in invited if name in value.sites)
+            if not invited:
+                raise CohortError("The arguments name sets of sites with none in common.")
+    return invited
+
+
 class _Run:
     def __init__(self, federation: FederatingExecutor, request: Request) -> None:
         self.federation = federation
         self.plan = plan = request.call.plan
-        invited = len(federation.clients)
+        self.cohort = _invited(tuple(federation.clients), request)
+        self.sites = self.cohort if len(self.cohort) < len(federation.clients) else None
+        invited = len(self.cohort)
         self.calls = {role: CallInfo(request.call.id, plan.views[role], invited) for role in Role}
-        self.cohort = tuple(federation.clients)
         self.asked: dict[str, Executor] = {}
         self.dropouts: dict[str, str] = {}
         self.results: dict[int, Payload] = {}
@@ -84,7 +100,10 @@ class _Run:
         for index, slot in enumerate(slots(plan.parameter)):
             name = input_id(index)
             if index in plan.inputs_used:
-                self.inputs[placement_of(slot) is CLIENTS][name] = request.values[name]
+                value = request.values[name]
+                if isinstance(value, SiteData):  # A site is not told who else was asked.
+                    value = SiteData(value.name, view=value.view)
+                self.inputs[placement_of(slot) is CLIENTS][name] = value
 
     async def all_rounds(self) -> Reply:
         self._check_cohort()
@@ -98,7 +117,8 @@ class _Run:
             from_keyholder = await self._ask(number, Phase.KEYHOLDER, to_keyholder)
         for index, slot in enumerate(slots(self.plan.result)):
             if placement_of(slot) is CLIENTS:
-                self.results[index] = SiteData(self.calls[Role.CLIENT].result_name(index))
+                name = self.calls[Role.CLIENT].result_name(index)
+                self.results[index] = SiteData(name, sites=self.sites)
         return Reply(results=self.results, dropouts=self.dropouts)
 
     def _check_cohort(self) -> None:

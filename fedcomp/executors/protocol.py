@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -17,15 +17,26 @@ SERVER_NAME = "server"
 KEYHOLDER_NAME = "keyholder"
 
 
+def _to_sites(sites: Iterable[str] | None) -> tuple[str, ...] | None:
+    if sites is None:
+        return None
+    names = (sites,) if isinstance(sites, str) else tuple(sites)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InvalidValueError("`sites` names at least one site. Leave it out to ask them all.")
+    return tuple(dict.fromkeys(names))
+
+
 @attrs.frozen
 class SiteData:
     """A value at CLIENTS that stays at the sites: a registered data set, or an earlier result.
 
-    `view` tells each site how to read a registered table.
+    `view` tells each site how to read a registered table. With `sites`, a call that takes this
+    value asks those sites alone.
     """
 
     name: str = attrs.field(validator=attrs.validators.instance_of(str))
     view: str = attrs.field(default="", validator=attrs.validators.instance_of(str), kw_only=True)
+    sites: tuple[str, ...] | None = attrs.field(default=None, converter=_to_sites, kw_only=True)
 
 
 @attrs.frozen(eq=False, repr=False)

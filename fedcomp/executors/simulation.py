@@ -159,9 +159,10 @@ class _Simulation(Executor):
         results = dict(reply.results)
         for index, slot in enumerate(slots(plan.result)):
             if isinstance(result := results[index], SiteData):
+                present = set(result.sites or stores) - set(reply.dropouts)
                 results[index] = ClientList(
                     [
-                        None if name in reply.dropouts else store.read(result.name, member_of(slot))
+                        store.read(result.name, member_of(slot)) if name in present else None
                         for name, store in stores.items()
                     ]
                 )
