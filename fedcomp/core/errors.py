@@ -80,6 +80,10 @@ class DeadlineError(DropoutError, TimeoutError):
     """A party did not answer in time."""
 
 
+class MissingFileError(FedcompError, FileNotFoundError):
+    """A file that was named is not there."""
+
+
 class MissingExtraError(FedcompError, ImportError):
     """An optional dependency is not installed."""
 
