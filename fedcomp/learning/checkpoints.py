@@ -1,0 +1,46 @@
+"""A state in one file. docs/learning-reference.md gives the format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import fedcomp as fc
+from fedcomp.learning.arrays import Arrays
+from fedcomp.learning.files import PathLike, read_archive, write_archive
+from fedcomp.learning.state import SimulatedSite, State
+
+_FORM = "fedcomp checkpoint"
+_FIELDS = {"run": str, "round": int, "settings": dict, "metrics": dict}
+
+
+def save_checkpoint(path: PathLike, state: State) -> None:
+    """Writes atomically: a kill leaves what was at `path` before."""
+    arrays = {f"server/{key}": array for key, array in state.variables.items()}
+    for index, site in enumerate(state.sites.values()):
+        arrays.update({f"site{index}/{key}": array for key, array in site.variables.items()})
+    fields: dict[str, Any] = {name: getattr(state, name) for name in _FIELDS}
+    fields["lineage"] = state.lineage
+    fields["sites"] = {name: site.round for name, site in state.sites.items()}
+    write_archive(Path(path), _FORM, fields, arrays)
+
+
+def load_checkpoint(path: PathLike) -> State:
+    manifest, arrays = read_archive(Path(path), _FORM)
+    for name, kind in {**_FIELDS, "lineage": list, "sites": dict}.items():
+        if not isinstance(manifest.get(name), kind):
+            raise fc.FormatError(f"{path} is damaged: it has no valid {name!r}.")
+
+    def held_by(party: str) -> Arrays:
+        split = ((key.partition("/"), array) for key, array in arrays.items())
+        return {key: array for (owner, _, key), array in split if owner == party}
+
+    return State(
+        **{name: manifest[name] for name in _FIELDS},
+        variables=held_by("server"),
+        lineage=tuple(manifest["lineage"]),
+        sites={
+            name: SimulatedSite(round, held_by(f"site{index}"))
+            for index, (name, round) in enumerate(manifest["sites"].items())
+        },
+    )

@@ -1,0 +1,153 @@
+"""Files of arrays: written atomically, and read without pickles or trust in their headers."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import io
+import json
+import math
+import os
+import secrets
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+import fedcomp as fc
+from fedcomp.core.errors import MissingFileError
+from fedcomp.learning.arrays import Array, Arrays
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+MANIFEST = "fedcomp.json"
+VERSION = 1
+# NumPy's own limit is too small for a record that names every weight of a large model.
+_MAX_HEADER_BYTES = 2**19
+_DAMAGE = (
+    EOFError,
+    NotImplementedError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    """What is written takes the place of `path` whole, or not at all, even after a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clears what a killed writer left. The caller must be the folder's only writer."""
+    for name in glob.glob(".*.partial", root_dir=folder):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_archive(
+    path: Path, form: str, fields: Mapping[str, Any], arrays: Mapping[str, Array], mode: int = 0o666
+) -> None:
+    """Writes an .npz with a manifest. np.savez would take an array named "file" for its own."""
+    manifest = json.dumps(
+        {"format": form, "version": VERSION, "arrays": list(arrays), **fields}, allow_nan=False
+    )
+    with replacing(path, mode) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(MANIFEST, manifest)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read_archive(
+    path: Path, form: str, *, plain_too: bool = False
+) -> tuple[dict[str, Any], Arrays]:
+    """Returns the manifest and the arrays. With `plain_too`, any .npz will do."""
+    with _reading(path) as file, zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        manifest = json.loads(archive.read(MANIFEST)) if MANIFEST in names else None
+        if manifest is not None or not plain_too:
+            _check_manifest(path, manifest, form)
+        arrays = {
+            name.removesuffix(".npy"): _parse_array(path, archive.read(name))
+            for name in names
+            if name != MANIFEST
+        }
+        # A zip file's checksums cover its members, but not the list of them.
+        if manifest is not None and list(arrays) != manifest.get("arrays"):
+            raise ValueError("an array is missing")
+    return manifest or {}, arrays
+
+
+def read_array(path: Path) -> Array:
+    with _reading(path) as file:
+        return _parse_array(path, file.read())
+
+
+def _check_manifest(path: Path, manifest: Any, form: str) -> None:
+    found = manifest.get("format") if isinstance(manifest, dict) else None
+    if found != form:
+        instead = f", but a {found!r}" if found else ""
+        raise fc.FormatError(f"{path} is not a {form}{instead}.")
+    if manifest.get("version") != VERSION:
+        raise fc.FormatError(
+            f"{path} has format version {manifest.get('version')!r}, and this fedcomp reads "
+            f"version {VERSION}. Upgrade fedcomp."
+        )
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[IO[bytes]]:
+    if not path.is_file():
+        raise MissingFileError(f"There is no file {path}.")
+    with path.open("rb") as file:
+        try:
+            yield file
+        except fc.FedcompError:
+            raise
+        except (*_DAMAGE, OSError) as error:  # A damaged offset makes `seek` raise OSError.
+            raise fc.FormatError(
+                f"{path} is damaged, or is not what its ending says ({type(error).__name__}). "
+                "Restore it from a copy."
+            ) from None
+
+
+def _parse_array(path: Path, data: bytes) -> Array:
+    """np.load would allocate whatever the header claims before it looked at the data."""
+    stream, npy = io.BytesIO(data), np.lib.format
+    version = npy.read_magic(stream)  # type: ignore[no-untyped-call]
+    read_header: Any = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream, max_header_size=_MAX_HEADER_BYTES)
+    if dtype.hasobject:
+        raise fc.FormatError(
+            f"{path} holds pickled objects, which could run code, so it is not read. "
+            "Save the weights with fedcomp.learning.save_model or np.savez(path, **weights)."
+        )
+    if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
+        raise ValueError("the data is not as long as the header says")
+    load: Any = np.load
+    array: Array = load(io.BytesIO(data), allow_pickle=False, max_header_size=_MAX_HEADER_BYTES)
+    return array

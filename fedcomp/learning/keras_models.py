@@ -1,0 +1,258 @@
+"""Keras 3 on TensorFlow, as the `train` and `evaluate` functions that a process takes."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import fedcomp as fc
+from fedcomp.core.extras import require_extra
+from fedcomp.learning.arrays import Arrays, check_positive, check_whole
+
+
+def keras_trainer(
+    build: Callable[[], Any] | None = None,
+    /,
+    *,
+    epochs: int = 1,
+    batch_size: int = 32,
+    proximal: float = 0.0,
+    metrics: Iterable[str] = ("loss",),
+) -> Any:
+    """Decorates a function that returns a built and compiled model.
+
+    The result is a `train` function under the same import name, and has `.evaluate`.
+
+    Args:
+        build: Called once in each process, when the model is first needed.
+        epochs: Passes over a client's data in each round.
+        batch_size: For data given as arrays. A list of batches is used as it is.
+        proximal: FedProx's mu. The loss gains mu / 2 times the squared distance from the round's
+            first weights.
+        metrics: Which of the compiled model's metrics to report.
+    """
+    check_whole("epochs", epochs, 1)
+    check_whole("batch_size", batch_size, 1)
+    if proximal != 0:
+        check_positive("proximal", proximal)
+    names = (metrics,) if isinstance(metrics, str) else tuple(metrics)
+
+    def decorate(build: Callable[[], Any]) -> KerasTrainer:
+        if not callable(build) or hasattr(build, "compile"):
+            raise fc.TypeMismatchError(
+                "keras_trainer takes a function that builds the model, since each site builds "
+                "its own."
+            )
+        return KerasTrainer(build, epochs, batch_size, float(proximal), names)
+
+    return decorate if build is None else decorate(build)
+
+
+class KerasTrainer:
+    """Each call starts afresh, so nothing of one simulated client's reaches the next."""
+
+    def __init__(
+        self,
+        build: Callable[[], Any],
+        epochs: int,
+        batch_size: int,
+        proximal: float,
+        metric_names: tuple[str, ...],
+    ) -> None:
+        self._build, self._proximal = build, proximal
+        self._epochs, self._batch_size, self.metric_names = epochs, batch_size, metric_names
+        self._lock = threading.RLock()
+        self.__module__ = build.__module__
+        self.__name__ = getattr(build, "__name__", "train")
+        self.__qualname__ = getattr(build, "__qualname__", "<train>")
+
+        # Not a method, which a site could not be given by name.
+        def evaluate(weights: Mapping[str, Any], data: Any) -> tuple[dict[str, float], int]:
+            with self._lock:
+                self._shared.assign(weights)
+                return self._one_pass(self._shared.test_step, data, None)
+
+        evaluate.__module__ = self.__module__
+        evaluate.__qualname__ = f"{self.__qualname__}.evaluate"
+        vars(evaluate)["metric_names"] = metric_names
+        self.evaluate = evaluate
+
+    @functools.cached_property
+    def _shared(self) -> _Model:
+        return _Model(self._build, self._proximal)
+
+    def initial_weights(self) -> Arrays:
+        return {name: array.copy() for name, array in self._shared.initial.items()}
+
+    def buffers(self) -> list[str]:
+        return [name for name, own in self._shared.variables.items() if not own.trainable]
+
+    def frozen(self) -> list[str]:
+        return list(self._shared.frozen)
+
+    def model(self, weights: Mapping[str, Any]) -> Any:
+        """Returns a new Keras model with these weights, to predict with or to save."""
+        own = _Model(self._build, 0.0)
+        own.assign(weights)
+        return own.keras_model
+
+    def __call__(self, weights: Mapping[str, Any], data: Any) -> tuple[Any, ...]:
+        with self._lock:
+            model = self._shared
+            model.assign(weights)
+            # Shuffling and dropout differ from round to round, yet a resumed run repeats them.
+            random = np.random.default_rng(_digest(model.weights()))
+            model.restart(random)
+            for _ in range(self._epochs):
+                metrics, count = self._one_pass(model.train_step, data, random)
+            return (model.weights(), count, metrics) if metrics else (model.weights(), count)
+
+    def _one_pass(
+        self, step: Callable[[Any], Any], data: Any, random: np.random.Generator | None
+    ) -> tuple[dict[str, float], int]:
+        self._shared.keras_model.reset_metrics()
+        logs, count = {}, 0
+        for batch, size in _batches(data, self._batch_size, random):
+            logs, count = step(batch), count + size
+        if not count:
+            raise fc.InvalidValueError("This client has no examples. Leave it out.")
+        if missing := [name for name in self.metric_names if name not in logs]:
+            raise fc.InvalidValueError(
+                f"The model reports {', '.join(logs)}, but not {missing[0]!r}. Pass that metric "
+                "to compile()."
+            )
+        return {name: float(logs[name]) for name in self.metric_names}, count
+
+
+class _Model:
+    def __init__(self, build: Callable[[], Any], proximal: float) -> None:
+        require_extra("tensorflow", "keras", "keras_trainer")
+        import keras
+        import tensorflow as tf
+
+        if keras.backend.backend() != "tensorflow":
+            raise fc.InvalidValueError("keras_trainer needs KERAS_BACKEND=tensorflow.")
+        model = self.keras_model = build()
+        if not (isinstance(model, keras.Model) and model.weights and model.compiled):
+            raise fc.InvalidValueError(
+                "A keras_trainer's function returns a keras.Model that is built, as it is when it "
+                "starts with keras.Input, and compiled with an optimizer and a loss."
+            )
+        # Keras has no public walk over nested layers.
+        layers = model._flatten_layers()
+        self.variables = dict(zip(_stable_names(model, layers), model.weights, strict=True))
+        moving = {id(v) for layer in layers if layer.trainable for v in _own_weights(layer)}
+        self.frozen = [name for name, own in self.variables.items() if id(own) not in moving]
+        self.initial = self.weights()
+        self._seeds = [v for v in model.variables if v.name == "seed_generator_state"]
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        self._fresh_optimizer = [(own, own.numpy()) for own in model.optimizer.variables]
+        self._anchors = []
+        for own in model.trainable_weights if proximal else ():
+            anchor = tf.Variable(own.numpy(), trainable=False)
+            own.regularizer = functools.partial(_penalty, own.regularizer, anchor, proximal)
+            self._anchors.append((anchor, own))
+        # Steps, not fit(), which would build a new input pipeline for every client and round.
+        self.train_step = tf.function(model.train_step, reduce_retracing=True)
+        self.test_step = tf.function(model.test_step, reduce_retracing=True)
+
+    def weights(self) -> Arrays:
+        return {name: np.array(own.numpy()) for name, own in self.variables.items()}
+
+    def assign(self, weights: Mapping[str, Any]) -> None:
+        if odd := sorted(self.variables.keys() ^ weights.keys()):
+            raise fc.TypeMismatchError(
+                f"The weights do not fit this model: only one of the two has {', '.join(odd)}."
+            )
+        for name, own in self.variables.items():
+            own.assign(weights[name])
+        for anchor, own in self._anchors:
+            anchor.assign(own.value)
+
+    def restart(self, random: np.random.Generator) -> None:
+        for own, first in self._fresh_optimizer:
+            own.assign(first)
+        for seed in self._seeds:
+            seed.assign(np.array([random.integers(2**31), 0], seed.dtype))
+
+
+def _own_weights(layer: Any) -> list[Any]:
+    nested = {id(v) for child in layer._flatten_layers(include_self=False) for v in child.weights}
+    return [own for own in layer.weights if id(own) not in nested]
+
+
+def _penalty(regularizer: Any, anchor: Any, proximal: float, weight: Any) -> Any:
+    import tensorflow as tf
+
+    distance = proximal / 2 * tf.reduce_sum(tf.square(weight - anchor))
+    return distance if regularizer is None else distance + regularizer(weight)
+
+
+def _stable_names(model: Any, layers: list[Any]) -> list[str]:
+    """The weights' paths, as a process that had built no other model would number them.
+
+    Keras numbers unnamed layers across the process: the server's "dense_4" may be a site's "dense".
+    """
+    kinds = {type(layer).__name__.lower().replace("_", "") for layer in layers}
+    numbers: dict[str, dict[str, int]] = collections.defaultdict(dict)
+
+    def renumber(part: str) -> str:
+        stem = re.sub(r"_\d+$", "", part)
+        if stem.replace("_", "") not in kinds:
+            return part
+        number = numbers[stem].setdefault(part, len(numbers[stem]))
+        return f"{stem}_{number}" if number else stem
+
+    names, uses = [], collections.Counter[str]()
+    for weight in model.weights:
+        *owners, own = weight.path.removeprefix(f"{model.name}/").split("/")
+        name = "/".join([*map(renumber, owners), re.sub(r"^variable_\d+$", "variable", own)])
+        names.append(f"{name}:{uses[name]}" if uses[name] else name)
+        uses[name] += 1
+    return names
+
+
+def _digest(weights: Arrays) -> int:
+    digest = hashlib.sha256()
+    for array in weights.values():
+        digest.update(array.tobytes())
+    return int.from_bytes(digest.digest(), "little")
+
+
+def _batches(
+    data: Any, batch_size: int, random: np.random.Generator | None
+) -> Iterator[tuple[Any, int]]:
+    if isinstance(data, list) and not any(isinstance(item, np.ndarray) for item in data):
+        yield from map(_examples, data)
+        return
+    import keras
+
+    examples, count = _examples(data)
+    order = np.arange(count) if random is None else random.permutation(count)
+    for start in range(0, count, batch_size):
+        rows = order[start : start + batch_size]
+        yield keras.tree.map_structure(lambda part, rows=rows: part[rows], examples), len(rows)
+
+
+def _examples(data: Any) -> tuple[tuple[Any, ...], int]:
+    import keras
+
+    if isinstance(data, Mapping) and {"x", "y"} <= data.keys() <= {"x", "y", "sample_weight"}:
+        data = [data[key] for key in ("x", "y", "sample_weight") if key in data]
+    if not isinstance(data, (tuple, list)) or len(data) not in (2, 3):
+        raise fc.TypeMismatchError(
+            "A keras_trainer's data is (x, y) or (x, y, sample_weight), a dict with those keys, "
+            "or a list of such batches."
+        )
+    sizes = {len(part) for part in keras.tree.flatten(data)}
+    if len(sizes) != 1:
+        raise fc.InvalidValueError("A client's x and y differ in their number of rows.")
+    return tuple(data), sizes.pop()

@@ -1,0 +1,151 @@
+"""A training loop that can be killed at any moment, and run again to go on."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tqdm
+
+import fedcomp as fc
+from fedcomp.core.formatting import printable
+from fedcomp.learning import history as log
+from fedcomp.learning.arrays import check_whole
+from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
+from fedcomp.learning.clients import Clients
+from fedcomp.learning.files import PathLike, remove_partial_files
+from fedcomp.learning.models import save_model
+from fedcomp.learning.process import Process
+from fedcomp.learning.state import State
+
+# Fewer than a site keeps of its own versions, so that any of them can be resumed.
+_KEPT_CHECKPOINTS = 3
+
+
+def fit(
+    process: Process,
+    client_data: Any,
+    rounds: int,
+    *,
+    directory: PathLike | None = None,
+    evaluate: Callable[[State], Mapping[str, Any]] | None = None,
+    plot: bool = False,
+    progress: bool = True,
+) -> tuple[State, list[dict[str, Any]]]:
+    """Trains until round `rounds`, and returns the state and each round's metrics.
+
+    Args:
+        process: From `federated_averaging`.
+        client_data: As `process.next` takes it.
+        rounds: The number of rounds in all, with those that `directory` already holds.
+        directory: Gets checkpoints/, metrics.jsonl and models/server.npz. A run there is resumed.
+        evaluate: Called with each new state. Its scores join the metrics as "eval_NAME".
+        plot: Whether to draw the learning curve, as metrics.png in `directory`.
+        progress: Whether to show a progress bar.
+    """
+    check_whole("rounds", rounds, 1)
+    if plot:
+        log.require_plotting()
+        if directory is None:
+            raise fc.InvalidValueError("plot=True needs a `directory` for the picture.")
+    if process.privacy:
+        process.privacy.check_budget(rounds)
+    clients = Clients(client_data, process.data_type)
+    with contextlib.ExitStack() as stack:
+        folder = None if directory is None else stack.enter_context(_open(Path(directory)))
+        state, history = folder.resume(process, rounds) if folder else (process.initialize(), [])
+        bar = stack.enter_context(
+            tqdm.tqdm(total=rounds, initial=state.round, unit="round", disable=not progress)
+        )
+
+        def report() -> None:
+            scores = evaluate(state) if evaluate else {}
+            if not isinstance(scores, Mapping):
+                raise fc.TypeMismatchError("`evaluate` returns a dict, such as {'accuracy': 0.9}.")
+            scores = {f"eval_{k}": v for k, v in scores.items() if k != "num_examples"}
+            history.append(log.to_plain({**state.metrics, **scores}))
+            if folder:
+                log.append_metrics(folder.metrics, history[-1])
+            shown = log.scores_in(history[-1])
+            bar.set_postfix({printable(name): shown[name] for name in shown}, refresh=False)
+
+        if state.round > (history[-1]["round"] if history else 0):
+            report()
+        while state.round < rounds:
+            state, _ = process.next(state, clients)
+            # Saved before anything else sees it, so that the privacy budget counts every model.
+            if folder:
+                folder.save(state)
+            report()
+            bar.update()
+        if folder and plot:
+            log.plot_metrics(history, folder.path / "metrics.png")
+    return state, history
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.metrics = path, path / "metrics.jsonl"
+        self._checkpoints, self._models = path / "checkpoints", path / "models"
+
+    def _saved(self) -> list[Path]:
+        found = (re.fullmatch(r"round-(\d+)\.npz", p.name) for p in self._checkpoints.glob("*"))
+        in_order = sorted(filter(None, found), key=lambda match: int(match[1]))
+        return [self._checkpoints / match[0] for match in in_order]
+
+    def resume(self, process: Process, rounds: int) -> tuple[State, list[dict[str, Any]]]:
+        history = log.read_metrics(self.metrics) if self.metrics.exists() else []
+        if not (saved := self._saved()):
+            if history or (self._models / "server.npz").exists():
+                raise fc.InvalidValueError(
+                    f"{self.path} holds results, but no checkpoint to go on from. A new run would "
+                    "overwrite them, so give it another directory."
+                )
+            return process.initialize(), []
+        try:
+            state = load_checkpoint(saved[-1])
+        except fc.FormatError as error:
+            if len(saved) > 1:
+                error.add_note(f"Or move it away, to go on from {saved[-2].name}.")
+            raise
+        process.check_state(state)
+        if state.round > rounds:
+            raise fc.InvalidValueError(
+                f"The run in {self.path} is at round {state.round}, past the {rounds} asked for."
+            )
+        for folder in (self.path, self._checkpoints, self._models):
+            remove_partial_files(folder)
+        history = [metrics for metrics in history if metrics["round"] <= state.round]
+        log.write_metrics(self.metrics, history)
+        self._save_model(state)
+        return state, history
+
+    def save(self, state: State) -> None:
+        save_checkpoint(self._checkpoints / f"round-{state.round:06d}.npz", state)
+        for old in self._saved()[:-_KEPT_CHECKPOINTS]:
+            old.unlink()
+        self._save_model(state)
+
+    def _save_model(self, state: State) -> None:
+        if not state.settings["hide_model"]:
+            facts = {k: state.metrics[k] for k in ("epsilon", "delta") if k in state.metrics}
+            metadata = {"run": state.run, "round": state.round, **facts}
+            save_model(self._models / "server.npz", state.weights, metadata=metadata)
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[_Folder]:
+    """The lock goes with the process, so a killed run leaves none behind."""
+    path.mkdir(parents=True, exist_ok=True)
+    with (path / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise fc.InvalidValueError(
+                f"Another run is using {path}. Stop it, or give this one another directory."
+            ) from None
+        yield _Folder(path)

@@ -1,0 +1,49 @@
+"""Everything that the next round depends on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+import fedcomp as fc
+from fedcomp.learning.arrays import Arrays, weights_in
+
+
+@attrs.frozen(eq=False, repr=False)
+class SimulatedSite:
+    """What a deployed site would have on its disk, as of `round`."""
+
+    round: int
+    variables: Arrays
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class State:
+    """A run after `round` rounds. A round returns a new state and leaves the old one as it was.
+
+    If sites hold variables, a simulation has them in `sites`. A deployment has only `lineage`,
+    which names the versions on the sites' own disks, newest first.
+    """
+
+    run: str
+    settings: dict[str, Any]
+    variables: Arrays
+    round: int = 0
+    metrics: dict[str, Any] = attrs.field(factory=dict)
+    sites: dict[str, SimulatedSite] = attrs.field(factory=dict)
+    lineage: tuple[str, ...] = ()
+
+    @property
+    def weights(self) -> Arrays:
+        """A copy of the global model, without the layers that stay at the sites."""
+        if self.settings["hide_model"]:
+            raise fc.PrivacyError(
+                "The model is hidden, so the server does not have it. Score it with "
+                "process.evaluate. A site reads it with load_site_weights, and a simulation with "
+                "process.client_weights."
+            )
+        return weights_in(self.variables)
+
+    def __repr__(self) -> str:
+        return f"<State of run {self.run} after round {self.round}>"
