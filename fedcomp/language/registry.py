@@ -45,6 +45,8 @@ class IntrinsicDef:
 def _is_kind(value: object, kind: Any) -> bool:
     if isinstance(kind, tuple):
         return isinstance(value, tuple) and all(isinstance(item, kind[1]) for item in value)
+    if kind is int:  # A count, such as `min_clients`.
+        return isinstance(value, int) and not isinstance(value, bool) and value >= 0
     return isinstance(value, kind)
 
 
