@@ -9,9 +9,17 @@ import numpy as np
 
 from fedcomp.core.containers import build_container
 from fedcomp.core.errors import CohortError, TypeMismatchError
-from fedcomp.core.types import CLIENTS, FederatedType, StructType, Type, member_of, placement_of
-from fedcomp.core.values import field_label, from_leaves, match_fields, to_leaves
-from fedcomp.executors.protocol import Bundle, ClientList, Payload, SiteData, input_id
+from fedcomp.core.types import (
+    CLIENTS,
+    FederatedType,
+    StructType,
+    TensorType,
+    Type,
+    member_of,
+    placement_of,
+)
+from fedcomp.core.values import field_label, from_leaves, match_fields, to_leaves, to_tensor
+from fedcomp.executors.protocol import Bundle, ClientList, Payload, SiteData, StackedRows, input_id
 from fedcomp.language.computation import PACKED, ConcreteComputation
 
 
@@ -55,7 +63,25 @@ def _to_payload(value: Any, spec: Type, label: str) -> Payload:
             f"{label} is {spec}, so it takes a list with one value for each client, "
             f"not a {type(value).__name__}."
         )
-    return ClientList([to_leaves(own, member, f"{label}[{i}]") for i, own in enumerate(value)])
+    rows = _stacked(value, member)
+    return ClientList(
+        rows or [to_leaves(own, member, f"{label}[{i}]") for i, own in enumerate(value)]
+    )
+
+
+def _stacked(clients: Any, member: Type) -> StackedRows | None:
+    """Converts an array, or a list of like numbers, in one go. The slow way words any error."""
+    if not isinstance(member, TensorType) or not member.is_static:
+        return None
+    kinds = set(map(type, clients)) if isinstance(clients, (list, tuple)) else set()
+    are_numbers = len(kinds) == 1 and issubclass(kinds.pop(), (int, float, np.number))
+    if type(clients) is not np.ndarray and not are_numbers:
+        return None
+    try:
+        array = to_tensor(clients, TensorType(member.dtype, [None, *member.static_shape]))
+    except TypeMismatchError:
+        return None
+    return StackedRows(len(array), [array])
 
 
 def from_payloads(spec: Type, results: Mapping[int, Payload]) -> Any:

@@ -23,6 +23,7 @@ from fedcomp.executors.protocol import (
     PerClient,
     Reply,
     Request,
+    Rows,
     input_id,
 )
 
@@ -125,7 +126,11 @@ def _received(action: Action, request: Request) -> Payload:
     kind, payload = action.target, request.values.get(action.results[0])
     if payload is None:
         raise ExecutionError(f"A message lacks its {kind}.")
-    if isinstance(kind, Type):
+    if isinstance(kind, Type) and isinstance(payload, Rows):
+        check_leaves([kind], [payload.array[0, ...]], "A received value")
+        if len(payload.array) != len(request.clients):
+            raise ExecutionError("A group sent values for another number of clients than it has.")
+    elif isinstance(kind, Type):
         check_leaves([kind], [payload], "A received value")
     elif not (isinstance(payload, Opaque) and payload.kind == kind) and not (
         isinstance(payload, PerClient) and kind == "sealed"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Mapping
+import functools
+import itertools
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -16,6 +18,7 @@ from fedcomp.core.types import CLIENTS, placement_of
 from fedcomp.executors.protocol import (
     CallInfo,
     Executor,
+    Group,
     Payload,
     PerClient,
     Reply,
@@ -34,7 +37,8 @@ class FederatingExecutor(Executor):
     At most `concurrency` clients work at once. With `ordered`, uploads are folded in the clients'
     order, so that float sums in the clear repeat to the last bit; otherwise as they arrive.
     A call goes on after dropouts in its first round, if `quorum` clients and the plan's
-    `min_clients` remain.
+    `min_clients` remain. With `uploads`, and not `ordered`, only so many are admitted at once,
+    each until it is folded.
     """
 
     server: Executor
@@ -43,6 +47,7 @@ class FederatingExecutor(Executor):
     concurrency: int | None = None
     ordered: bool = False
     quorum: int = 1
+    uploads: int | None = None
 
     async def execute(self, request: Request) -> Reply:
         run = _Run(self, request)
@@ -70,10 +75,10 @@ async def _release(name: str, executors: list[Executor]) -> None:
                 await asyncio.gather(*(e.release(name) for e in executors), return_exceptions=True)
 
 
-def _invited(everyone: tuple[str, ...], request: Request) -> tuple[str, ...]:
+def invited_to(everyone: tuple[str, ...], arguments: Iterable[Payload]) -> tuple[str, ...]:
     """The clients that every argument with `sites` names."""
     invited = everyone
-    for value in request.values.values():
+    for value in arguments:
         if isinstance(value, SiteData) and value.sites is not None:
             if unknown := [name for name in value.sites if name not in everyone]:
                 raise CohortError(
@@ -89,7 +94,7 @@ class _Run:
     def __init__(self, federation: FederatingExecutor, request: Request) -> None:
         self.federation = federation
         self.plan = plan = request.call.plan
-        self.cohort = _invited(tuple(federation.clients), request)
+        self.cohort = invited_to(tuple(federation.clients), request.values.values())
         self.sites = self.cohort if len(self.cohort) < len(federation.clients) else None
         invited = len(self.cohort)
         self.calls = {role: CallInfo(request.call.id, plan.views[role], invited) for role in Role}
@@ -133,50 +138,75 @@ class _Run:
             )
 
     async def _ask(
-        self, number: int, phase: Phase, values: Mapping[str, Payload], client: str | None = None
+        self,
+        number: int,
+        phase: Phase,
+        values: Mapping[str, Payload],
+        senders: tuple[str, ...] = (),
     ) -> Mapping[str, Payload]:
         if not self.plan.rounds[number].phases[phase]:
             return {}
         at_server = phase.role is Role.SERVER
         party = self.federation.server if at_server else self.federation.keyholder
-        clients = self.cohort if client is None else (client,)
+        clients = senders or self.cohort
         reply = await party.execute(Request(self.calls[phase.role], values, number, phase, clients))
         if at_server:
             self.results.update(reply.results)
         return reply.values
 
     async def _exchange_with_clients(self, number: int, download: Mapping[str, Payload]) -> None:
-        waiting, folding = iter(self.cohort), asyncio.Lock()
+        units = self._units()
+        waiting, folding = iter(units), asyncio.Lock()
         last_turn: asyncio.Event | None = None
+        is_limited = self.federation.uploads and not self.federation.ordered
+        room = asyncio.Semaphore(self.federation.uploads or 0) if is_limited else None
 
         async def serve_clients() -> None:
             nonlocal last_turn
-            for name in waiting:
+            for names in waiting:
                 previous, last_turn = last_turn, (turn := asyncio.Event())
-                upload = await self._ask_client(name, number, download)
-                if previous and self.federation.ordered:
-                    await previous.wait()
-                if upload is not None:
-                    async with folding:
-                        await self._ask(number, Phase.FOLD, upload, name)
+                async with contextlib.AsyncExitStack() as held:
+                    admit = functools.partial(held.enter_async_context, room) if room else None
+                    upload = await self._ask_clients(names, number, download, admit)
+                    if previous and self.federation.ordered:
+                        await previous.wait()
+                    if upload is not None:
+                        async with folding:
+                            await self._ask(number, Phase.FOLD, upload, names)
+                    del upload
                 turn.set()
-                del upload
 
-        await _together(serve_clients, min(self.federation.concurrency or 2**31, len(self.cohort)))
+        await _together(serve_clients, min(self.federation.concurrency or 2**31, len(units)))
         self.cohort = tuple(name for name in self.cohort if name not in self.dropouts)
         self._check_cohort()
 
-    async def _ask_client(
-        self, name: str, number: int, download: Mapping[str, Payload]
+    def _units(self) -> list[tuple[str, ...]]:
+        """The clients that answer together: each by itself, but for those of one Group."""
+        units: list[tuple[str, ...]] = []
+        for executor, names in itertools.groupby(self.cohort, self.federation.clients.get):
+            units += [tuple(names)] if isinstance(executor, Group) else zip(names)
+        return units
+
+    async def _ask_clients(
+        self,
+        names: tuple[str, ...],
+        number: int,
+        download: Mapping[str, Payload],
+        admit: Callable[[], Awaitable[None]] | None,
     ) -> Mapping[str, Payload] | None:
-        own = {
-            key: value.by_name.get(name) if isinstance(value, PerClient) else value
-            for key, value in download.items()
-        }
-        client = self.asked[name] = self.federation.clients[name]
+        name = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+        client = self.asked[name] = self.federation.clients[names[0]]
+        if not isinstance(client, Group):
+            download = {
+                key: value.by_name.get(name) if isinstance(value, PerClient) else value
+                for key, value in download.items()
+            }
+        members = names if isinstance(client, Group) else ()
         try:
             reply = await client.execute(
-                Request(self.calls[Role.CLIENT], own, number, Phase.CLIENTS)
+                Request(
+                    self.calls[Role.CLIENT], download, number, Phase.CLIENTS, members, admit=admit
+                )
             )
         except DropoutError as error:
             if number > 1:
@@ -184,7 +214,7 @@ class _Run:
                     f"{error.message}\nThe call fails, because its earlier aggregates hold "
                     f"{name}'s values, and a later one without them would give those away."
                 ) from None
-            self.dropouts[name] = error.message
+            self.dropouts.update(dict.fromkeys(names, error.message))
             return None
         except Exception as error:
             error.add_note(f"(at {name})")

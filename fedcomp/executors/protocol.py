@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -11,7 +12,7 @@ import attrs
 from fedcomp.compiler.plan import Phase, Plan
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.types import Placement
-from fedcomp.core.values import Leaf
+from fedcomp.core.values import Array, Leaf
 
 SERVER_NAME = "server"
 KEYHOLDER_NAME = "keyholder"
@@ -65,11 +66,33 @@ class PerClient:
 class ClientList:
     """Every client's leaves, as the caller of a simulation has them. None marks a dropout."""
 
-    rows: list[list[Leaf] | None]
+    rows: Sequence[list[Leaf] | None]
+
+
+@attrs.frozen(eq=False, repr=False)
+class StackedRows(Sequence[list[Leaf]]):
+    """The rows of a ClientList, kept as one array a leaf with a leading axis of clients."""
+
+    length: int
+    leaves: Sequence[Array]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(self.length)[operator.index(index)]
+        return [leaf[index, ...] for leaf in self.leaves]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Rows:
+    """One tensor in the clear from each client of a Group, along the first axis."""
+
+    array: Array
 
 
 # A bare Leaf is a value in the clear.
-Payload: TypeAlias = Leaf | Opaque | Bundle | PerClient | ClientList | SiteData
+Payload: TypeAlias = Leaf | Opaque | Bundle | PerClient | ClientList | Rows | SiteData
 
 
 @attrs.frozen(eq=False)
@@ -88,8 +111,9 @@ class CallInfo:
 class Request:
     """Asks a party to do one phase of one round, or a federation to do the whole plan.
 
-    `clients` names the sender of the reply being folded, and otherwise the cohort, which the
-    key holder is told and the clients are not.
+    `clients` names the senders of the reply being folded, and otherwise the cohort, which the
+    key holder is told and the clients are not. A transport awaits `admit`, if there is one, before
+    it takes a large reply into the server's memory.
     """
 
     call: CallInfo
@@ -97,6 +121,7 @@ class Request:
     round: int = 0
     phase: Phase = Phase.PREPARE
     clients: tuple[str, ...] = ()
+    admit: Callable[[], Awaitable[None]] | None = None
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -115,6 +140,13 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     async def release(self, name: str) -> None:
         """Forgets one result, by its name, or all that a call left, by the call's id."""
+
+
+class Group(Executor):
+    """Stands for several simulated clients, which a request's `clients` names.
+
+    It gets PerClient payloads whole, and its reply is folded as all those clients' uploads.
+    """
 
 
 class Layer(Executor):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
@@ -14,6 +15,7 @@ from fedcomp.core.sources import DataSource
 from fedcomp.core.types import CLIENTS, FederatedType, Placement, member_of, placement_of
 from fedcomp.core.values import Leaf
 from fedcomp.crypto.sealing import Identity, Roster
+from fedcomp.executors.batched import SMALLEST_BATCH, batch_size, run_in_batches
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.federating import FederatingExecutor
 from fedcomp.executors.layers import RecordingExecutor, ThreadedExecutor, TimeoutExecutor
@@ -32,6 +34,7 @@ from fedcomp.executors.protocol import (
     input_id,
 )
 from fedcomp.executors.threads import ThreadPool
+from fedcomp.executors.transcript import is_recording
 from fedcomp.local.python import PythonProgram
 
 _CACHED_ROSTERS = 4
@@ -39,8 +42,9 @@ _CACHED_ROSTERS = 4
 Wrapper = Callable[[str, Executor], Executor]
 
 
-def client_name(index: int) -> str:
-    return f"client{index}"
+@functools.lru_cache(maxsize=1)
+def _names(count: int) -> tuple[str, ...]:
+    return tuple(f"client{index}" for index in range(count))
 
 
 class LocalExecutorFactory(ExecutorFactory):
@@ -74,7 +78,7 @@ class LocalExecutorFactory(ExecutorFactory):
             if num_clients not in (None, len(sites)):
                 raise CohortError(f"num_clients is {num_clients}, for {len(sites)} sites.")
             self.num_clients = len(sites)
-        self._pool = ThreadPool(initializer)
+        self.pool = ThreadPool(initializer)
         # The simulated clients share one Concrete process, as they would share its key anyway.
         self._toolboxes = {role: Toolbox() for role in Role}
         self._rosters: BoundedCache[int, tuple[Roster, dict[str, Identity]]]
@@ -93,15 +97,20 @@ class LocalExecutorFactory(ExecutorFactory):
         if not self.sites:
             return await super().describe(data)
         sources = {name: Store(own).source(data.name) for name, own in self.sites.items()}
-        return await self._pool.run(
+        return await self.pool.run(
             lambda: {name: source.describe(data.view) for name, source in sources.items()}
         )
 
     def clean_up_executors(self) -> None:
-        self._pool.close()
+        self.pool.close()
         self._rosters.clear()
         for toolbox in self._toolboxes.values():
             toolbox.close()
+
+    def can_batch(self, plan: Plan, count: int) -> bool:
+        """A batch sends no message a client, so there is none to record, wrap or time."""
+        watched = self._wrap or self._timeout or self.sites or is_recording()
+        return not watched and count >= SMALLEST_BATCH and batch_size(plan) >= SMALLEST_BATCH
 
     def federation(self, plan: Plan, stores: Mapping[str, Store]) -> FederatingExecutor:
         roster, identities = None, dict[str, Identity]()
@@ -111,7 +120,7 @@ class LocalExecutorFactory(ExecutorFactory):
         def party(name: str, role: Role) -> Executor:
             store, toolbox = stores.get(name) or Store(), self._toolboxes[role]
             eager = EagerExecutor(Party(name, role, toolbox, store, identities.get(name), roster))
-            executor: Executor = ThreadedExecutor(eager, self._pool)
+            executor: Executor = ThreadedExecutor(eager, self.pool)
             if self._wrap:
                 executor = self._wrap(name, executor)
             if role is Role.CLIENT and self._timeout is not None:
@@ -144,8 +153,13 @@ class _Simulation(Executor):
 
     async def execute(self, request: Request) -> Reply:
         plan = request.call.plan
+        if self.factory.can_batch(plan, self.count or 0) and not any(
+            isinstance(value, SiteData) for value in request.values.values()
+        ):
+            server = self.factory.federation(plan, {})
+            return await run_in_batches(server, request, _names(self.count or 0), self.factory.pool)
         stores = {name: Store(sources) for name, sources in self.factory.sites.items()} or {
-            client_name(index): Store() for index in range(self._cohort_size(request))
+            name: Store() for name in _names(self._cohort_size(request))
         }
         values = dict(request.values)
         for index, slot in enumerate(slots(plan.parameter)):
@@ -189,7 +203,7 @@ class _Simulation(Executor):
         """A simulation keeps nothing after a call."""
 
 
-def _rows(value: Payload, count: int) -> list[list[Leaf] | None]:
+def _rows(value: Payload, count: int) -> Sequence[list[Leaf] | None]:
     if isinstance(value, Bundle):
         return [value.leaves] * count
     assert isinstance(value, ClientList)

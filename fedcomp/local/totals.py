@@ -21,12 +21,15 @@ class Total:
         self._high = np.zeros(shape, np.int64) if dtype.name in ("int64", "uint64") else None
 
     def add(self, value: Array) -> None:
+        self.add_rows(value[np.newaxis])
+
+    def add_rows(self, rows: Array) -> None:
         if self._high is not None:
-            self._high += (value >> np.array(32, value.dtype)).astype(np.int64)
-            value = (value & np.array(2**32 - 1, value.dtype)).astype(np.int64)
+            self._high += (rows >> np.array(32, rows.dtype)).astype(np.int64).sum(0)
+            rows = (rows & np.array(2**32 - 1, rows.dtype)).astype(np.int64)
         try:
             with np.errstate(over="raise", invalid="ignore"):
-                self._low += value
+                self._low += rows[0] if len(rows) == 1 else rows.sum(0, self._low.dtype)
         except FloatingPointError:
             raise self._overflow() from None
 

@@ -131,7 +131,7 @@ POLICIES = [
 @pytest.mark.parametrize("options", POLICIES, ids=str)
 def test_place_keeps_the_result_under_every_policy(options):
     policy, marked = fc.Encryption(bounds=BOUNDS, **options), 0
-    for seed in range(60):
+    for seed in range(80):
         computation, arguments, expected = random_case(seed)
         try:
             placed = fc.ir.Place(policy)(fc.ir.Bound(policy)(computation))

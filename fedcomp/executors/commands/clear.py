@@ -12,7 +12,7 @@ from fedcomp.core.errors import TypeMismatchError
 from fedcomp.core.types import Type, leaf_types, tensor_types
 from fedcomp.core.values import Leaf, check_leaves
 from fedcomp.executors.commands.registry import Aggregator, Frame, command
-from fedcomp.executors.protocol import Bundle, Payload, PerClient, SiteData
+from fedcomp.executors.protocol import Bundle, Payload, PerClient, Rows, SiteData
 from fedcomp.local.program import Program
 from fedcomp.local.totals import Total
 
@@ -48,8 +48,7 @@ def count_clients(frame: Frame, _: None) -> list[Leaf]:
 
 @command(Role.SERVER)
 def accumulate(frame: Frame, _: None, aggregator: Aggregator, *operands: Any) -> list[Any]:
-    [client] = frame.request.clients
-    aggregator.add(client, operands)
+    aggregator.add_group(frame.request.clients, operands)
     return []
 
 
@@ -80,6 +79,12 @@ class _Sum(Aggregator):
     def add(self, client: str, operands: Sequence[Leaf]) -> None:
         for total, value in zip(self._totals, operands, strict=True):
             total.add(value)
+
+    def add_group(self, clients: Sequence[str], operands: Sequence[Any]) -> None:
+        if not all(isinstance(operand, Rows) for operand in operands):
+            return super().add_group(clients, operands)
+        for total, rows in zip(self._totals, operands, strict=True):
+            total.add_rows(rows.array)
 
     def finish(self, operands: Sequence[Leaf]) -> list[Leaf]:
         return [total.result() for total in self._totals]

@@ -12,7 +12,7 @@ from fedcomp.compiler.plan import Role
 from fedcomp.core.errors import CohortError, CryptoError, ExecutionError
 from fedcomp.crypto import sealing
 from fedcomp.executors.party import Party
-from fedcomp.executors.protocol import Opaque, Payload, PerClient, Request
+from fedcomp.executors.protocol import Opaque, Payload, PerClient, Request, Rows
 
 
 @attrs.define(eq=False)
@@ -65,6 +65,13 @@ class Aggregator(abc.ABC):
 
     @abc.abstractmethod
     def add(self, client: str, operands: Sequence[Any]) -> None: ...
+
+    def add_group(self, clients: Sequence[str], operands: Sequence[Any]) -> None:
+        """Takes the reply of one client, or of a Group with Rows in place of each upload."""
+        if len(clients) > 1 and not any(isinstance(operand, Rows) for operand in operands):
+            raise ExecutionError("A group sent one value for all of its clients.")
+        for index, client in enumerate(clients):
+            self.add(client, [o.array[index, ...] if isinstance(o, Rows) else o for o in operands])
 
     @abc.abstractmethod
     def finish(self, operands: Sequence[Any]) -> list[Any]: ...
