@@ -11,6 +11,7 @@ from fedcomp.crypto import tfhe
 from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS
 from fedcomp.crypto.tfhe.runtime import envelope, mlir
 from fedcomp.crypto.tfhe.runtime.envelope import Kind
+from fedcomp.crypto.tfhe.runtime.worker import Resident
 from tests.crypto.tfhe.support import Federation, operand, run_python, spec_of, threshold_count
 
 
@@ -74,6 +75,22 @@ def test_each_key_is_fresh_and_opens_only_its_own(scaling, secret_worker):
         other.decrypt(evaluation.finish([]))
 
 
+@pytest.mark.parametrize("changed", [0, 15])
+def test_both_halves_of_concretes_seed_decide_the_key(scaling, secret_worker, changed):
+    key = scaling.holder._key.resident
+    specs, seed = key.blobs
+    other = bytes(byte ^ (at == changed) for at, byte in enumerate(seed))
+    near_key = Resident(f"near {changed}", key.command, blobs=(specs, other))
+    evaluation = scaling.server.start([5])
+    evaluation.add(scaling.client.encrypt([1]))
+    payload = envelope.unseal(Kind.RESULT, evaluation.finish([])).payload
+    right, wrong = (
+        secret_worker.call("decrypt", [payload], key=each, function="after")[1]
+        for each in (key, near_key)
+    )
+    assert right != wrong
+
+
 def test_encryption_is_random(scaling):
     assert scaling.client.encrypt([1]) != scaling.client.encrypt([1])
 
@@ -120,6 +137,18 @@ def test_compiled_code_holds_no_number_of_the_program():
     assert text(12345) == text(7)
 
 
+def noise_in(federation, secret_worker, clients, server):
+    """The standard deviation of the noise in a result, in units of its last digit."""
+    evaluation = federation.server.start(server)
+    for values in clients:
+        evaluation.add(federation.client.encrypt(values))
+    payload = envelope.unseal(Kind.RESULT, evaluation.finish([])).payload
+    key = federation.holder._key.resident
+    _, (words,) = secret_worker.call("decrypt", [payload], key=key, function="after")
+    unit = 2 ** (WORD_BITS - federation.circuit.layout.after.results[0].bits)
+    return ((np.frombuffer(words, np.int64) + unit // 2) % unit / unit).std()
+
+
 @pytest.mark.parametrize("bits", [8, 16])
 def test_real_noise_is_within_what_the_parameters_allow(worker, secret_worker, bits):
     """A failure rate of 2^-40 needs seven standard deviations of room."""
@@ -127,15 +156,26 @@ def test_real_noise_is_within_what_the_parameters_allow(worker, secret_worker, b
     operands = [operand(role, np.int64, -top, top, shape=(200,)) for role in ("client", "hidden")]
     circuit = tfhe.lower(spec_of(np.multiply, *operands), 3)
     federation = Federation(circuit, worker, secret_worker)
-    evaluation = federation.server.start([np.full(200, top)])
-    for _ in range(3):
-        evaluation.add(federation.client.encrypt([np.full(200, -top)]))
-    payload = envelope.unseal(Kind.RESULT, evaluation.finish([])).payload
-    key = federation.holder._key.resident
-    _, (words,) = secret_worker.call("decrypt", [payload], key=key, function="after")
-    unit = 2 ** (WORD_BITS - circuit.layout.after.results[0].bits)
-    noise = (np.frombuffer(words, np.int64) + unit // 2) % unit / unit - 0.5
-    assert 0 < noise.std() < 0.5 / 6
+    clients = [[np.full(200, -top)]] * 3
+    assert 0 < noise_in(federation, secret_worker, clients, [np.full(200, top)]) < 0.5 / 6
+
+
+def test_real_noise_after_bootstraps_is_within_it_too(worker, secret_worker):
+    bits = operand("client", np.int64, 0, 1, shape=(40,))
+    spec = spec_of(
+        lambda x, y, h: (x ^ y) * h,
+        bits,
+        bits,
+        operand("hidden", np.int64, 0, 15),
+        precompute=False,
+    )
+    federation = Federation(tfhe.lower(spec, 1), worker, secret_worker)
+    assert federation.circuit.layout.each.bootstraps == 40
+    assert (
+        0
+        < noise_in(federation, secret_worker, [[np.ones(40, int), np.zeros(40, int)]], [15])
+        < 0.5 / 6
+    )
 
 
 def test_a_saved_circuit_runs_in_a_new_process(counting, tmp_path):

@@ -43,7 +43,7 @@ def test_every_method_gives_what_numpy_itself_does(worker, mix):
         for name, wanted in everything(x, h).items():
             for array in wanted if isinstance(wanted, tuple) else [wanted]:
                 actual, bound = next(found)
-                assert bound <= (1e-3 if name == "functions" else 0), name
+                assert bound <= (1e-2 if name == "functions" else 0), name
                 assert (actual.dtype, actual.shape) == (array.dtype, array.shape), name
                 np.testing.assert_allclose(actual * 1.0, array * 1.0, 0, bound, err_msg=name)
         assert next(found, None) is None

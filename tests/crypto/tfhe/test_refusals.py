@@ -86,6 +86,7 @@ def test_a_sum_that_stays_encrypted_is_proved_not_to_overflow():
         (lambda x, w: np.log(x - w), "NaN or infinite"),
         (lambda x, w: 1 / (x * w) > 0, "divide by an encrypted zero"),
         (lambda x, w: np.stack([x, w])[(x + w).astype(np.int32)], "index may be out of range"),
+        (lambda x, w: x[None][:0][(x + w).astype(np.int32) * 0], "index may be out of range"),
     ],
 )
 def test_what_numpy_leaves_undefined_is_refused(function, reason):

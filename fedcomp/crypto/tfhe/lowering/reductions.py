@@ -140,8 +140,9 @@ def _take(rules: Rules, table: Array, indices: Array, axis: int) -> list[Element
         return [rules.apply(equal, [wide, plain_constant(k, _INT64)]) for k in range(1, size)]
 
     def pick(row: Array, index: Element) -> Element:
+        flags = hits(index)
         result: Element = row[0]
-        for hit, entry in zip(hits(index), row[1:], strict=True):
+        for hit, entry in zip(flags, row[1:], strict=True):
             result = rules.apply(Scalar("where", entry.dtype), [hit, entry, result])
         return result
 

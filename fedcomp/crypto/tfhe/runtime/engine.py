@@ -8,10 +8,8 @@ and byte strings. Objects that outlive a request are kept under names that the p
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -196,6 +194,7 @@ class _Engine:
 
 def _die_with_parent(lifeline: int) -> None:
     """The parent never writes to the lifeline, so it becomes readable only when it is closed."""
+    import fcntl  # The parent imports this file too, and may be on Windows.
 
     def watch() -> None:
         os.read(lifeline, 1)
@@ -225,6 +224,8 @@ def _serve(channel: socket.socket, scratch: str) -> None:
 
 
 def _main() -> None:
+    import resource
+
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold secret keys.
         _die_with_parent(int(sys.argv[2]))

@@ -61,11 +61,13 @@ class _Process:
         environment = {
             "OMP_WAIT_POLICY": "passive",  # Idle threads would otherwise spin.
             **os.environ,
+            "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
         with theirs, their_lifeline:
             fds = (theirs.fileno(), their_lifeline.fileno())
             try:
+                # Without -P, our mlir.py beside the script would hide Concrete's package.
                 self.popen = subprocess.Popen(
                     [sys.executable, "-P", engine.__file__, *map(str, fds), scratch],
                     stdin=subprocess.DEVNULL,
