@@ -5,6 +5,7 @@ Each kind of entry has one function marked `writes` and one marked `reads`.
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -41,8 +42,9 @@ def writes(*classes: type) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         def write(writer: Writer, value: Any) -> int:
+            start = len(writer.new_uses)
             written = function(writer, value)
-            return written if isinstance(written, int) else writer.intern(written)
+            return written if isinstance(written, int) else writer.intern(written, start)
 
         _WRITERS.update(dict.fromkeys(classes, write))
         return function
@@ -75,8 +77,10 @@ class Writer:
     def __init__(self) -> None:
         self.table = Table()
         self.data: list[Any] = []
-        # By content: a tensor's entry, and how often it has been used.
-        self.tensors: dict[Hashable, tuple[int, int]] = {}
+        self.tensors: dict[Hashable, int] = {}
+        # How often each tensor's entry is used, and the uses by messages that are not stored yet.
+        self.uses: collections.Counter[int] = collections.Counter()
+        self.new_uses: list[int] = []
         self._data_bytes = 0
         self._by_content: dict[bytes, int] = {}
         self._by_id: dict[int, tuple[object, int]] = {}
@@ -101,10 +105,13 @@ class Writer:
     def put_items(self, pairs: Iterable[tuple[str | None, object]]) -> list[Item]:
         return [Item(name=name, entry=self.put(value)) for name, value in pairs]
 
-    def intern(self, message: Message) -> int:
+    def intern(self, message: Message, first_use: int) -> int:
         content = type(message).__name__.encode() + b":" + message.SerializeToString()
-        if content not in self._by_content:
+        if content in self._by_content:
+            self.uses.subtract(self.new_uses[first_use:])
+        else:
             self._by_content[content] = self.append(message)
+        del self.new_uses[first_use:]
         return self._by_content[content]
 
     def append(self, message: Message) -> int:

@@ -40,11 +40,12 @@ def _write_constant(writer: Writer, array: Array) -> int:
     for buffer in buffers:
         hasher.update(buffer)
     content = (message.dtype, array.shape, hasher.digest())
-    number, uses = writer.tensors.get(content, (0, 0))
-    if not number or (uses >= _USES_OF_LARGE and sum(map(len, buffers)) > _LARGE_BYTES):
+    number, is_large = writer.tensors.get(content), sum(map(len, buffers)) > _LARGE_BYTES
+    if number is None or (is_large and writer.uses[number] >= _USES_OF_LARGE):
         writer.add_data(buffers)
-        number, uses = writer.append(message), 0
-    writer.tensors[content] = (number, uses + 1)
+        number = writer.tensors[content] = writer.append(message)
+    writer.uses[number] += 1
+    writer.new_uses.append(number)
     return number
 
 
