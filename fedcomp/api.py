@@ -42,6 +42,7 @@ from fedcomp.core.types import (
 )
 from fedcomp.executors.context import ExecutionContext, local_context
 from fedcomp.executors.protocol import Executor, ExecutorFactory, SiteData
+from fedcomp.executors.remote.context import remote_context
 from fedcomp.executors.transcript import record
 from fedcomp.language.computation import Computation
 from fedcomp.language.context_stack import set_default_context
@@ -132,6 +133,7 @@ __all__ = [
     "open_source",
     "python_computation",
     "record",
+    "remote_context",
     "save",
     "sequence_map",
     "sequence_reduce",

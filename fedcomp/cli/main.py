@@ -21,6 +21,12 @@ COMMANDS = {
     "demo": "run encrypted statistics and a hidden-threshold count on simulated hospitals",
     "stats": "describe the pooled columns of several sites' files, under encryption",
     "explain": "say who learns what from a computation, at what cost and error",
+    "provision": "make every party's kit, for a trial of a deployment",
+    "identity": "make one party's keys and certificate, or renew the certificate",
+    "roster": "make, change, show or install the list of a deployment's parties",
+    "site": "serve this site's data to a deployment, under its own policy",
+    "keyholder": "make a deployment's keys and open its aggregates",
+    "audit": "print a site's or key holder's audit log, and check that it is unchanged",
 }
 
 FAILED = 1

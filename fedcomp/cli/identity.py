@@ -1,0 +1,38 @@
+"""`fedcomp identity KIT --role ROLE --name NAME`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from fedcomp.cli.serving import add_days
+from fedcomp.core.formatting import printable
+from fedcomp.executors.remote.trust import kit
+from fedcomp.executors.remote.trust.certificates import ROLES, SITE, expiry_in
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kit", metavar="KIT", type=Path, help="a new folder, for this party's kit")
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument("--role", choices=ROLES, help="make new keys for a party in this role")
+    action.add_argument(
+        "--renew", action="store_true", help="make a new certificate for the kit's keys"
+    )
+    parser.add_argument("--name", help="a site's name")
+    add_days(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder, expires = arguments.kit, expiry_in(arguments.days)
+    if arguments.renew:
+        if arguments.name is not None:
+            arguments.usage_error("--renew keeps the name")
+        made = kit.renew(folder, expires)
+    else:
+        if arguments.role == SITE and arguments.name is None:
+            arguments.usage_error("a site needs a --name")
+        name = arguments.role if arguments.name is None else arguments.name
+        made = kit.create_kit(folder, name, arguments.role, expires)
+    certificate, keys = (printable(str(folder / name)) for name in (kit.CERTIFICATE, kit.KEYS))
+    print(f"The certificate of {made.name} ({made.role}) lasts until {made.expires:%Y-%m-%d}.")
+    print(f"Send {certificate} to whoever keeps the roster. {keys} never leaves this machine.")

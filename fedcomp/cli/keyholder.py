@@ -1,0 +1,26 @@
+"""`fedcomp keyholder KIT`."""
+
+from __future__ import annotations
+
+import argparse
+
+from fedcomp.cli import serving
+from fedcomp.executors.remote.parties.keyholder import KeyHolder
+from fedcomp.executors.remote.trust.certificates import KEYHOLDER
+from fedcomp.executors.remote.trust.kit import Kit
+from fedcomp.executors.remote.trust.policy import KeyHolderPolicy
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    serving.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    serving.check_route(arguments)
+    kit = Kit.load(arguments.kit, KEYHOLDER)
+    policy = kit.policy(KeyHolderPolicy)
+    if arguments.check:
+        serving.print_setup(kit, policy)
+        return
+    with serving.stopping_on_sigterm(), KeyHolder(kit, policy, serving.say) as keyholder:
+        serving.serve(keyholder, arguments)

@@ -1,0 +1,259 @@
+"""The server of a deployment, which lives in the analyst's process."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import re
+import threading
+import warnings
+import weakref
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Self
+
+import attrs
+
+from fedcomp.compiler.plan import Role
+from fedcomp.core.errors import (
+    CohortError,
+    CryptoError,
+    DropoutError,
+    DropoutWarning,
+    ExecutionError,
+    InvalidValueError,
+    TypeMismatchError,
+)
+from fedcomp.core.formatting import counted
+from fedcomp.core.types import CLIENTS, Placement
+from fedcomp.executors.context import keep_calls_local
+from fedcomp.executors.eager import EagerExecutor
+from fedcomp.executors.federating import FederatingExecutor, invited_to
+from fedcomp.executors.layers import RecordingExecutor, ThreadedExecutor
+from fedcomp.executors.party import Party, Toolbox
+from fedcomp.executors.protocol import (
+    KEYHOLDER_NAME,
+    SERVER_NAME,
+    Executor,
+    ExecutorFactory,
+    Payload,
+    Reply,
+    Request,
+    SiteData,
+)
+from fedcomp.executors.remote.attendance import Attendance
+from fedcomp.executors.remote.messages import Task
+from fedcomp.executors.remote.proxies import (
+    AbsentSite,
+    Courier,
+    KeyHolderProxy,
+    SiteProxy,
+    declined,
+)
+from fedcomp.executors.remote.transport.hub import Hub
+from fedcomp.executors.remote.trust.kit import Kit
+from fedcomp.executors.remote.trust.policy import ServerPolicy, check_data_name
+from fedcomp.executors.remote.trust.receipts import Receipt
+from fedcomp.executors.threads import ThreadPool, background_loop, run_blocking
+
+_UPLOADS_AT_ONCE = 2  # One arrives while another is folded.
+_RESULT_NAME = re.compile(r"[0-9a-f]{32}/[0-9]+")
+
+
+class _Result(SiteData):
+    """The sites keep the value while this object lives, so a copy of it is the object itself."""
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return repr(SiteData(self.name, sites=self.sites))
+
+
+class RemoteExecutorFactory(ExecutorFactory):
+    """Listens from its first call until it is cleaned up."""
+
+    def __init__(self, kit: Kit, policy: ServerPolicy, say: Callable[[str], None]) -> None:
+        self.kit, self.policy, self.say = kit, policy, say
+        self._server: _Server | None = None
+        self._lock = threading.Lock()
+
+    def create_executor(self, cardinalities: Mapping[Placement, int]) -> Executor:
+        if CLIENTS in cardinalities:
+            raise TypeMismatchError(
+                "A remote context takes no list with one value for each client: the sites' values "
+                'stay with them. Pass SiteData("NAME"), which each registers as --data NAME=FILE.'
+            )
+        return self._running()
+
+    async def describe(self, data: SiteData) -> dict[str, str]:
+        return await self._running().describe(data)
+
+    def clean_up_executors(self) -> None:
+        with self._lock:
+            server, self._server = self._server, None
+        if server:
+            atexit.unregister(self.clean_up_executors)
+            server.close()
+
+    def _running(self) -> _Server:
+        with self._lock:
+            if self._server is None:
+                self._server = _Server(self.kit, self.policy, self.say)
+                atexit.register(self.clean_up_executors)
+            return self._server
+
+
+class _Server(Executor):
+    def __init__(self, kit: Kit, policy: ServerPolicy, say: Callable[[str], None]) -> None:
+        self._kit, self._roster, self._policy = kit, kit.roster, policy
+        self._in_use: set[str] = set()
+        self._pool, self._toolbox = ThreadPool(keep_calls_local), Toolbox()
+        self._hub = Hub(kit, policy, lambda: self._in_use)
+        self._courier = Courier(self._hub, kit.roster, self._pool)
+        self._attendance = Attendance(self._hub, kit.roster, policy.wait, say)
+        self._calls: set[asyncio.Timeout] = set()
+        self._starting = asyncio.Lock()
+        self._is_listening = self._is_closed = False
+        self._process = os.getpid()
+
+    async def execute(self, request: Request) -> Reply:
+        plan = request.call.plan
+        sites = invited_to(self._roster.sites, request.values.values())
+        values = {name: self._checked(value) for name, value in request.values.items()}
+        if plan.turns[Role.CLIENT]:  # A plan that cannot travel should fail before the wait.
+            await self._courier.encoded(plan.views[Role.CLIENT])
+        names = [*sites] * plan.needs_clients + [KEYHOLDER_NAME] * bool(plan.turns[Role.KEYHOLDER])
+        least = max(plan.min_clients, self._policy.quorum) if plan.needs_clients else 0
+        if least > len(sites):
+            raise CohortError(
+                f"The call has {counted(len(sites), 'site')} to ask, and needs at least {least} "
+                f"({'min_clients' if least == plan.min_clients else 'the quorum'})."
+            )
+        self._in_use.add(request.call.id)
+        try:
+            async with self._serving():
+                federation = self._federation(await self._attendance.gather(names, least))
+                reply = await federation.execute(attrs.evolve(request, values=values))
+            results = {index: self._lease(value) for index, value in reply.results.items()}
+            return attrs.evolve(reply, results=results)
+        finally:
+            self._in_use.discard(request.call.id)
+
+    async def release(self, name: str) -> None:
+        self._release(name)
+
+    async def describe(self, data: SiteData) -> dict[str, str]:
+        """Leaves out, with a warning, the sites that are away or do not share their names."""
+        task = Task(describe=SiteData(check_data_name(data.name), view=data.view))
+        sites = invited_to(self._roster.sites, [data])
+        described: dict[str, str] = {}
+
+        async def ask(name: str) -> None:
+            try:
+                answer = await self._courier.ask(name, task, ())
+                if answer.description is None:
+                    raise DropoutError(declined(name))
+                described[name] = answer.description
+            except DropoutError as error:
+                missing[name] = error.message
+
+        async with self._serving():
+            missing = await self._attendance.gather(sites, min(self._policy.quorum, len(sites)))
+            await asyncio.gather(*(ask(name) for name in sites if name not in missing))
+        reasons = [missing[name] for name in sorted(missing)]
+        if not described:
+            advice = "A site shares them only if its policy sets share_names; else give a schema."
+            head = f"No site gave the column names of {data.name!r}."
+            raise ExecutionError("\n".join([f"{head} {advice}", *reasons]))
+        if missing:
+            message = f"The names leave out {', '.join(sorted(missing))}. {' '.join(reasons)}"
+            warnings.warn(DropoutWarning(message, tuple(sorted(missing))), stacklevel=1)
+        return dict(sorted(described.items()))
+
+    def close(self) -> None:
+        async def stop() -> None:
+            async with self._starting:
+                self._is_closed = True
+            for deadline in self._calls:
+                if not deadline.expired():
+                    deadline.reschedule(0)
+            await self._hub.stop()
+
+        if os.getpid() == self._process:
+            run_blocking(stop())
+            self._pool.close()
+            self._toolbox.close()
+
+    @contextlib.asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        """Listens, and ends the work inside if the context is closed meanwhile."""
+        closed = ExecutionError("The context was closed during the call.")
+        if objection := self._kit.certificate.objection():
+            raise CryptoError(objection)
+        async with self._starting:
+            if self._is_closed:
+                raise closed
+            if not self._is_listening:
+                await asyncio.shield(self._start())
+        deadline = asyncio.timeout(None)
+        try:
+            async with deadline:
+                self._calls.add(deadline)
+                yield
+        except TimeoutError:
+            if deadline.expired():
+                raise closed from None
+            raise
+        finally:
+            self._calls.discard(deadline)
+
+    async def _start(self) -> None:
+        await self._hub.start()
+        self._is_listening = True
+
+    def _federation(self, absent: Mapping[str, str]) -> FederatingExecutor:
+        receipts: dict[str, Receipt] = {}
+        sites: dict[str, Executor] = {
+            name: AbsentSite(absent[name])
+            if name in absent
+            else RecordingExecutor(SiteProxy(name, self._courier, receipts), name)
+            for name in self._roster.sites
+        }
+        party = Party(SERVER_NAME, Role.SERVER, self._toolbox, known_roster=self._roster.members)
+        return FederatingExecutor(
+            ThreadedExecutor(EagerExecutor(party), self._pool),
+            sites,
+            RecordingExecutor(KeyHolderProxy(self._courier, receipts), KEYHOLDER_NAME),
+            quorum=self._policy.quorum,
+            uploads=_UPLOADS_AT_ONCE,
+        )
+
+    def _checked(self, value: Payload) -> Payload:
+        if not isinstance(value, SiteData) or value.name in self._in_use:
+            return value
+        if _RESULT_NAME.fullmatch(value.name):
+            raise InvalidValueError(
+                "The sites no longer hold this result. They keep one while the SiteData that its "
+                "call returned is alive, and its context is open."
+            )
+        return attrs.evolve(value, name=check_data_name(value.name))
+
+    def _lease(self, value: Payload) -> Payload:
+        if not isinstance(value, SiteData):
+            return value
+        result, loop = _Result(value.name, sites=value.sites), background_loop()
+        self._in_use.add(value.name)
+        weakref.finalize(
+            result, loop.call_soon_threadsafe, self._release, value.name
+        ).atexit = False
+        return result
+
+    def _release(self, name: str) -> None:
+        self._in_use.discard(name)
+        for site in self._roster.sites:
+            self._hub.release(site, name)

@@ -1,0 +1,173 @@
+"""What a site and the key holder share: vet each plan, record, and only then answer."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+import re
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Self
+
+import attrs
+
+from fedcomp.compiler.plan import Phase, Plan, Role
+from fedcomp.core.caching import BoundedCache
+from fedcomp.core.errors import CohortError, ExecutionError, FedcompError, FormatError
+from fedcomp.executors.context import keep_calls_local
+from fedcomp.executors.eager import EagerExecutor
+from fedcomp.executors.layers import ThreadedExecutor
+from fedcomp.executors.party import Party, Store, Toolbox
+from fedcomp.executors.protocol import CallInfo, Payload, Request
+from fedcomp.executors.remote.messages import Answer, Refusal, Task
+from fedcomp.executors.remote.trust.audit import AuditLog, Entry
+from fedcomp.executors.remote.trust.kit import AUDIT_LOG, Kit
+from fedcomp.executors.remote.trust.policy import Policy
+from fedcomp.executors.threads import ThreadPool
+from fedcomp.wire import decode_plan
+
+Say = Callable[[str], None]
+
+_CALL_ID = re.compile(r"[0-9a-f]{32}")
+_OPEN_CALLS = 64
+_CACHED_PLANS = 8
+_REASON_LENGTH = 2000
+
+
+class RefusedError(ExecutionError):
+    """A refusal whose kind the server may know."""
+
+    def __init__(self, message: str, refusal: Refusal) -> None:
+        super().__init__(message)
+        self.refusal = refusal
+
+
+@attrs.define(eq=False)
+class OpenCall:
+    info: CallInfo
+    cohort: tuple[str, ...] = ()
+    opened: set[int] = attrs.field(factory=set)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.info.plan.digest.hex()
+
+
+class Steward(abc.ABC):
+    """Stands between the server and a party's executor. Its coroutines run on one event loop."""
+
+    role: ClassVar[Role]
+    phase: ClassVar[Phase]
+
+    def __init__(self, kit: Kit, policy: Policy, store: Store, say: Say) -> None:
+        self.kit, self.say = kit, say
+        self.pool = ThreadPool(keep_calls_local)
+        self._party = Party(kit.name, self.role, Toolbox(), store, kit.identity, kit.roster.members)
+        self._executor = ThreadedExecutor(self._eager(self._party), self.pool)
+        self._calls: dict[str, OpenCall] = {}
+        self._plans: BoundedCache[bytes, Plan] = BoundedCache(_CACHED_PLANS)
+        self.audit = AuditLog(kit.folder / AUDIT_LOG, self._replay)
+        self.audit.append("started", roster=kit.roster.fingerprint, policy=attrs.asdict(policy))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._party.toolbox.close()
+            self.pool.close()
+            self.audit.append("stopped")
+            self.say(f"Stopped. The audit log ends with {self.audit.head}.")
+        finally:
+            self.audit.close()
+
+    async def handle(self, task: Task) -> Answer:
+        """Whatever goes wrong is a refusal, and its reason stays here."""
+        try:
+            for party in (self.kit.certificate, self.kit.roster.by_name["server"]):
+                if objection := party.objection():
+                    raise ExecutionError(objection)
+            return await self._answer(task)
+        except Exception as error:
+            return await self.decline(task, error)
+
+    async def decline(self, task: Task, error: Exception) -> Answer:
+        reason, call = _reason(error), task.call[:32]
+        if call in self._calls:
+            await self.release(call)
+        self.say(f"Declined{f' call {call[:8]}' if call else ''}: {reason}")
+        try:
+            await self._record("declined", call=call, round=task.round, reason=reason)
+        except (OSError, FedcompError) as failure:
+            self.say(f"The audit log cannot be written: {failure}")
+        is_open = isinstance(error, RefusedError) and self.role is Role.KEYHOLDER
+        return Answer(refusal=getattr(error, "refusal", None) if is_open else Refusal.DECLINED)
+
+    async def release(self, name: str) -> None:
+        self._calls.pop(name, None)
+        await self._executor.release(name)
+
+    async def keep_only(self, names: Collection[str]) -> None:
+        """Forgets every call, and at a site every result, that is not in `names`."""
+        for call in [call for call in self._calls if call not in names]:
+            await self.release(call)
+
+    async def _call_of(self, task: Task) -> OpenCall:
+        if task.plan is None:
+            if task.call not in self._calls:
+                raise ExecutionError("This call is not known here. Was this party restarted?")
+            return self._calls[task.call]
+        if not _CALL_ID.fullmatch(task.call):
+            raise FormatError("A call's id is 32 hexadecimal digits.")
+        if not 1 <= task.invited <= len(self.kit.roster.sites):
+            raise CohortError(
+                f"The call asks {task.invited} sites, and the roster has "
+                f"{len(self.kit.roster.sites)}."
+            )
+        self._check_unused(task.call)
+        encoded = task.plan
+        plan = await self.pool.run(lambda: self._accept(encoded))
+        while len(self._calls) >= _OPEN_CALLS:
+            await self.release(next(iter(self._calls)))
+        call = OpenCall(CallInfo(task.call, plan, task.invited))
+        if self._calls.setdefault(task.call, call) is not call:
+            raise ExecutionError("A call with this id has begun already.")
+        return call
+
+    def _accept(self, encoded: bytes) -> Plan:
+        def decode_and_vet() -> Plan:
+            plan = decode_plan(encoded)
+            self._vet(plan, encoded)
+            return plan
+
+        return self._plans.get_or_make(hashlib.sha256(encoded).digest(), decode_and_vet)
+
+    async def _perform(self, call: OpenCall, task: Task) -> Mapping[str, Payload]:
+        request = Request(call.info, task.values, task.round, self.phase, call.cohort)
+        return (await self._executor.execute(request)).values
+
+    async def _record(self, event: str, **details: Any) -> None:
+        await self.pool.run(lambda: self.audit.append(event, **details))
+
+    def _eager(self, party: Party) -> EagerExecutor:
+        return EagerExecutor(party)
+
+    def _replay(self, entry: Entry) -> None:  # noqa: B027
+        """Sees each entry that the audit log has at the start."""
+
+    @abc.abstractmethod
+    def _check_unused(self, call: str) -> None: ...
+
+    @abc.abstractmethod
+    def _vet(self, plan: Plan, encoded: bytes) -> None: ...
+
+    @abc.abstractmethod
+    async def _answer(self, task: Task) -> Answer: ...
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FedcompError):
+        return error.message[:_REASON_LENGTH]
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{where}: {error}"[:_REASON_LENGTH]
