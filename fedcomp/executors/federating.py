@@ -184,7 +184,8 @@ class _Run:
         """The clients that answer together: each by itself, but for those of one Group."""
         units: list[tuple[str, ...]] = []
         for executor, names in itertools.groupby(self.cohort, self.federation.clients.get):
-            units += [tuple(names)] if isinstance(executor, Group) else zip(names)
+            members = tuple(names)
+            units += [members] if isinstance(executor, Group) else zip(members)
         return units
 
     async def _ask_clients(
