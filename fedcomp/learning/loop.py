@@ -132,7 +132,8 @@ class _Folder:
 
     def _save_model(self, state: State) -> None:
         if not state.settings["hide_model"]:
-            facts = {k: state.metrics[k] for k in ("epsilon", "delta") if k in state.metrics}
+            budget = ["epsilon", "delta"] if "epsilon" in state.metrics else []
+            facts = {name: state.metrics[name] for name in budget}
             metadata = {"run": state.run, "round": state.round, **facts}
             save_model(self._models / "server.npz", state.weights, metadata=metadata)
 

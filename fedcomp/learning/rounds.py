@@ -1,7 +1,5 @@
 """The federated computations of a process. Each takes the clients' data first."""
 
-# mypy: disable-error-code="untyped-decorator"
-
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping

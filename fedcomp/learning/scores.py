@@ -47,7 +47,7 @@ def weighted_scores(scores: Any, count: Any, metrics: Mapping[str, fc.Bounds]) -
     if not metrics:
         return {"num_examples": count}
 
-    @fc.numpy_computation  # type: ignore[untyped-decorator]
+    @fc.numpy_computation
     def weigh_metrics(scores: Any, count: Any) -> Any:
         return {name: scores[name] * count.astype(np.float64) for name in metrics}
 

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+
+import fedcomp as fc
+from fedcomp.learning import SGD, federated_averaging, keras_trainer
+from tests.learning.support import assert_same, client_data, encrypted, run
+
+keras = pytest.importorskip("keras")
+layers = keras.layers
+
+
+def network():
+    model = keras.Sequential(
+        [
+            keras.Input((3,)),
+            layers.Dense(8, trainable=False),
+            keras.Sequential([layers.BatchNormalization(momentum=0.1), layers.Dropout(0.05)]),
+            layers.Dense(8, use_bias=False),
+            layers.Dense(1, name="head_7"),
+        ]
+    )
+    model.compile(keras.optimizers.SGD(0.02, momentum=0.5), "mse", metrics=["mae"])
+    return model
+
+
+def line():
+    regularizer = keras.regularizers.L2(0.05)
+    model = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(1, use_bias=False, kernel_regularizer=regularizer)]
+    )
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return model
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    keras.utils.set_random_seed(0)
+    return keras_trainer(network, batch_size=10, metrics=["loss", "mae"])
+
+
+CLIENTS = client_data((40, 20))
+CLIENTS += CLIENTS[:1]
+
+
+def test_it_trains_encrypted_and_batch_norm_survives_a_server_rate_of_two(trainer):
+    process, first = federated_averaging(trainer, optimizer=SGD(2.0)), trainer.initial_weights()
+    with encrypted():
+        state = run(process, CLIENTS, 1)
+        trained = [trainer(first, own) for own in CLIENTS]
+        [variance] = [name for name in first if name.endswith("moving_variance")]
+        mean = np.average([own[0][variance] for own in trained], 0, [40, 20, 40])
+        np.testing.assert_allclose(state.weights[variance], mean, 1e-6)
+        assert (2 * mean - first[variance]).min() < 0, "stepping would have gone below zero"
+
+        before = process.evaluate(process.initialize(), trainer.evaluate, CLIENTS)
+        state = run(federated_averaging(trainer), CLIENTS, 5)
+        assert process.evaluate(state, trainer.evaluate, CLIENTS)["mae"] < before["mae"] / 2
+    np.testing.assert_array_equal(state.weights["dense/kernel"], first["dense/kernel"])
+    x, y = CLIENTS[0].values()
+    error = np.abs(np.asarray(trainer.model(state.weights)(x))[:, 0] - y).mean()
+    assert trainer.evaluate(state.weights, (x, y))[0]["mae"] == pytest.approx(error, 1e-4)
+
+
+def test_a_call_depends_on_its_arguments_alone(trainer):
+    weights = trainer.initial_weights()
+    first = trainer(weights, CLIENTS[0])
+    trainer(weights, CLIENTS[1])
+    again = trainer(weights, CLIENTS[0])
+    assert_same(again[0], first[0])
+    assert again[1:] == first[1:]
+
+
+def test_names_do_not_depend_on_what_the_process_built_before(trainer):
+    names = list(trainer.initial_weights())
+    assert names == list(keras_trainer(network).initial_weights())
+    assert names[:2] == trainer.frozen() == ["dense/kernel", "dense/bias"]
+    assert names[-3:] == ["dense_1/kernel", "head_7/kernel", "head_7/bias"]
+
+
+def test_fedprox_pulls_toward_the_rounds_first_weights_beside_the_models_own_penalty():
+    x, y = CLIENTS[0].values()
+    start = kernel = np.float32([0.5, 0.5, 0.5])
+    for _ in range(3):
+        gradient = 2 * (x @ kernel - y) @ x / len(y) + 0.1 * kernel + 4.0 * (kernel - start)
+        kernel = kernel - 0.1 * gradient
+    trainer = keras_trainer(line, epochs=3, batch_size=40, proximal=4.0)
+    for data in ((x, y), [x, y], [{"x": x, "y": y, "sample_weight": np.ones(40, "f")}]):
+        weights, count, _ = trainer({"dense/kernel": start[:, None]}, data)
+        np.testing.assert_allclose(weights["dense/kernel"][:, 0], kernel, 1e-5)
+        assert count == 40
+
+
+def test_a_tf_dataset_is_a_clients_batches(trainer):
+    import tensorflow as tf
+
+    datasets = [tf.data.Dataset.from_tensor_slices(own).batch(10) for own in CLIENTS]
+    process = federated_averaging(trainer)
+    assert process.next(process.initialize(), datasets)[1]["num_examples"] == 100
+
+
+def test_mistakes_are_named(trainer):
+    weights, (x, y) = trainer.initial_weights(), CLIENTS[0].values()
+    for call, words in [
+        (lambda: keras_trainer(line()), "function that builds"),
+        (lambda: keras_trainer(keras.Sequential).initial_weights(), "function that builds"),
+        (lambda: keras_trainer(lambda: keras.Sequential()).initial_weights(), "compiled"),
+        (lambda: trainer({"w": 1}, (x, y)), "do not fit"),
+        (lambda: trainer(weights, (x, y[1:])), "number of rows"),
+        (lambda: trainer(weights, (x[:0], y[:0])), "no examples"),
+        (lambda: trainer(weights, {"images": x, "y": y}), "dict with those keys"),
+    ]:
+        with pytest.raises(fc.FedcompError, match=words):
+            call()

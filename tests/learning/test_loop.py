@@ -1,0 +1,149 @@
+import json
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fedcomp as fc
+from fedcomp.learning import SGD, NPModelLocator, fit, load_checkpoint, plot_metrics, read_metrics
+from tests.learning.support import assert_same, client_data, encrypted, linear, run
+
+FIXTURE = Path(__file__).with_name("checkpoint-v1.npz")
+
+KILLED_RUN = """
+import os, signal, sys
+import numpy as np
+from fedcomp.learning import fit
+from tests.learning.support import client_data
+from tests.learning.test_loop import process
+
+def die_in_fourth_checkpoint(file, array, save=np.save, **options):
+    save(file, array, **options)
+    if any(name.startswith(".round-000004") for name in os.listdir(sys.argv[1] + "/checkpoints")):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+np.save = die_in_fourth_checkpoint
+fit(process(), client_data(), 6, directory=sys.argv[1])
+"""
+
+
+def process():
+    return linear(optimizer=SGD(0.7, momentum=0.9), local="bias", clients_per_round=3)
+
+
+def quiet_fit(rounds, directory, **options):
+    return fit(process(), client_data(), rounds, directory=directory, progress=False, **options)
+
+
+def assert_same_state(actual, expected):
+    assert_same(actual.variables, expected.variables)
+    assert actual.sites.keys() == expected.sites.keys()
+    for name, site in expected.sites.items():
+        assert_same(actual.sites[name].variables, site.variables)
+
+
+def test_a_kill_during_a_checkpoint_leaves_the_previous_one_and_resuming_is_exact(tmp_path):
+    killed = subprocess.run([sys.executable, "-c", KILLED_RUN, tmp_path], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL
+    assert len(list(tmp_path.glob("checkpoints/.round-000004*"))) == 1
+    third = load_checkpoint(tmp_path / "checkpoints/round-000003.npz")
+    assert_same_state(third, run(process(), client_data(), 3))
+
+    with encrypted():
+        state, history = quiet_fit(6, tmp_path)
+    unbroken, expected = quiet_fit(6, None)
+    assert_same_state(state, unbroken)
+    assert [metrics["loss"] for metrics in history] == [metrics["loss"] for metrics in expected]
+    assert read_metrics(tmp_path / "metrics.jsonl") == history
+    kept = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
+    assert kept == [f"round-00000{number}.npz" for number in (4, 5, 6)]
+    saved = NPModelLocator(tmp_path / "models", "server.npz").locate_model("server")
+    assert_same(saved.weights, state.weights)
+    assert saved.metadata["round"] == 6
+
+
+def test_a_version_1_checkpoint_still_resumes():
+    state = load_checkpoint(FIXTURE)
+    assert state.round == 3
+    resumed, unbroken = run(process(), client_data(), 1, state), run(process(), client_data(), 4)
+    np.testing.assert_allclose(resumed.weights["kernel"], unbroken.weights["kernel"], atol=1e-5)
+
+
+def test_a_later_version_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "later.npz", "w") as archive:
+        archive.writestr("fedcomp.json", json.dumps({"format": "fedcomp checkpoint", "version": 2}))
+    with pytest.raises(fc.FormatError, match="version 2.*Upgrade"):
+        load_checkpoint(tmp_path / "later.npz")
+
+
+def test_damage_is_an_error_or_changes_nothing(tmp_path):
+    whole, expected, path = FIXTURE.read_bytes(), load_checkpoint(FIXTURE), tmp_path / "state.npz"
+    refused = 0
+    for position in range(0, len(whole), 13):
+        flipped = whole[:position] + bytes([whole[position] ^ 0x41]) + whole[position + 1 :]
+        for damaged in (flipped, whole[:position]):
+            path.write_bytes(damaged)
+            try:
+                assert_same_state(load_checkpoint(path), expected)
+            except fc.FormatError:
+                refused += 1
+    assert refused > len(whole) / 13
+
+
+def test_a_damaged_last_checkpoint_names_the_way_back(tmp_path):
+    expected, _ = quiet_fit(3, tmp_path)
+    last = tmp_path / "checkpoints/round-000003.npz"
+    last.write_bytes(last.read_bytes()[:-40])
+    with pytest.raises(fc.FormatError, match="damaged") as caught:
+        quiet_fit(3, tmp_path)
+    assert "round-000002.npz" in caught.value.__notes__[0]
+    last.unlink()
+    state, history = quiet_fit(3, tmp_path)
+    assert_same_state(state, expected)
+    assert [metrics["round"] for metrics in history] == [1, 2, 3]
+
+
+def test_a_line_cut_short_is_written_again(tmp_path):
+    def evaluate(state):
+        return {"size": np.abs(state.weights["kernel"]).sum(), "undefined": np.nan}
+
+    _, history = quiet_fit(2, tmp_path, evaluate=evaluate)
+    log = tmp_path / "metrics.jsonl"
+    whole = log.read_text()
+    log.write_text(whole[:-30])
+    assert quiet_fit(2, tmp_path, evaluate=evaluate)[1] == history
+    assert log.read_text() == whole
+    assert history[-1]["eval_size"] > 0 and history[-1]["eval_undefined"] is None
+
+
+def test_a_directory_is_not_overwritten_or_shared(tmp_path):
+    def second_run(_):
+        with pytest.raises(ValueError, match="Another run"):
+            quiet_fit(5, tmp_path)
+        return {}
+
+    quiet_fit(2, tmp_path, evaluate=second_run)
+    with pytest.raises(ValueError, match="past the 1"):
+        quiet_fit(1, tmp_path)
+    with pytest.raises(ValueError, match="'bias' was 'float32, local'"):
+        fit(linear(), client_data(), 3, directory=tmp_path)
+    for path in (tmp_path / "checkpoints").iterdir():
+        path.unlink()
+    with pytest.raises(ValueError, match="would overwrite"):
+        quiet_fit(3, tmp_path)
+
+
+def test_progress_and_the_learning_curve(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    _, history = fit(linear(), client_data(), 2, directory=tmp_path, plot=True)
+    bar = capsys.readouterr().err
+    assert "2/2" in bar and "loss=" in bar and "clipped_fraction=0" in bar
+    assert (tmp_path / "metrics.png").read_bytes().startswith(b"\x89PNG")
+    plot_metrics([{**history[0], r"$\bad$ <b>": 1}], tmp_path / "curve.svg", [r"$\bad$ <b>"])
+    assert "<b>" not in (tmp_path / "curve.svg").read_text()
+    with pytest.raises(ValueError, match="'los'"):
+        plot_metrics(tmp_path / "metrics.jsonl", tmp_path / "curve.svg", ["los"])

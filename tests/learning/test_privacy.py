@@ -1,0 +1,104 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+import fedcomp as fc
+from fedcomp.learning import DifferentialPrivacy, NPModelLocator, federated_averaging, fit
+from tests.learning.support import encrypted, linear, run
+
+
+def shift(weights, data):
+    return {"a": weights["a"] + data["a"], "b": weights["b"] + data["b"]}, data["count"]
+
+
+def unchanged(weights, data):
+    return weights, 1
+
+
+def test_updates_are_clipped_as_a_whole_and_clients_weigh_the_same():
+    privacy = DifferentialPrivacy(clip_norm=1.0, noise_multiplier=1e-4)
+    process = federated_averaging(shift, {"a": np.zeros(()), "b": np.zeros(())}, privacy=privacy)
+    rows = [(30.0, 40.0, 1000), (0.3, 0.1, 1), (0.0, 0.0, 1)]
+    with encrypted():
+        clients = [dict(zip(("a", "b", "count"), row, strict=True)) for row in rows]
+        state, metrics = process.next(process.initialize(), clients)
+    assert list(state.weights.values()) == pytest.approx([0.3, 0.3], abs=1e-3)
+    assert metrics["clipped_fraction"] == 1 / 3
+
+
+@pytest.mark.parametrize("clip_norm", [1e-3, 0.3, 1.0, 1024.0])
+def test_rounding_never_takes_an_update_past_the_norm(clip_norm):
+    privacy, random = DifferentialPrivacy(clip_norm, 1.0), np.random.default_rng(0)
+    for size in (1, 2, 1000):
+        for scale in (1 - 1e-9, 1, 1 + 1e-9, 1e6):
+            update = random.normal(size=size)
+            clipped, _ = privacy.clip({"w": update * (scale * clip_norm / np.linalg.norm(update))})
+            steps = fc.bounded(clipped["w"], privacy.bounds) / privacy.step
+            squared = sum(int(step) ** 2 for step in steps)
+            assert 0.999 < squared / (clip_norm / privacy.step) ** 2 <= 1
+
+
+def test_the_noise_has_its_stated_size_is_on_the_grid_and_never_repeats():
+    privacy = DifferentialPrivacy(clip_norm=0.5, noise_multiplier=3.0)
+    process = federated_averaging(unchanged, {"w": np.zeros(4000)}, privacy=privacy)
+    first, second = (run(process, [0] * 4, 1).weights["w"] * 4 for _ in range(2))
+    # The source cannot be seeded. These fail by chance less than once in 10**8 runs.
+    assert stats.kstest(first, stats.norm(0, 1.5).cdf).pvalue > 1e-9
+    assert abs(np.std([first, second]) / 1.5 - 1) < 0.05
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
+    assert not np.any(first % privacy.step)
+
+
+def test_the_noise_reaches_no_client_but_in_the_model():
+    process = federated_averaging(
+        unchanged, {"w": np.zeros(500)}, privacy=DifferentialPrivacy(1, 1)
+    )
+    with fc.record() as transcript:
+        run(process, [0], 1)
+    assert [message.nbytes for message in transcript if message.sender == "server"] == [500 * 8]
+
+
+@pytest.mark.parametrize(("multiplier", "rounds"), [(1.0, 1), (5.0, 50)])
+def test_epsilon_is_just_above_the_gaussian_mechanisms_exact_one(multiplier, rounds):
+    # Balle and Wang (2018), theorem 8.
+    mu, cdf = math.sqrt(rounds) / multiplier, stats.norm.cdf
+    exact = optimize.brentq(
+        lambda e: cdf(mu / 2 - e / mu) - math.exp(e) * cdf(-mu / 2 - e / mu) - 1e-5, 0, 100
+    )
+    assert exact < DifferentialPrivacy(1.0, multiplier).epsilon(rounds) < 1.1 * exact
+
+
+def test_the_budget_holds_across_restarts(tmp_path):
+    privacy = DifferentialPrivacy.for_budget(epsilon=2.0, rounds=3, clip_norm=1.0)
+    process = federated_averaging(unchanged, {"w": np.zeros(1)}, privacy=privacy)
+    fit(process, [0], 2, directory=tmp_path, progress=False)
+    state, history = fit(process, [0], 3, directory=tmp_path, progress=False)
+    assert 1.99 < history[-1]["epsilon"] <= 2
+    saved = NPModelLocator(tmp_path / "models", "server.npz").locate_model("server")
+    assert saved.metadata["epsilon"] == history[-1]["epsilon"]
+    with pytest.raises(fc.PrivacyError, match="Round 4"):
+        process.next(state, [0])
+    noisier = federated_averaging(unchanged, {"w": np.zeros(1)}, privacy=DifferentialPrivacy(1, 99))
+    with pytest.raises(ValueError, match="noise_multiplier"):
+        noisier.next(state, [0])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "norm.running_var, norm.batches would be averaged without noise"),
+        ({"local": "norm*", "hide_model": True}, "must see the sum"),
+        ({"local": "norm*", "bounds": fc.Bounds(-1, 1)}, "Drop `bounds`"),
+    ],
+)
+def test_what_would_break_the_guarantee_is_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        linear(privacy=DifferentialPrivacy(1, 1), **options)
+
+
+@pytest.mark.parametrize("arguments", [(0, 1), (1, 0), (1, math.nan), (1, 1, 1), (1, 1, 1e-5, -1)])
+def test_unusable_parameters_are_refused(arguments):
+    with pytest.raises(fc.InvalidValueError):
+        DifferentialPrivacy(*arguments)
