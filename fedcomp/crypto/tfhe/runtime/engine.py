@@ -1,8 +1,8 @@
 """The worker's side: the only code that imports Concrete.
 
-It runs as a script that imports nothing of fedcomp, so it starts quickly and shares its process
-with no other native library (after TensorFlow, Concrete segfaults on import). A message is JSON
-and byte strings. Objects that outlive a request are kept under names that the parent manages.
+It runs as a script that imports next to nothing of fedcomp, so it starts quickly and shares its
+process with no other native library (after TensorFlow, Concrete segfaults on import). Objects that
+outlive a request are kept under names that the parent manages.
 """
 
 from __future__ import annotations
@@ -11,35 +11,21 @@ import contextlib
 import json
 import os
 import shutil
-import signal
-import socket
 import struct
 import sys
-import threading
 import types
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-FAILURE_RATE = 2.0**-40  # Concrete's default is one wrong bootstrap in 100,000.
-Reply: TypeAlias = tuple[Any, list[bytes]]
+from fedcomp.crypto.child import Reply, serve
 
-_LENGTH = struct.Struct("<Q")
+FAILURE_RATE = 2.0**-40  # Concrete's default is one wrong bootstrap in 100,000.
+
 _NO_KEYS = struct.pack("<IIQ", 0, 1, 0)  # An empty Cap'n Proto message.
 _EVALUATION_KEYS = ("lweBootstrapKeys", "lweKeyswitchKeys", "packingKeyswitchKeys")
-
-
-def send(write: Callable[[bytes], None], header: Any, blobs: Sequence[bytes]) -> None:
-    text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
-    for part in (_LENGTH.pack(len(text)) + text, *blobs):
-        write(part)
-
-
-def receive(read: Callable[[int], bytes]) -> Reply:
-    header, sizes = json.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
-    return header, [read(size) for size in sizes]
 
 
 class _Program(NamedTuple):
@@ -192,47 +178,5 @@ class _Engine:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """The parent never writes to the lifeline, so it becomes readable only when it is closed."""
-    import fcntl  # The parent imports this file too, and may be on Windows.
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os._exit(0)
-
-    # On Linux, SIGIO ends the process even while native code holds the GIL.
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _serve(channel: socket.socket, scratch: str) -> None:
-    stream = channel.makefile("rb")
-    engine = None
-    while True:
-        (command, arguments), blobs = receive(stream.read)
-        try:
-            engine = engine or _Engine(scratch)
-            result, blobs = getattr(engine, command)(blobs, **arguments)
-            header = {"result": result}
-        except Exception as error:
-            header, blobs = {"error": f"{type(error).__name__}: {str(error)[:400]}"}, []
-        send(channel.sendall, header, blobs)
-        del blobs
-
-
-def _main() -> None:
-    import resource
-
-    try:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold secret keys.
-        _die_with_parent(int(sys.argv[2]))
-        _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[3])
-    finally:
-        os._exit(1)  # Skips Concrete's exit hook, which can hang and always reports success.
-
-
 if __name__ == "__main__":
-    _main()
+    serve(_Engine)

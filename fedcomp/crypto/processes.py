@@ -1,0 +1,142 @@
+"""A worker process, as its parent sees it: started fresh, never forked, and easy to kill."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fedcomp.core.cancellation import raise_if_cancelled
+from fedcomp.core.errors import ExecutionError
+from fedcomp.crypto import child
+
+POLL_SECONDS = 0.05
+
+
+class Process:
+    """Runs `script`, which calls `child.serve`. One thread uses it at a time; any may `stop` it.
+
+    `library` names it in errors. What the script's engine raises comes back as a `failure`.
+    The user's environment overrides `defaults`.
+    """
+
+    def __init__(
+        self,
+        script: str,
+        library: str,
+        defaults: Mapping[str, str],
+        failure: type[ExecutionError] = ExecutionError,
+    ) -> None:
+        self._library, self._failure, self._owner = library, failure, os.getpid()
+        scratch = os.path.join(tempfile.gettempdir(), f"fedcomp-{secrets.token_hex(12)}")
+        self._channel, theirs = socket.socketpair()
+        lifeline, their_lifeline = socket.socketpair()
+        environment = {
+            **defaults,
+            **os.environ,
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*sys.path, _package_root()])),
+        }
+        with theirs, their_lifeline:
+            fds = (theirs.fileno(), their_lifeline.fileno())
+            try:
+                # Without -P, a file beside the script, such as our mlir.py, would hide a package.
+                self.popen = subprocess.Popen(
+                    [sys.executable, "-P", script, *map(str, fds), scratch],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=fds,
+                    env=environment,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                self._channel.close()
+                lifeline.close()
+                raise ExecutionError(f"{library}'s process could not start: {error}") from None
+        self._channel.settimeout(POLL_SECONDS)
+        self.stop = weakref.finalize(
+            self, _stop, self._owner, self.popen, (self._channel, lifeline), scratch
+        )
+
+    @property
+    def is_running(self) -> bool:
+        return self._owner == os.getpid() and self.stop.alive and self.popen.poll() is None
+
+    def request(
+        self, command: str, arguments: Mapping[str, Any], blobs: Sequence[bytes]
+    ) -> child.Reply:
+        self.send(command, arguments, blobs)
+        return self.receive()
+
+    def send(self, command: str, arguments: Mapping[str, Any], blobs: Sequence[bytes]) -> None:
+        with self._stopped_on_error():
+            child.send(self._write, [command, arguments], blobs)
+
+    def receive(self) -> child.Reply:
+        with self._stopped_on_error():
+            header, results = child.receive(self._read)
+        if "error" in header:
+            raise self._failure(f"{self._library} failed. {header['error']}")
+        return header["result"], results
+
+    @contextlib.contextmanager
+    def _stopped_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError):
+            self.stop()
+            code = self.popen.returncode or 0
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise ExecutionError(
+                f"The process that runs {self._library} ended unexpectedly ({how}). "
+                "It may have run out of memory. The next call starts a new one."
+            ) from None
+        except BaseException:
+            self.stop()  # It may be deep in native code, and its reply would come out of turn.
+            raise
+
+    def _write(self, data: bytes) -> None:
+        left = memoryview(data)
+        while left:
+            raise_if_cancelled()
+            with contextlib.suppress(TimeoutError):
+                left = left[self._channel.send(left, getattr(socket, "MSG_NOSIGNAL", 0)) :]
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            raise_if_cancelled()
+            with contextlib.suppress(TimeoutError):
+                if not (part := self._channel.recv(min(size, 2**20))):
+                    raise EOFError
+                parts.append(part)
+                size -= len(part)
+        return b"".join(parts)
+
+
+def _package_root() -> str:
+    """The script imports `child`, even if the parent has left the folder where it found fedcomp."""
+    return os.path.dirname(os.path.dirname(os.path.dirname(child.__file__)))
+
+
+def _stop(
+    owner: int, popen: subprocess.Popen[bytes], sockets: Sequence[socket.socket], scratch: str
+) -> None:
+    if os.getpid() == owner:  # A forked child leaves its parent's worker alone.
+        if popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(popen.pid, signal.SIGKILL)  # The group includes a running linker.
+            popen.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
+    for each in sockets:
+        each.close()
