@@ -1,1 +1,1 @@
-# Makes this folder a package, so that its rules can be loaded.
+exports_files(["generate_protos.py"])

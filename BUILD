@@ -1,0 +1,95 @@
+load("//tools:python.bzl", "pytest_test", "python_library")
+
+exports_files(["pyproject.toml"])
+
+python_library(
+    name = "root",
+    srcs = ["fedcomp/__init__.py"],
+)
+
+[
+    python_library(
+        name = package,
+        srcs = glob(["fedcomp/%s/**/*.py" % package]) + extra,
+        data = glob(
+            ["fedcomp/%s/**" % package],
+            allow_empty = True,
+            exclude = [
+                "**/*.py",
+                "**/*.pyc",
+            ],
+        ),
+        deps = deps,
+    )
+    for package, deps, extra in [
+        ("core", [":root"], []),
+        ("local", [":core"], []),
+        ("language", [":local"], []),
+        ("crypto", [":local"], []),
+        ("compiler", [":crypto", ":language"], []),
+        ("wire", [":compiler"], []),
+        ("tables", [":core"], []),
+        ("executors", [":tables", ":wire"], []),
+        ("analytics", [":api"], []),
+        ("learning", [":api"], []),
+        ("cli", [":analytics"], ["fedcomp/__main__.py"]),
+    ]
+]
+
+python_library(
+    name = "api",
+    srcs = [
+        "fedcomp/api.py",
+        "fedcomp/ir.py",
+    ],
+    deps = [":executors"],
+)
+
+# Helpers and fixtures, which any test may use. They bring in none of fedcomp.
+python_library(
+    name = "test_support",
+    data = glob(
+        [
+            "README.md",
+            "LICENSE",
+            "docs/**",
+            "examples/**",
+            "tests/**",
+        ],
+        exclude = [
+            "**/test_*.py",
+            "**/*.pyc",
+        ],
+    ) + ["//tools:generate_protos.py"],
+)
+
+[
+    pytest_test(
+        name = folder.replace("/", "_") + "_test",
+        size = size,
+        timeout = "long",
+        srcs = glob(["tests/%s/test_*.py" % folder]),
+        deps = deps + [":test_support"],
+    )
+    for folder, size, deps in [
+        ("core", "small", [":core"]),
+        ("local", "small", [":local"]),
+        ("local/tensor", "small", [":local"]),
+        ("local/tensorflow", "medium", [":api"]),
+        ("language", "small", [":api"]),
+        ("crypto", "small", [":crypto"]),
+        ("crypto/bfv", "medium", [":crypto"]),
+        ("crypto/tfhe", "large", [":crypto"]),
+        ("compiler", "medium", [":api"]),
+        ("conformance", "medium", [":api"]),
+        ("wire", "medium", [":api"]),
+        ("tables", "medium", [":api"]),
+        ("executors", "medium", [":api"]),
+        ("executors/dask", "medium", [":api"]),
+        ("executors/remote", "large", [":cli"]),
+        ("analytics", "medium", [":cli"]),
+        ("learning", "large", [":cli", ":learning"]),
+        ("cli", "large", [":cli"]),
+        ("project", "large", [":cli", ":learning"]),
+    ]
+]

@@ -1,0 +1,52 @@
+import re
+
+import pytest
+
+import fedcomp as fc
+from fedcomp.cli.main import COMMANDS
+from tests.processes import ROOT, output_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_in(page):
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
+    )
+    assert blocks
+    return "\n".join(blocks)
+
+
+def test_the_readme_runs_as_a_script_with_no_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text(python_in("README.md"))
+    output = output_of("script.py", cwd=tmp_path)
+    assert output.split("\n")[:3] == ["2", "2", "2"]
+    assert "No client is sent threshold" in output
+    assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
+
+
+@pytest.mark.parametrize("page", ["language.md", "encryption.md", "passes.md"])
+def test_a_pages_code_runs(page, tmp_path):
+    code = python_in(f"docs/{page}")
+    assert "assert " in code
+    output_of("-c", code, cwd=tmp_path)
+
+
+def test_every_public_name_is_documented():
+    api, passes = ((ROOT / "docs" / page).read_text() for page in ("api.md", "passes.md"))
+    assert [name for name in [*fc.__all__, *COMMANDS] if not re.search(rf"`{name}\b", api)] == []
+    assert [name for name in fc.ir.__all__ if not re.search(rf"`(ir\.)?{name}\b", passes)] == []
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_in(target), anchor

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.processes import ROOT, output_of
+
+FIRST_LINES = {
+    "alarm": ["At least 3 over: True", "At least 4 over: False"],
+    "hidden_histogram": ["Counts: [1 3 2]"],
+    "hidden_threshold": ["Readings over the threshold: 2"],
+    "regulator": ["Banks flagged: 2"],
+    "vote": ["The winner: blue"],
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
+def test_an_example_gives_its_answer(name, tmp_path):
+    lines = output_of(ROOT / "examples" / f"{name}.py", cwd=tmp_path).split("\n")
+    assert lines[: len(FIRST_LINES[name])] == FIRST_LINES[name]
