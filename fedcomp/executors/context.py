@@ -78,6 +78,12 @@ class ExecutionContext(Context):
         """Returns each site's JSON account of a table's names, if its policy shares them."""
         return run_blocking(self.executor_factory.describe(data))
 
+    def prepare(self, computation: ConcreteComputation, num_clients: int | None = None) -> None:
+        """Makes the keys and encrypted zeros for one call's sums, before its data is ready."""
+        if not isinstance(computation, ConcreteComputation):
+            raise TypeMismatchError("Only a computation with declared types can be prepared.")
+        run_blocking(self.executor_factory.prepare(self.plan(computation), num_clients))
+
     def invoke(self, computation: ConcreteComputation, argument: Any) -> Any:
         if isinstance(computation.type_signature.result, FunctionType):
             return returned_function(computation, argument)

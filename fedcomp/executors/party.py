@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -14,7 +15,7 @@ from fedcomp.core.errors import ExecutionError, InvalidValueError, TypeMismatchE
 from fedcomp.core.sources import DataSource
 from fedcomp.core.types import Type, leaf_types
 from fedcomp.core.values import Leaf, check_leaves
-from fedcomp.crypto import tfhe
+from fedcomp.crypto import bfv, tfhe
 from fedcomp.crypto.sealing import Identity, Roster
 
 _T = TypeVar("_T")
@@ -53,9 +54,17 @@ class Store:
 
 
 class Toolbox:
-    """What a party keeps between calls: keys, circuits, and the process that runs Concrete."""
+    """What a party keeps between calls: keys, circuits, zeros made ahead, and worker processes.
 
-    def __init__(self) -> None:
+    At most `processes` encrypt sums; by default one for each core, and with 0 the caller does.
+    """
+
+    def __init__(self, processes: int | None = None) -> None:
+        self.encryptors = bfv.Workers(processes)
+        self.zeros = bfv.Reserve()
+        self._requests = self._closings = 0
+        self._interrupted = threading.Event()
+        self._filler: threading.Thread | None = None
         self._cache: BoundedCache[Hashable, Any] = BoundedCache(_CACHED_KEYS)
         self._lock = threading.Lock()
         self._worker: tfhe.Worker | None = None
@@ -70,7 +79,44 @@ class Toolbox:
             self._worker = self._worker or tfhe.Worker()
             return self._worker
 
+    @contextlib.contextmanager
+    def preparing_afterwards(self) -> Iterator[None]:
+        """Wraps a request. While none is open, a thread makes zeros for the latest sums."""
+        with self._lock:
+            self._requests += 1
+            self._interrupted.set()
+            closings = self._closings
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._requests -= 1
+                if not self._requests and closings == self._closings:
+                    self._interrupted = threading.Event()
+                    self._filler = threading.Thread(
+                        target=self._fill,
+                        args=[self._filler, self._interrupted],
+                        name="fedcomp-zeros",
+                        daemon=True,
+                    )
+                    self._filler.start()
+
+    def _fill(self, previous: threading.Thread | None, interrupted: threading.Event) -> None:
+        if previous:
+            previous.join()
+        # An upload makes what is lacking, and reports a fault that lasts.
+        with contextlib.suppress(ExecutionError):
+            self.zeros.fill(interrupted.is_set, self.encryptors)
+
     def close(self) -> None:
+        with self._lock:
+            self._closings += 1
+            self._interrupted.set()
+            filler, self._filler = self._filler, None
+        if filler:
+            filler.join()
+        self.encryptors.close()
+        self.zeros.clear()
         self._cache.clear()
         with self._lock:
             worker, self._worker = self._worker, None

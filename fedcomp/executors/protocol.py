@@ -177,6 +177,13 @@ class ExecutorFactory(abc.ABC):
         """Returns, by site, what `DataSource.describe` gives there."""
         raise InvalidValueError("This context has no sites with registered data.")
 
+    async def prepare(self, plan: Plan, num_clients: int | None) -> None:
+        """Does the part of a call's encrypted sums that needs no data."""
+        raise InvalidValueError(
+            "Only a local context prepares on request. A deployed site does so by itself, when "
+            "started with --prepare-ahead."
+        )
+
 
 def input_id(slot: int) -> str:
     return f"input{slot}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -16,6 +16,7 @@ from fedcomp.core.types import CLIENTS, FederatedType, Placement, member_of, pla
 from fedcomp.core.values import Leaf
 from fedcomp.crypto.sealing import Identity, Roster
 from fedcomp.executors.batched import SMALLEST_BATCH, batch_size, run_in_batches
+from fedcomp.executors.commands.sums import prepare_sums
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.federating import FederatingExecutor
 from fedcomp.executors.layers import RecordingExecutor, ThreadedExecutor, TimeoutExecutor
@@ -101,6 +102,24 @@ class LocalExecutorFactory(ExecutorFactory):
             lambda: {name: source.describe(data.view) for name, source in sources.items()}
         )
 
+    async def prepare(self, plan: Plan, num_clients: int | None) -> None:
+        count = self.num_clients if num_clients is None else num_clients
+        if type(count) is not int or count < 1 or self.num_clients not in (None, count):
+            raise CohortError(f"`prepare` needs the call's num_clients, and {count!r} is not it.")
+        if not plan.turns[Role.KEYHOLDER]:
+            return
+
+        def make() -> None:
+            names = tuple(self.sites) or _names(count)
+            roster, identities = self._rosters.get_or_make(count, lambda: _enrol(names))
+            keyholder, client = (
+                Party(name, role, self._toolboxes[role], Store(), identities[name], roster)
+                for name, role in ((KEYHOLDER_NAME, Role.KEYHOLDER), (names[0], Role.CLIENT))
+            )
+            prepare_sums(plan, keyholder, client, count)
+
+        await self.pool.run(make)
+
     def clean_up_executors(self) -> None:
         self.pool.close()
         self._rosters.clear()
@@ -138,7 +157,7 @@ class LocalExecutorFactory(ExecutorFactory):
         )
 
 
-def _enrol(clients: Mapping[str, Store]) -> tuple[Roster, dict[str, Identity]]:
+def _enrol(clients: Iterable[str]) -> tuple[Roster, dict[str, Identity]]:
     identities = {name: Identity(name) for name in (KEYHOLDER_NAME, *clients)}
     keyholder, *members = (identity.member for identity in identities.values())
     return Roster((keyholder,), tuple(members)), identities

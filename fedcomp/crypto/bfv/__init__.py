@@ -1,12 +1,15 @@
 """Exact encrypted sums of tensors under public-key BFV. docs/sums.md gives the method."""
 
 from fedcomp.crypto.bfv.accumulator import Accumulator
-from fedcomp.crypto.bfv.encryption import ZeroStock, encrypt
+from fedcomp.crypto.bfv.encryption import encrypt
 from fedcomp.crypto.bfv.field import Field
 from fedcomp.crypto.bfv.keys import PublicKeys, SecretKeys
 from fedcomp.crypto.bfv.layout import MAX_CAPACITY, Layout, choose_layout, round_up_cohort
 from fedcomp.crypto.bfv.opening import contributors_in, open_masked, unmask
 from fedcomp.crypto.bfv.parameters import KeySpec
+from fedcomp.crypto.bfv.reserve import Reserve
+from fedcomp.crypto.bfv.workers import Workers
+from fedcomp.crypto.bfv.zeros import ZeroStock
 
 __all__ = [
     "MAX_CAPACITY",
@@ -15,7 +18,9 @@ __all__ = [
     "KeySpec",
     "Layout",
     "PublicKeys",
+    "Reserve",
     "SecretKeys",
+    "Workers",
     "ZeroStock",
     "choose_layout",
     "contributors_in",

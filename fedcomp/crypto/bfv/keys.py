@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from typing import NoReturn
 
@@ -34,9 +35,18 @@ class _Keys:
 class PublicKeys(_Keys):
     """What clients encrypt with. Make one with `load`."""
 
-    def __init__(self, key_spec: KeySpec, data: bytes, encryptors: list[seal.Encryptor]) -> None:
+    def __init__(self, key_spec: KeySpec, data: bytes, keys: list[seal.PublicKey]) -> None:
         super().__init__(key_spec, data)
-        self.encryptors = encryptors
+        self._keys = keys
+        self.encryptors = [
+            seal.Encryptor(ring_for(parameters).context, key)
+            for parameters, key in zip(key_spec, keys, strict=True)
+        ]
+
+    @functools.cached_property
+    def saved(self) -> list[bytes]:
+        """Each key in SEAL's own format, for a worker process."""
+        return [key.to_string() for key in self._keys]
 
     @classmethod
     def load(cls, key_spec: KeySpec, data: bytes) -> PublicKeys:
@@ -44,12 +54,11 @@ class PublicKeys(_Keys):
         if header.layout_digest != digest_of(key_spec):
             raise CryptoError("The public key was made for other parameters than the sum's.")
         parts = envelope.split(body, [each.ciphertext_bytes for each in key_spec], Kind.PUBLIC_KEY)
-        encryptors = []
+        keys = []
         for parameters, part in zip(key_spec, parts, strict=True):
             raise_if_cancelled()
-            ring = ring_for(parameters)
-            encryptors.append(seal.Encryptor(ring.context, ring.load_public_key(part)))
-        return cls(key_spec, data, encryptors)
+            keys.append(ring_for(parameters).load_public_key(part))
+        return cls(key_spec, data, keys)
 
 
 class SecretKeys(_Keys):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import struct
+from typing import Any
 
 import numpy as np
 import seal  # type: ignore[import-not-found, unused-ignore]
 
 from fedcomp.core.errors import CryptoError
 from fedcomp.core.values import Array
-from fedcomp.crypto.bfv import bitpack
+from fedcomp.crypto.bfv import bitpack, engine
 from fedcomp.crypto.bfv.parameters import Parameters
 
 _SEAL_ERRORS = (RuntimeError, ValueError)
@@ -30,11 +31,12 @@ class Ring:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
         degree, primes = parameters.degree, parameters.prime_count
-        settings = seal.EncryptionParameters(seal.scheme_type.bfv)
-        settings.set_poly_modulus_degree(degree)
-        settings.set_coeff_modulus(_primes(degree, primes, parameters.prime_bits))
-        settings.set_plain_modulus(parameters.plain_modulus)
-        self.context = seal.SEALContext(settings, False, seal.sec_level_type.tc128)
+        self.settings: dict[str, Any] = {
+            "degree": degree,
+            "primes": _primes(degree, primes, parameters.prime_bits),
+            "plain_modulus": parameters.plain_modulus,
+        }
+        self.context = engine.new_context(**self.settings)
         if not self.context.parameters_set():
             raise CryptoError(
                 f"SEAL refuses {parameters}: {self.context.parameter_error_message()}"
@@ -56,8 +58,11 @@ class Ring:
 
     def plaintext(self, slots: Array) -> seal.Plaintext:
         plain = seal.Plaintext()
-        plain.load_bytes(self.context, self._plaintext_prefix + _raw(slots))
+        plain.load_bytes(self.context, self.saved_plaintext(slots))
         return plain
+
+    def saved_plaintext(self, slots: Array) -> bytes:
+        return self._plaintext_prefix + _raw(slots)
 
     def slots(self, plain: seal.Plaintext) -> Array:
         found = np.frombuffer(plain.to_bytes(), "<u8", offset=len(self._plaintext_prefix))
@@ -72,9 +77,13 @@ class Ring:
         return self._pack(key.to_string(), self._key_prefix)
 
     def load_ciphertext(self, data: bytes | memoryview) -> seal.Ciphertext:
+        return self.restore_ciphertext(self._unpack(data, self._ciphertext_prefix))
+
+    def restore_ciphertext(self, saved: bytes) -> seal.Ciphertext:
+        """Takes SEAL's own format, where `load_ciphertext` takes the packed one."""
         ciphertext = seal.Ciphertext()
         try:
-            ciphertext.load_bytes(self.context, self._unpack(data, self._ciphertext_prefix))
+            ciphertext.load_bytes(self.context, saved)
         except _SEAL_ERRORS:
             raise CryptoError("A ciphertext is not valid for its parameters.") from None
         if ciphertext.is_transparent():
@@ -108,8 +117,8 @@ def _raw(words: Array) -> memoryview:
 
 
 @functools.lru_cache(maxsize=128)
-def _primes(degree: int, count: int, bits: int) -> list[seal.Modulus]:
-    return list(seal.CoeffModulus.Create(degree, [bits] * count))
+def _primes(degree: int, count: int, bits: int) -> tuple[int, ...]:
+    return tuple(prime.value() for prime in seal.CoeffModulus.Create(degree, [bits] * count))
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
 from fedcomp.compiler.chains import SumSpec
-from fedcomp.compiler.plan import Role
+from fedcomp.compiler.plan import Phase, Plan, Role
 from fedcomp.core.errors import CryptoError
 from fedcomp.core.values import Array
 from fedcomp.crypto import bfv, sealing
 from fedcomp.executors.commands.registry import Aggregator, Frame, command, only, parts
+from fedcomp.executors.party import Party
 from fedcomp.executors.protocol import Opaque, Payload
 
 
 @command(Role.KEYHOLDER)
 def make_sum_key(frame: Frame, spec: SumSpec) -> tuple[bfv.SecretKeys, Opaque]:
-    party, key_spec = frame.party, spec.layout(frame.invited).key_spec
+    return _key_pair(frame.party, spec.layout(frame.invited).key_spec)
 
+
+def _key_pair(party: Party, key_spec: bfv.KeySpec) -> tuple[bfv.SecretKeys, Opaque]:
     def make() -> tuple[bfv.SecretKeys, Opaque]:
         keys = bfv.SecretKeys.generate(key_spec)
         signed = sealing.sign(
@@ -28,28 +32,44 @@ def make_sum_key(frame: Frame, spec: SumSpec) -> tuple[bfv.SecretKeys, Opaque]:
     return party.toolbox.cached(("sum key", key_spec, party.roster), make)
 
 
-def _public_keys(frame: Frame, layout: bfv.Layout, message: Opaque) -> bfv.PublicKeys:
-    roster, key_spec = frame.party.roster, layout.key_spec
+def _public_keys(party: Party, layout: bfv.Layout, message: Opaque) -> bfv.PublicKeys:
+    roster, key_spec = party.roster, layout.key_spec
     public, signature = parts(message, 2)
 
     def check_and_load() -> bfv.PublicKeys:
         sealing.verify(roster, ("sum key", key_spec), public, signature)
         return bfv.PublicKeys.load(key_spec, public)
 
-    return frame.party.toolbox.cached((key_spec, roster, public, signature), check_and_load)
+    return party.toolbox.cached((key_spec, roster, public, signature), check_and_load)
 
 
 @command(Role.CLIENT)
 def encrypt_sum(frame: Frame, spec: SumSpec, public: Opaque, *values: Array) -> list[Opaque]:
-    layout = spec.layout(frame.invited)
-    upload = bfv.encrypt(layout, _public_keys(frame, layout, public), values)
+    layout, toolbox = spec.layout(frame.invited), frame.party.toolbox
+    keys = _public_keys(frame.party, layout, public)
+    zeros = toolbox.zeros.stock_for(layout, keys)
+    upload = bfv.encrypt(layout, keys, values, zeros=zeros, workers=toolbox.encryptors)
     return [Opaque("ciphertext", (upload,))]
+
+
+def prepare_sums(plan: Plan, keyholder: Party, client: Party, invited: int) -> None:
+    """Makes the keys and zeros of a plan's sums, for simulated clients that share a toolbox."""
+    layouts = collections.Counter(
+        action.target.layout(invited)
+        for each in plan.rounds
+        for action in each.phases[Phase.CLIENTS]
+        if action.command == encrypt_sum.__name__
+    )
+    for layout, count in layouts.items():
+        keys = _public_keys(client, layout, _key_pair(keyholder, layout.key_spec)[1])
+        client.toolbox.zeros.stock_for(layout, keys, count * invited)
+    client.toolbox.zeros.fill(lambda: False, client.toolbox.encryptors)
 
 
 @command(Role.SERVER)
 def start_sum(frame: Frame, spec: SumSpec, public: Opaque) -> list[Aggregator]:
     layout = spec.layout(frame.invited)
-    return [_EncryptedSum(bfv.Accumulator(layout, _public_keys(frame, layout, public)))]
+    return [_EncryptedSum(bfv.Accumulator(layout, _public_keys(frame.party, layout, public)))]
 
 
 class _EncryptedSum(Aggregator):
