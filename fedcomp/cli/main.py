@@ -20,6 +20,8 @@ from fedcomp.core.formatting import printable
 COMMANDS = {
     "demo": "run encrypted statistics and a hidden-threshold count on simulated hospitals",
     "stats": "describe the pooled columns of several sites' files, under encryption",
+    "regress": "fit a linear or logistic model to several sites' files, under encryption",
+    "count": "count the rows that meet a condition, which can stay hidden from the sites",
     "explain": "say who learns what from a computation, at what cost and error",
     "provision": "make every party's kit, for a trial of a deployment",
     "identity": "make one party's keys and certificate, or renew the certificate",

@@ -48,9 +48,7 @@ class Selection:
 
     def matrices(self) -> list[Array]:
         blocks = self._view.blocks
-        rows = [
-            self.usable & (self._term(b.where) == 1) if b.where else self.usable for b in blocks
-        ]
+        rows = [self._rows(block) for block in blocks]
         pairs = list(zip(blocks, rows, strict=True))
         if sum(len(block.terms) * int(own.sum()) for block, own in pairs) > MAX_CELLS:
             raise InvalidValueError(
@@ -58,10 +56,16 @@ class Selection:
             )
         return [self._matrix(block, own) for block, own in pairs]
 
+    def _rows(self, block: Block) -> Array:
+        if block.where is None:
+            return self.usable
+        return np.logical_and(self.usable, self._term(block.where) == (0 if block.negate else 1))
+
     def _matrix(self, block: Block, rows: Array) -> Array:
-        matrix = np.empty((np.count_nonzero(rows), len(block.terms)), order="F")
+        count = np.count_nonzero(rows)
+        matrix = np.full((count + block.sort, len(block.terms)), np.nan, order="F")
         for index, term in enumerate(block.terms):
-            matrix[:, index] = self._term(term)[rows]
+            matrix[:count, index] = self._term(term)[rows]
         if block.sort:
             matrix.sort(axis=0)
         return matrix

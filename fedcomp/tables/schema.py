@@ -13,7 +13,7 @@ import attrs
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.tables import documents as check
 from fedcomp.tables.layout import MAX_COLUMNS
-from fedcomp.tables.spelling import level_of, matching_names, tidy
+from fedcomp.tables.spelling import level_of, matching_names, name_key, tidy
 
 NUMBER, CATEGORY, IGNORE = "number", "category", "ignore"
 MAX_LEVELS = 200
@@ -59,7 +59,7 @@ class Schema:
         self.names = tuple(
             map(tidy, check.texts(own.get("names", []), f"{what}: names", MAX_COLUMNS))
         )
-        if len(set(self.names)) != len(self.names):
+        if len(set(map(name_key, self.names))) != len(self.names):
             raise InvalidValueError(f"{what}: names has a name twice.")
         self.absent = check.texts(own.get("absent", []), f"{what}: absent", MAX_COLUMNS)
         self.decimal: str | None = own.get("decimal")
@@ -67,6 +67,8 @@ class Schema:
             check.choice(self.decimal, f"{what}: decimal", (".", ","))
         self.missing = _codes(own.get("missing", []), f"{what}: missing")
         columns = check.mapping(own.get("columns", {}), f"{what}: columns")
+        if len(set(map(name_key, columns))) != len(columns):
+            raise InvalidValueError(f"{what}: two columns differ only in case or spacing.")
         self.columns = {
             name: _rule(rule, f"{what}: columns.{name}", (*_COLUMN_KEYS, "from"))
             for name, rule in columns.items()

@@ -21,7 +21,7 @@ from fedcomp.core.types import TensorType, Type, leaf_types, tensor_types
 from fedcomp.core.values import Array, Leaf
 from fedcomp.tables import plain
 from fedcomp.tables.blocks import Selection
-from fedcomp.tables.columns import Reader
+from fedcomp.tables.columns import TEXT, Reader
 from fedcomp.tables.formats import from_frame, read_file
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import is_number, tidy
@@ -142,8 +142,12 @@ class _TableSource(DataSource):
         with self._lock:
             self._notice_changes()
             reader = self._reader(request.schema.at(self._site))
-            is_large_enough = len(reader.table) >= self._min_rows
-            columns = reader.describe(request.columns, self._min_rows) if is_large_enough else None
+            if len(reader.table) < self._min_rows:
+                columns = None
+            elif request.names_only:
+                columns = [{"name": name, "type": TEXT} for name in reader.names()]
+            else:
+                columns = reader.describe(request.columns, self._min_rows)
         return json.dumps({"version": VERSION, "columns": columns})
 
 

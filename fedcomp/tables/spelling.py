@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -34,16 +35,15 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
+@functools.lru_cache(2**14)
 def name_key(name: str) -> str:
     """Equal for names that differ only in case or spacing."""
     return re.sub(r"[ _-]", "", tidy(name).casefold())
 
 
 def matching_names(name: str, names: Iterable[str]) -> list[str]:
-    """An exact match wins, so that `T` and `t` can both be columns."""
     key = name_key(name)
-    alike = [other for other in names if name_key(other) == key]
-    return [other for other in alike if other == name] or alike
+    return [other for other in names if name_key(other) == key]
 
 
 def is_missing(text: str) -> bool:

@@ -61,11 +61,13 @@ Term: TypeAlias = Number | Level | Condition | Site
 class Block:
     """A matrix with a column for each term, NaN where missing, of the rows that meet `where`.
 
-    With `sort`, each column is sorted by itself, NaN last.
+    `negate` takes the rows that fail `where` instead. With `sort`, each column is sorted by
+    itself, NaN last, and one more row of NaN ends the matrix, so that a search has an end to find.
     """
 
     terms: tuple[Term, ...]
     where: Condition | None = None
+    negate: bool = False
     sort: bool = False
 
 
@@ -74,8 +76,8 @@ class View:
     """A row is usable if it has every column in `complete`.
 
     With `summary`, the first leaf is int64[4]: all rows, usable rows, the site's `min_rows`, and a
-    random number under 2**31 that changes when the data does. `columns` limits `describe`.
-    `unlisted` names the columns in which a level that the schema lacks is no error.
+    random number under 2**31 that changes when the data does. `unlisted` names the columns in
+    which a level that the schema lacks is no error. `columns` and `names_only` limit `describe`.
     """
 
     schema: Schema = attrs.field(factory=Schema)
@@ -84,12 +86,14 @@ class View:
     unlisted: tuple[str, ...] = ()
     summary: bool = False
     columns: tuple[str, ...] | None = None
+    names_only: bool = False
 
     def to_json(self) -> str:
         blocks = [
             {
                 "terms": [_term_to_json(term) for term in block.terms],
                 "where": block.where and _term_to_json(block.where),
+                "negate": block.negate,
                 "sort": block.sort,
             }
             for block in self.blocks
@@ -130,6 +134,7 @@ def parse_view(text: str) -> View:
         check.texts(own.get("unlisted", []), "the view's unlisted", MAX_COLUMNS),
         _flag(own, "summary"),
         None if columns is None else check.texts(columns, "the view's columns", MAX_COLUMNS),
+        _flag(own, "names_only"),
     )
     if sum(len(block.terms) for block in view.blocks) > MAX_TERMS:
         raise InvalidValueError(f"The view has more than {MAX_TERMS:,} terms.")
@@ -148,7 +153,7 @@ def _block(value: Any) -> Block:
     if where is not None and not isinstance(where, Condition):
         raise InvalidValueError("In a view, `where` is a condition.")
     terms = check.items(own.get("terms"), "A block's terms", MAX_TERMS)
-    return Block(tuple(map(_term, terms)), where, _flag(own, "sort"))
+    return Block(tuple(map(_term, terms)), where, _flag(own, "negate"), _flag(own, "sort"))
 
 
 def _term(value: Any) -> Term:

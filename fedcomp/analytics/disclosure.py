@@ -1,0 +1,41 @@
+"""Who saw what in an analysis, from the messages that really crossed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from fedcomp.analytics.session import Session
+
+_PARTIES = ("server", "keyholder")
+
+
+def who_saw_what(
+    session: Session, messages: Iterable[Any], *, hides_threshold: bool, site_effects: bool
+) -> dict[str, Any]:
+    uploads = [message for message in messages if message.sender not in _PARTIES]
+    server = [f"Pooled over the sites: {what}." for what in session.opened]
+    server.append("Which sites took part.")
+    if session.asked_for_names:
+        server.append("In the clear: sites' column names and types, and their common categories.")
+    if site_effects:
+        server.append("Through the site effects: each site's own rows, events and sums of terms.")
+    sites = [f"The schema, the columns used{', and any conditions' * (not hides_threshold)}."]
+    sites += [f"{what[0].upper()}{what[1:]}." for what in session.sent]
+    keyholder = ["Sums under a random mask, which tell it nothing."]
+    trust = ["Every party follows the protocol, and the server and key holder do not collude."]
+    if hides_threshold:
+        keyholder.append("The count, but not the threshold.")
+        trust.append("The server colludes with no site: each holds the key to all the histograms.")
+    if session.rules.min_rows is not None:
+        trust.append("This run simulated every party in one process, which read all the files.")
+    return {
+        "server": server,
+        "sites": sites,
+        "keyholder": keyholder,
+        "assumptions": trust,
+        "calls": sum(session.opened.values()),
+        "uploads": len(uploads),
+        "uploads_in_the_clear": sum(not message.encrypted for message in uploads),
+        "upload_bytes": sum(message.nbytes for message in uploads),
+    }

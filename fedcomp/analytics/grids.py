@@ -1,0 +1,27 @@
+"""Round cut points, each the very float that reading its decimals from a file gives."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+
+def round_step(width: float, intervals: int, digits: Sequence[int] = (1, 2, 5)) -> Fraction:
+    """The least `digit * 10**k` that cuts `width` into at most so many intervals."""
+    least = Fraction(width or 1.0) / intervals
+    start = math.floor(math.log10(least.numerator) - math.log10(least.denominator)) - 1
+    steps = (d * Fraction(10) ** power for power in itertools.count(start) for d in digits)
+    return next(step for step in steps if step >= least)
+
+
+def multiples(low: float, high: float, step: Fraction) -> list[float]:
+    """The multiples of `step` that just cover the range: at most 3 more than fit in it."""
+    first, last = math.floor(Fraction(low) / step), math.ceil(Fraction(high) / step)
+    top, bottom = step.numerator, step.denominator
+    return sorted({index * top / bottom for index in range(first, last + 1)})
+
+
+def cover(low: float, high: float, points: int, digits: Sequence[int] = (1, 2, 5)) -> list[float]:
+    return multiples(low, high, round_step(high - low, points - 3, digits))

@@ -1,0 +1,76 @@
+"""What an analysis returns."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedcomp.analytics import presentation, report
+from fedcomp.core.formatting import format_table, printable
+
+
+class Result(Mapping[str, Any]):
+    """A mapping of plain values, the same as the command's JSON. Print it for its tables."""
+
+    def __init__(self, content: Mapping[str, Any]) -> None:
+        self._content: dict[str, Any] = _plain(content)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._content[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._content)
+
+    def __len__(self) -> int:
+        return len(self._content)
+
+    def to_json(self) -> str:
+        return json.dumps(self._content, indent=2, allow_nan=False)
+
+    def to_html(self) -> str:
+        return report.page(self._content)
+
+    def to_csv(self) -> str:
+        """The tables, one under another. No cell can start a formula in a spreadsheet."""
+        out = io.StringIO()
+        writer = csv.writer(out, quoting=csv.QUOTE_ALL)
+        for index, table in enumerate(presentation.tables(self._content)):
+            writer.writerows([[]] * bool(index))
+            writer.writerows([map(_inert, row) for row in (table.header, *table.rows)])
+        return out.getvalue()
+
+    def to_text(self, warnings: bool = True) -> str:
+        parts = [printable(presentation.headline(self._content))]
+        for table in presentation.tables(self._content):
+            grid = format_table([table.header, *table.rows], range(1, len(table.header)))
+            parts.append("\n".join([printable(table.title), grid, *map(printable, table.notes)]))
+        if warnings and self["warnings"]:
+            parts.append("\n".join(f"Warning: {printable(text)}" for text in self["warnings"]))
+        return "\n\n".join([*parts, presentation.traffic(self._content)])
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+
+def _inert(cell: str) -> str:
+    cell = printable(cell)
+    is_number = re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", cell)
+    starts_formula = cell.lstrip()[:1] in tuple("=+-@＝＋－＠")
+    return f"'{cell}" if starts_formula and not is_number else cell
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,217 @@
+"""Table 1: each column overall and by group, with tests between the groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+import fedcomp as fc
+from fedcomp.analytics import correlations, inference
+from fedcomp.analytics.expressions import Expression
+from fedcomp.analytics.grids import cover
+from fedcomp.analytics.quantiles import find_histograms, find_quartiles, usual_range
+from fedcomp.analytics.session import Array, Session
+from fedcomp.analytics.suppression import is_small, protect_line, protect_table
+from fedcomp.analytics.survey import EDGES, MAX_CELLS, Survey, cells_of
+from fedcomp.analytics.variables import Variable, Variables, is_level, rare_levels_error
+from fedcomp.core.formatting import counted
+from fedcomp.tables.view import Block, Level, Number
+
+MAX_GROUPS = 20
+OTHER = "(other)"
+
+
+def _groups(variables: Variables, by: Expression | str | None) -> dict[str, Block]:
+    if by is None:
+        return {}
+    if isinstance(by, Expression):
+        where = variables.condition(by)
+        return {by.opposite(): Block((), where, negate=True), str(by): Block((), where)}
+    variable = variables[by]
+    if len(variable.levels or ()) > MAX_GROUPS:
+        raise fc.InvalidValueError(f"{by} has more than the {MAX_GROUPS} levels that --by takes.")
+    return {level: Block((), is_level(variable.name, level)) for level in variable.levels or ()}
+
+
+class Summary:
+    """Block 0 is all the usable rows, and the groups follow. A closed cell is never summed."""
+
+    def __init__(
+        self,
+        session: Session,
+        variables: Variables,
+        columns: Sequence[Variable],
+        by: Expression | str | None,
+        complete: Sequence[str],
+    ) -> None:
+        self._session, self._variables, self._columns = session, variables, columns
+        self._by, self._complete, self._rules = by, complete, session.rules
+        groups = _groups(variables, by)
+        self._groups = list(groups)
+        if not columns:
+            raise fc.InvalidValueError("There is no column of numbers or categories to describe.")
+        if len(columns) * (len(groups) + 1) > MAX_CELLS:
+            raise fc.InvalidValueError(
+                f"Columns times groups come to more than {MAX_CELLS:,}. Choose with --columns."
+            )
+        terms = tuple(Number(c.name) if c.levels is None else Level(c.name) for c in columns)
+        blocks = [attrs.evolve(b, terms=terms, sort=True) for b in (Block(()), *groups.values())]
+        self._survey = survey = Survey(session, variables.view(blocks, complete))
+        if groups and survey.rows[1:].sum() != survey.rows[0]:
+            raise rare_levels_error(str(by), session)
+        self._hidden_groups = self._close(survey.rows, survey.sites_with_rows, False)
+        self._closed = np.stack(
+            [self._close_column(index) for index in range(len(columns))], axis=1
+        )
+        self._is_number = np.array([column.levels is None for column in columns])
+        self._numeric = ~self._closed & self._is_number & (survey.values > 0)
+        self._profile = survey.profile(self._numeric)
+        is_large = survey.values >= 2 * self._rules.min_cell
+        self._quartiles = find_quartiles(survey, self._profile, self._numeric & is_large)
+        if (self._numeric & ~is_large).any():
+            session.note(
+                f"Quartiles of fewer than {2 * self._rules.min_cell} values are suppressed. "
+                "--min-cell 1 shows them."
+            )
+        self._ranges = {
+            index: usual_range(self._quartiles.get((0, index)), mean, std)
+            for index, (mean, std) in enumerate(
+                zip(self._profile.mean[0], self._profile.std[0], strict=True)
+            )
+            if (0, index) in self._quartiles
+        }
+
+    def _close(self, counts: Array, sites: Array, already: Array | bool) -> Array:
+        rules = self._rules
+        is_narrow = (counts > 0) & (sites < rules.min_clients)
+        closed: Array = is_narrow | already
+        if closed[0]:
+            return np.ones_like(closed)
+        closed[1:] |= is_small(counts[1:], rules.min_cell)
+        closed[1:] = protect_line(counts[1:], closed[1:], rules.min_cell)
+        if closed.any():
+            self._session.note(
+                f"A group is suppressed where it has fewer than {rules.min_cell} values "
+                f"(--min-cell), or fewer than {counted(rules.min_clients, 'site')} with min_rows "
+                "of them (--min-clients); so is another, if the total would give it away."
+            )
+        return closed
+
+    def _close_column(self, index: int) -> Array:
+        session, name = self._session, self._columns[index].name
+        sites, values = self._survey.sites_with_values[:, index], self._survey.values[:, index]
+        advice = " --min-rows 1 takes every value." * ((self._rules.min_rows or 1) > 1)
+        if 0 < sites[0] < self._rules.min_clients:
+            session.note(
+                f"{name} is suppressed: only {counted(sites[0], 'site')} gave values for it. "
+                f"--min-clients {sites[0]} shows it.{advice}"
+            )
+        elif sites[0] < len(session.sites):
+            session.note(
+                f"{name} comes from {sites[0]} of {counted(len(session.sites), 'site')}. A site "
+                f"with fewer values than its min_rows gives none, and they count as missing."
+                + advice
+            )
+        return self._close(values, sites, self._hidden_groups)
+
+    def table(self, histograms: bool) -> dict[str, Any]:
+        survey = self._survey
+        entries = [
+            [self._entry((block, index)) for block in range(len(survey.rows))]
+            for index in range(len(self._columns))
+        ]
+        can_test = bool(self._groups) and inference.has_scipy(self._session)
+        tests = self._add_levels(entries, can_test) | (self._numeric_tests() if can_test else {})
+        bins = find_histograms(survey, self._profile, self._ranges) if histograms else {}
+        columns = {}
+        for index, (column, own) in enumerate(zip(self._columns, entries, strict=True)):
+            kind = "number" if column.levels is None else "category"
+            entry = columns[column.name] = {"type": kind, "label": column.label, **own[0]}
+            if self._groups:
+                entry["groups"] = dict(zip(self._groups, own[1:], strict=True))
+                entry["tests"] = list(filter(None, tests.get(index, ())))
+            if histograms and column.levels is None:
+                entry["histogram"] = bins.get(index)
+            if self._numeric[0, index]:
+                survey.warn_of_zeros(self._profile, index, column.name)
+        if not self._groups:
+            return {"columns": columns}
+        sizes = zip(self._groups, survey.rows[1:], self._hidden_groups[1:], strict=True)
+        groups = {name: {"rows": None if hidden else rows} for name, rows, hidden in sizes}
+        return {"by": str(self._by), "groups": groups, "columns": columns}
+
+    def _entry(self, cell: tuple[int, int]) -> dict[str, Any]:
+        count, closed = self._survey.values[cell], self._closed[cell]
+        entry = {"count": count, "missing": self._survey.rows[cell[0]] - count}
+        if self._is_number[cell[1]]:
+            entry |= {"mean": self._profile.mean[cell], "std": self._profile.std[cell]}
+            found = self._quartiles.get(cell)
+            keys = ("q1", "median", "q3", "quantile_error")
+            entry |= dict(zip(keys, attrs.astuple(found) if found else [None] * 4, strict=True))
+        return {**(dict.fromkeys(entry) if closed else entry), "suppressed": closed}
+
+    def _add_levels(self, entries: list[list[dict[str, Any]]], can_test: bool) -> dict[int, Any]:
+        under, through = self._survey.count(
+            {
+                cell: np.arange(len(self._columns[cell[1]].levels or ()) + 1)
+                for cell in cells_of(~self._closed & ~self._is_number)
+            },
+            "numbers of rows in each category, small ones included",
+        )
+        tests = {}
+        for index in np.flatnonzero(~self._is_number).tolist():
+            levels = list(self._columns[index].levels or ())
+            counts = (through - under)[:, index, : len(levels) + 1]
+            if counts[0, -1]:
+                levels.append(OTHER if OTHER not in levels else f"{OTHER} (rare)")
+            counts = counts[:, : len(levels)]
+            hidden = protect_table(counts, self._closed[:, index], self._rules.min_cell)
+            for entry, own, unseen in zip(entries[index], counts, hidden, strict=True):
+                shown = np.where(unseen, np.nan, 100 * own / (own.sum() or np.nan))
+                entry["levels"] = {
+                    level: {"count": None if hide else count, "percent": percent}
+                    for level, count, hide, percent in zip(levels, own, unseen, shown, strict=True)
+                }
+            if (hidden & ~self._closed[:, [index]]).any():
+                self._session.note(
+                    f"Counts under {self._rules.min_cell} are suppressed, with the counts and "
+                    "tests that would give them away. --min-cell 1 shows them."
+                )
+            if can_test and not hidden.any():
+                tests[index] = [inference.compare_shares(counts[1:])]
+        return tests
+
+    def _numeric_tests(self) -> dict[int, Any]:
+        survey, profile = self._survey, self._profile
+        tested = np.flatnonzero(self._numeric[0] & ~self._closed.any(axis=0)).tolist()
+        grids = {i: cover(*self._ranges[i], EDGES) for i in tested if i in self._ranges}
+        under, through = survey.count(
+            {(b, i): edges for i, edges in grids.items() for b in range(1, len(survey.rows))},
+            f"each group's numbers of values under up to {EDGES} cut points, for rank tests",
+        )
+        tests = {}
+        for index in tested:
+            cells = (np.flatnonzero(survey.values[1:, index]) + 1, index)
+            n = survey.values[cells]
+            tests[index] = [inference.compare_means(n, profile.mean[cells], profile.std[cells])]
+            if size := len(grids.get(index, ())):
+                counts = under[cells][:, :size], through[cells][:, :size]
+                tests[index].append(inference.compare_ranks(*counts, n))
+        return tests
+
+    def correlations(self) -> dict[str, Any]:
+        chosen = np.flatnonzero(self._numeric[0])
+        names = [self._columns[index].name for index in chosen]
+        if len(names) > correlations.MAX_COLUMNS:
+            raise fc.InvalidValueError(
+                f"Correlations take at most {correlations.MAX_COLUMNS} columns. Use --columns."
+            )
+        if not names:
+            return {"columns": [], "r": [], "rows": []}
+        view = self._variables.view([Block(tuple(map(Number, names)))], self._complete)
+        moments = (self._survey.values, self._profile.mean, self._profile.std)
+        found = correlations.correlate(self._session, view, *(own[0, chosen] for own in moments))
+        return {"columns": names, **found}

@@ -1,0 +1,223 @@
+"""Settles each column's name, type and levels, from the schema or else from what sites share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+
+import fedcomp as fc
+from fedcomp.analytics.expressions import Expression, Test
+from fedcomp.analytics.session import Session
+from fedcomp.tables import documents as check
+from fedcomp.tables.columns import EMPTY, TEXT
+from fedcomp.tables.layout import MAX_COLUMNS
+from fedcomp.tables.schema import CATEGORY, IGNORE, MAX_LEVELS, NUMBER, Schema
+from fedcomp.tables.spelling import LARGEST, matching_names, name_key, to_number
+from fedcomp.tables.view import Block, Comparison, Condition, View
+
+
+@attrs.frozen
+class Variable:
+    """With `is_open`, the levels came from the sites, which keep their rare ones back."""
+
+    name: str
+    label: str
+    levels: tuple[str, ...] | None = None
+    is_open: bool = False
+
+
+@attrs.frozen
+class Variables:
+    """`schema` now declares each of them."""
+
+    schema: Schema
+    all: tuple[Variable, ...]
+
+    def __getitem__(self, name: str) -> Variable:
+        for variable in self.all:
+            if name_key(variable.name) == name_key(name):
+                return variable
+        hint = check.suggestion(name, [variable.name for variable in self.all])
+        raise fc.InvalidValueError(f"There is no usable column {name!r}.{hint}")
+
+    def view(self, blocks: Iterable[Block], complete: Iterable[str] = ()) -> View:
+        unlisted = tuple(variable.name for variable in self.all if variable.is_open)
+        return View(self.schema, tuple(blocks), tuple(self[n].name for n in complete), unlisted)
+
+    def level(self, name: str, value: str) -> str:
+        variable = self[name]
+        if variable.levels is None:
+            raise fc.InvalidValueError(f"{name} is a number. Name it in --categorical.")
+        if (level := self.schema.rule(name).level_named(value)) is None:
+            raise fc.InvalidValueError(
+                f"{name} has no level {value!r}. It has: {', '.join(variable.levels)}."
+                + " List any rare ones in a schema." * variable.is_open
+            )
+        return level
+
+    def condition(self, expression: Expression) -> Condition:
+        return Condition(tuple(tuple(map(self._comparison, own)) for own in expression.clauses))
+
+    def _comparison(self, test: Test) -> Comparison:
+        variable = self[test.column]
+        if variable.levels is not None and test.operator in ("==", "!="):
+            return Comparison(variable.name, test.operator, self.level(test.column, test.value))
+        number = None if "," in test.value else to_number(test.value)
+        if number is None or abs(number) > LARGEST:
+            raise fc.InvalidValueError(
+                f"In {str(test)!r}, the value should be a number, with a point before its decimals."
+            )
+        return Comparison(variable.name, test.operator, number)
+
+
+def is_level(name: str, level: str) -> Condition:
+    return Condition(((Comparison(name, "==", level),),))
+
+
+def rare_levels_error(name: str, session: Session) -> fc.InvalidValueError:
+    return fc.InvalidValueError(
+        f"{name} has a level that is too rare for any site to name. List its `levels` in a schema."
+        + " Or pass --min-rows 1." * ((session.rules.min_rows or 1) > 1)
+    )
+
+
+def resolve(
+    session: Session,
+    schema: Schema,
+    needed: Sequence[str],
+    categorical: Sequence[str] = (),
+    *,
+    everything: bool = False,
+) -> Variables:
+    """Every site must have the `needed` columns. `everything` adds all the others."""
+    schema = schema.with_rules({name: {"type": CATEGORY} for name in categorical})
+    required = _distinct(schema.declared_name(name) or name for name in (*needed, *categorical))
+    names = _distinct([*schema.names, *required]) if everything and schema.names else required
+    is_listed = not everything or bool(schema.names)
+    unsettled = [name for name in names if not _is_settled(schema, name)]
+    accounts: dict[str, dict[str, Any]] = {}
+    if unsettled or not is_listed:
+        view = View(schema, columns=tuple(unsettled) if is_listed else None)
+        accounts = _accounts(session, view)
+    if not is_listed:
+        found = [column["name"] for account in accounts.values() for column in account.values()]
+        if not accounts and not schema.columns:
+            raise fc.InvalidValueError(
+                "No site shares the names of its columns. Declare the columns in a --schema."
+            )
+        names = _distinct([*found, *schema.columns, *required])
+    absent: dict[str, list[str]] = {}
+    variables, rules = [], {}
+    for name in names:
+        rule, key = schema.rule(name), name_key(name)
+        if rule.type == IGNORE:
+            if matching_names(name, required):
+                raise fc.InvalidValueError(f'{name} is needed, but its type is "ignore".')
+            continue
+        if not is_listed or name in unsettled:
+            lacking = [
+                site
+                for site, account in accounts.items()
+                if key not in account and not matching_names(name, schema.at(site).absent)
+            ]
+            if lacking and (matching_names(name, required) or len(lacking) == len(accounts)):
+                raise _lacking_error(name, lacking, session, schema)
+            for site in lacking:
+                absent.setdefault(site, []).append(name)
+                session.note(f"{site} has no column {name!r}, so its rows count as missing there.")
+        seen = {site: account[key] for site, account in accounts.items() if key in account}
+        if variable := _variable(session, schema, name, seen, bool(matching_names(name, required))):
+            variables.append(variable)
+            rules[name] = {"type": NUMBER if variable.levels is None else CATEGORY}
+            rules[name] |= {"levels": variable.levels} if variable.is_open else {}  # type: ignore[dict-item]
+    sites = dict(schema.sites)
+    for site, own in absent.items():
+        sites[site] = {**sites.get(site, {}), "absent": [*schema.at(site).absent, *own]}
+    return Variables(Schema({**schema.with_rules(rules).document, "sites": sites}), (*variables,))
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    by_key: dict[str, str] = {}
+    for name in names:
+        by_key.setdefault(name_key(name), name)
+    return list(by_key.values())
+
+
+def _is_settled(schema: Schema, name: str) -> bool:
+    rule = schema.rule(name)
+    return rule.type in (NUMBER, IGNORE) or bool(rule.levels)
+
+
+def _accounts(session: Session, view: View) -> dict[str, dict[str, Any]]:
+    """Returns each willing site's columns, by key. They come from other parties, so are checked."""
+    try:
+        answers = session.describe(view)
+    except fc.FedcompError:
+        if session.rules.min_rows is not None:
+            raise
+        answers = {}  # A deployed site that will not share names just declines.
+    accounts = {}
+    for site, answer in answers.items():
+        what = f"The account that {site} gives of its columns"
+        if (columns := check.mapping(answer, what).get("columns")) is None:
+            continue
+        for column in check.items(columns, what, MAX_COLUMNS):
+            check.text(check.mapping(column, what).get("name"), what)
+            check.choice(column.get("type"), what, (NUMBER, CATEGORY, EMPTY, TEXT))
+            check.texts(column.get("levels", []), what, MAX_LEVELS)
+        accounts[site] = {name_key(column["name"]): column for column in columns}
+    if answers and not accounts:
+        raise fc.CohortError(
+            f"Every site has fewer rows than its min_rows.{session.min_rows_advice()}"
+        )
+    return accounts
+
+
+def _lacking_error(
+    name: str, sites: list[str], session: Session, schema: Schema
+) -> fc.InvalidValueError:
+    view = View(schema, names_only=True)
+    known = [column["name"] for column in _accounts(session, view).get(sites[0], {}).values()]
+    hint = check.suggestion(name, known) or f" {sites[0]} has: {', '.join(known[:40])}."
+    return fc.InvalidValueError(f"There is no column {name!r} at {', '.join(sites)}.{hint}")
+
+
+def _variable(
+    session: Session, schema: Schema, name: str, seen: dict[str, Any], is_required: bool
+) -> Variable | None:
+    rule = schema.rule(name)
+    label = rule.label or name
+    if rule.levels:
+        return Variable(name, label, tuple(rule.levels))
+    numeric = [site for site, column in seen.items() if column["type"] == NUMBER]
+    wordy = [site for site, column in seen.items() if column["type"] in (CATEGORY, TEXT)]
+    if numeric and wordy:
+        raise fc.InvalidValueError(
+            f"{name} holds numbers at {numeric[0]} and text at {wordy[0]}. Correct the file, or "
+            "give the column's `missing` codes, `levels` or `type` in a schema."
+        )
+    if rule.type != CATEGORY and not wordy:
+        return Variable(name, label)
+    levels = {level for column in seen.values() for level in column.get("levels", [])}
+    if not 0 < len(levels) <= MAX_LEVELS or any(seen[site]["type"] == TEXT for site in wordy):
+        reason = (
+            "no site shares its levels, which are many, rare or private. To use it, list its "
+            "`levels` in a schema."
+        )
+        if is_required:
+            raise fc.InvalidValueError(f"{name} cannot be used: {reason}")
+        session.note(f"{name} is left out: it holds text, and {reason}")
+        return None
+    if len({level.casefold() for level in levels}) < len(levels):
+        session.note(
+            f"{name} has levels that differ only in case, and are counted apart. To merge them, "
+            "list its `levels` in a schema."
+        )
+    return Variable(name, label, tuple(sorted(levels, key=_level_order)), is_open=True)
+
+
+def _level_order(level: str) -> tuple[bool, float, str, str]:
+    number = to_number(level)
+    return number is None, number or 0.0, level.casefold(), level

@@ -1,0 +1,131 @@
+"""What `stats`, `regress` and `count` share: where the data is, and where the result goes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from tqdm import tqdm
+
+import fedcomp as fc
+from fedcomp.analytics import Result, Study
+from fedcomp.analytics.study import MIN_CELL, MIN_CLIENTS, MIN_ROWS, name_sites
+
+
+def names(text: str) -> list[str]:
+    listed = [name.strip() for name in text.split(",")]
+    if not all(listed):
+        raise argparse.ArgumentTypeError(f"expected names with commas between, not {text!r}")
+    return listed
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, at least 1, not {text!r}")
+    return int(text)
+
+
+def add_categorical(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--categorical",
+        type=names,
+        action="extend",
+        default=[],
+        metavar="A,B",
+        help="columns whose numbers are codes for categories",
+    )
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    data = parser.add_argument_group("data")
+    data.add_argument(
+        "files", nargs="*", metavar="FILE", help="one CSV, xlsx or Parquet a site, or SITE=FILE"
+    )
+    data.add_argument("--kit", help="the server's kit, to run on a deployment instead of files")
+    data.add_argument("--data", metavar="NAME", help="with --kit, the sites' name for their table")
+    data.add_argument("--schema", metavar="FILE", help="names, codes and levels, in TOML or JSON")
+    limits = parser.add_argument_group("disclosure control")
+    for flag, default, text in (
+        ("clients", MIN_CLIENTS, f"sites that a result must rest on (default: {MIN_CLIENTS})"),
+        ("rows", None, f"usable rows that a file needs to take part (default: {MIN_ROWS})"),
+        ("cell", MIN_CELL, f"the smallest count that is reported (default: {MIN_CELL})"),
+    ):
+        limits.add_argument(
+            f"--min-{flag}", type=_positive, default=default, metavar="N", help=text
+        )
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    output.add_argument("--report", type=Path, metavar="FILE.html", help="also write a page")
+    output.add_argument("--csv", type=Path, metavar="FILE.csv", help="also write the tables")
+
+
+def _sites(files: list[str]) -> dict[str, str]:
+    pairs = [
+        ("", file) if os.path.exists(file) or "=" not in file else file.split("=", 1)
+        for file in files
+    ]
+    paths = [path for _, path in pairs]
+    sites = {
+        given or own: path for (given, path), own in zip(pairs, name_sites(paths), strict=True)
+    }
+    if len(sites) != len(files):
+        raise fc.InvalidValueError("Two sites have the same name.")
+    return sites
+
+
+def _check_outputs(arguments: argparse.Namespace, inputs: list[str]) -> None:
+    """Fails before the work, and never writes over a site's file."""
+    taken = [Path(path) for own in inputs for path in (own, own.rpartition("#")[0]) if path]
+    for path in filter(None, [arguments.report, arguments.csv]):
+        if path.is_dir() or not path.parent.is_dir():
+            raise fc.InvalidValueError(f"Cannot write {path}: name a file in a folder that exists.")
+        if any(path.resolve() == other.resolve() for other in taken):
+            raise fc.InvalidValueError(f"{path} is already in use by this command. Name another.")
+        taken.append(path)
+    if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
+        arguments.usage_error(f"--report takes a name ending in .html, not {arguments.report}")
+    # In `--csv *.csv`, the shell puts the first site's file where the output's name belongs.
+    if arguments.csv and arguments.csv.is_file():
+        with arguments.csv.open("rb") as file:
+            start = file.read(16)
+        if start and not start.startswith(tuple(f'\ufeff"{own}",'.encode() for own in _CORNERS)):
+            raise fc.InvalidValueError(
+                f"{arguments.csv} exists, and is not an earlier result. Name another file."
+            )
+
+
+# The first cell of each table that --csv writes.
+_CORNERS = ("", "column", "term", "condition")
+
+
+def run_analysis(arguments: argparse.Namespace, analyse: Callable[[Study], Result]) -> None:
+    if bool(arguments.files) == bool(arguments.kit) or bool(arguments.kit) != bool(arguments.data):
+        arguments.usage_error("give one FILE for each site, or else --kit and --data")
+    if arguments.kit and arguments.min_rows:
+        arguments.usage_error("with --kit, each site sets its own min_rows")
+    sites = _sites(arguments.files)
+    _check_outputs(arguments, [*sites.values(), arguments.schema or ""])
+    with tqdm(bar_format="{elapsed} {desc}", leave=False, disable=not sys.stderr.isatty()) as bar:
+        options = {
+            "schema": arguments.schema,
+            "min_clients": arguments.min_clients,
+            "min_cell": arguments.min_cell,
+            "progress": bar.set_description_str,
+        }
+        if arguments.kit:
+            study = Study.remote(arguments.kit, arguments.data, **options)
+        else:
+            study = Study(sites, min_rows=arguments.min_rows or MIN_ROWS, **options)
+        result = analyse(study)
+    print(result.to_json() if arguments.json else result.to_text(warnings=False), flush=True)
+    for text in result["warnings"]:
+        warnings.warn(text, stacklevel=1)
+    if arguments.report:
+        arguments.report.write_text(result.to_html(), encoding="utf-8")
+    if arguments.csv:
+        # Excel takes a file with no mark for Windows-1252.
+        arguments.csv.write_text(result.to_csv(), encoding="utf-8-sig", newline="")
