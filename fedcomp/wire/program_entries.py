@@ -176,12 +176,15 @@ def _write_routine(writer: Writer, routine: Routine) -> pb.Routine:
 
 @reads(pb.Routine)
 def _read_routine(reader: Reader, message: pb.Routine) -> Routine:
-    return Routine(
-        reader.get_all(message.input_types, LeafType),
-        reader.get_all(message.constants, np.ndarray),
-        tuple((reader.get(call.program, Program), tuple(call.operands)) for call in message.calls),
-        tuple(message.outputs),
-    )
+    inputs = reader.get_all(message.input_types, LeafType)
+    constants = reader.get_all(message.constants, np.ndarray)
+    calls = [(reader.get(call.program, Program), tuple(call.operands)) for call in message.calls]
+    # An operand takes one byte to name, but an error about its call prints its whole type.
+    sizes = [*map(reader.budget.parts_of, inputs), *[1] * len(constants)]
+    for program, operands in calls:
+        reader.budget.spend(sum(sizes[number] for number in operands if number < len(sizes)))
+        sizes += map(reader.budget.parts_of, program.output_types)
+    return Routine(inputs, constants, tuple(calls), tuple(message.outputs))
 
 
 @writes(SequenceMap)

@@ -150,6 +150,13 @@ def test_a_large_part_that_is_used_many_times():
     refused(forge(Kind.COMPUTATION, [*doubling_types(16), large, *blocks]), "steps")
 
 
+def test_an_error_that_would_print_a_large_type_many_times():
+    call = {"program": 19, "operands": [0] * 10_000}
+    routines = [{"routine": {}}, {"routine": {"input_types": [18], "calls": [call]}}]
+    entries = [*doubling_types(16), {"sequence_type": {"element": 17}}, *routines]
+    refused(forge(Kind.COMPUTATION, entries), "steps")
+
+
 @pytest.mark.parametrize("kind", ["bounds", "range"])
 def test_a_row_and_a_column_that_broadcast_to_a_huge_square(kind):
     ends = [tensor(DTYPE_INT8, 2**19, 1), tensor(DTYPE_INT8, 2**19)]

@@ -7,6 +7,7 @@ from fedcomp.compiler.plan import Action, Phase, Placeholder, Plan, Ref, Role, R
 from fedcomp.compiler.plan_check import COMMANDS, check_plan
 from fedcomp.executors.commands import registry
 from fedcomp.wire import decode_plan, encode_plan, envelope, table
+from tests.compiler.test_random_programs import BOUNDS, POLICIES, random_case
 from tests.wire import programs
 
 PLANS = programs.plans()
@@ -19,6 +20,20 @@ def test_a_plan_and_its_views_come_back_the_same(name):
         decoded = decode_plan(encode_plan(plan))
         assert decoded.digest == plan.digest and str(decoded) == str(plan)
         assert [a.at for *_, a in decoded.actions()] == [a.at for *_, a in plan.actions()]
+
+
+@pytest.mark.parametrize("options", [{}, *POLICIES], ids=str)
+def test_the_plans_of_random_programs_are_well_formed(options):
+    pipeline, lowered = fc.fhe_pipeline(fc.Encryption(bounds=BOUNDS, **options)), 0
+    for seed in range(10):
+        try:
+            plan = fc.ir.lower(pipeline(random_case(seed)[0]))
+        except fc.CompileError:
+            continue
+        lowered += 1
+        for each in (plan, *plan.views.values()):
+            check_plan(each)
+    assert lowered
 
 
 def test_the_check_knows_the_commands_that_parties_have():
