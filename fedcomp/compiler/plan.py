@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from fedcomp.core.formatting import printable
 from fedcomp.core.location import Location
 from fedcomp.core.structural import Structural
 from fedcomp.core.types import StructType, Type
@@ -170,7 +171,7 @@ class Plan(Structural):
         for number, phase, action in self.actions():
             if last != (number, phase):
                 lines.append(f"round {number}, {phase.role.value} ({phase.name.lower()}):")
-            lines.append(f"  {action}")
+            lines.append(printable(f"  {action}"))
             last = (number, phase)
         return "\n".join(lines)
 

@@ -36,6 +36,8 @@ class PythonProgram(Program):
     arguments: StructType
     result: Type
     function: Callable[..., Any] | None = attrs.field(default=None, eq=False)
+    # Set for a file's programs, so that one cannot call, say, os.system.
+    must_be_decorated: bool = attrs.field(default=False, eq=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         for spec in (self.arguments, self.result):
@@ -84,6 +86,12 @@ class PythonProgram(Program):
                     f"the computation expects ({self.arguments} -> {self.result})."
                 )
             return declared
+        if self.must_be_decorated and not hasattr(found, "python_function"):
+            raise ExecutionError(
+                f"The loaded computation calls {self.import_name}, which is not decorated with "
+                "python_computation. If you trust it, load with "
+                f"allow_python=[{self.import_name!r}]."
+            )
         return attrs.evolve(self, function=getattr(found, "python_function", found))
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import stat
+from collections.abc import Iterable
 from typing import Any
 
 from fedcomp.core.errors import FormatError, TypeMismatchError
@@ -29,8 +30,12 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Reads what `save` wrote, or raises FormatError. It runs no code from the file."""
+def load(path: str | os.PathLike[str], *, allow_python: Iterable[str] = ()) -> Any:
+    """Reads what `save` wrote, or raises FormatError. It runs no code from the file.
+
+    A loaded computation calls only Python functions that their module decorates with
+    `python_computation`, and those whose `module:function` is in `allow_python`.
+    """
     from fedcomp.wire import documents, envelope
 
     try:
@@ -42,7 +47,9 @@ def load(path: str | os.PathLike[str]) -> Any:
             header.check_length(status.st_size)
             file.seek(0)
             data = file.read(status.st_size)
-        return documents.decode(data)
+        return documents.decode(
+            data, {allow_python} if isinstance(allow_python, str) else {*allow_python}
+        )
     except FormatError as error:
         raise FormatError(f"Cannot load {os.fspath(path)}. {error.message}") from None
 
