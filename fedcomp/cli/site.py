@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="register a table or an .npz file under the name that plans use for it",
     )
     parser.add_argument(
+        "--prepare-ahead",
+        action="store_true",
+        help="while idle, do the slow part of encrypting the latest sums again (uses up to 1 GiB)",
+    )
+    parser.add_argument(
         "--show-plan",
         metavar="PLAN",
         help='print what a plan would do here, without joining: "last", the start of a received '
@@ -49,7 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
             for name, path in paths.items():
                 print(f"Data: {name} is {printable(path)}")
             return
-        with Site(kit, policy, sources, serving.say) as site:
+        ahead = arguments.prepare_ahead
+        with Site(kit, policy, sources, serving.say, prepare_ahead=ahead) as site:
             site.audit.append("registered", data={n: os.path.abspath(p) for n, p in paths.items()})
             serving.serve(site, arguments)
 
@@ -69,4 +75,7 @@ def _named_paths(arguments: argparse.Namespace) -> dict[str, str]:
 def _open(path: str, kit: Kit, policy: SitePolicy) -> DataSource:
     from fedcomp.tables import open_source
 
-    return open_source(path, site=kit.name, min_rows=policy.min_rows)
+    source = open_source(path, site=kit.name, min_rows=policy.min_rows)
+    if os.path.exists(path):  # Otherwise it names a sheet too, as FILE#SHEET.
+        open(path, "rb").close()
+    return source

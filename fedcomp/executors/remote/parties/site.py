@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -107,17 +108,25 @@ class Site(Steward):
     role, phase = Role.CLIENT, Phase.CLIENTS
 
     def __init__(
-        self, kit: Kit, policy: SitePolicy, sources: Mapping[str, DataSource], say: Say
+        self,
+        kit: Kit,
+        policy: SitePolicy,
+        sources: Mapping[str, DataSource],
+        say: Say,
+        *,
+        prepare_ahead: bool = False,
     ) -> None:
         check_registered(kit, policy, sources)
-        self.policy = policy
+        self.policy, self._prepare_ahead = policy, prepare_ahead
         self.results = _Results(sources)
         self._seen: BoundedCache[str, bool] = BoundedCache(_REMEMBERED_CALLS)
         super().__init__(kit, policy, self.results, say)
 
     async def handle(self, task: Task) -> Answer:
         started, step = time.monotonic(), self.policy.pad_seconds
-        answer = await super().handle(task)
+        toolbox = self._party.toolbox
+        with toolbox.preparing_afterwards() if self._prepare_ahead else contextlib.nullcontext():
+            answer = await super().handle(task)
         if step:
             await asyncio.sleep(step - (time.monotonic() - started) % step)
         return answer
