@@ -19,11 +19,13 @@ from fedcomp.executors.party import Party
 from fedcomp.executors.protocol import (
     Executor,
     Opaque,
+    PartialSum,
     Payload,
     PerClient,
     Reply,
     Request,
     Rows,
+    Uploads,
     input_id,
 )
 
@@ -70,7 +72,7 @@ class EagerExecutor(Executor):
             if when <= call.done and request.phase is not Phase.FOLD:
                 raise ExecutionError(f"{self.party.name} was asked for the same round twice.")
             call.done = when
-            reply = self._perform(call, request)
+            reply = perform(self.party, request, call.values)
         if role is Role.CLIENT and when == plan.turns[role][-1]:
             self._calls.pop(request.call.id)
         return reply
@@ -79,36 +81,38 @@ class EagerExecutor(Executor):
         """Each aggregate is opened once: a retry gets the same answer, and a change gets none."""
         asked = digest_of((request.clients, tuple(sorted(request.values.items()))))
         if request.round not in call.answers:
-            call.answers[request.round] = (asked, self._perform(call, request))
+            call.answers[request.round] = (asked, perform(self.party, request, call.values))
         first, reply = call.answers[request.round]
         if asked != first:
             raise CryptoError("This aggregate was opened already, with other contents.")
         return reply
 
-    def _perform(self, call: _Call, request: Request) -> Reply:
-        frame, values, sent = Frame(self.party, request), call.values, dict[str, Payload]()
-        plan = request.call.plan
-        for action in plan.rounds[request.round].phases[request.phase]:
-            raise_if_cancelled()
-            try:
-                if action.command == "send":
-                    sent[action.results[0]] = _resolve(action.args[0], values, request)
-                elif action.command == "receive":
-                    values[action.results[0]] = _received(action, request)
-                else:
-                    results = command_for(action.command, self.party.role)(
-                        frame,
-                        action.target,
-                        *[_resolve(operand, values, request) for operand in action.args],
-                        **{key: _resolve(value, values, request) for key, value in action.kwargs},
-                    )
-                    values.update(zip(action.results, results, strict=True))
-            except FedcompError as error:
-                error.at = error.at or action.at
-                raise
-            for name in plan.last_uses.get(id(action), ()):
-                values.pop(name, None)
-        return Reply(sent, frame.results)
+
+def perform(party: Party, request: Request, values: dict[str, Any]) -> Reply:
+    """Does one phase. `values` are what the party holds in this call, and are updated."""
+    frame, sent = Frame(party, request), dict[str, Payload]()
+    plan = request.call.plan
+    for action in plan.rounds[request.round].phases[request.phase]:
+        raise_if_cancelled()
+        try:
+            if action.command == "send":
+                sent[action.results[0]] = _resolve(action.args[0], values, request)
+            elif action.command == "receive":
+                values[action.results[0]] = _received(action, request)
+            else:
+                results = command_for(action.command, party.role)(
+                    frame,
+                    action.target,
+                    *[_resolve(operand, values, request) for operand in action.args],
+                    **{key: _resolve(value, values, request) for key, value in action.kwargs},
+                )
+                values.update(zip(action.results, results, strict=True))
+        except FedcompError as error:
+            error.at = error.at or action.at
+            raise
+        for name in plan.last_uses.get(id(action), ()):
+            values.pop(name, None)
+    return Reply(sent, frame.results)
 
 
 def _resolve(operand: Any, values: dict[str, Any], request: Request) -> Any:
@@ -126,14 +130,24 @@ def _received(action: Action, request: Request) -> Payload:
     kind, payload = action.target, request.values.get(action.results[0])
     if payload is None:
         raise ExecutionError(f"A message lacks its {kind}.")
-    if isinstance(kind, Type) and isinstance(payload, Rows):
-        check_leaves([kind], [payload.array[0, ...]], "A received value")
-        if len(payload.array) != len(request.clients):
-            raise ExecutionError("A group sent values for another number of clients than it has.")
-    elif isinstance(kind, Type):
+    count, samples = len(request.clients), [payload]
+    if isinstance(payload, Rows):
+        count, samples = len(payload.array), [payload.array[0, ...]]
+    elif isinstance(payload, Uploads):
+        count, samples = len(payload.each), list(payload.each)
+    elif isinstance(payload, PartialSum) and request.phase is Phase.FOLD:
+        count, samples = payload.count, []  # The aggregator checks the total.
+    for sample in samples:
+        _check_kind(kind, sample)
+    if count != len(request.clients):
+        raise ExecutionError("A group sent values for another number of clients than it has.")
+    return payload
+
+
+def _check_kind(kind: Type | str, payload: Payload) -> None:
+    if isinstance(kind, Type):
         check_leaves([kind], [payload], "A received value")
     elif not (isinstance(payload, Opaque) and payload.kind == kind) and not (
         isinstance(payload, PerClient) and kind == "sealed"
     ):
         raise TypeMismatchError(f"A message has something else in place of its {kind}.")
-    return payload

@@ -91,8 +91,25 @@ class Rows:
     array: Array
 
 
+@attrs.frozen(eq=False, repr=False)
+class Uploads:
+    """One payload from each client of a Group, in order."""
+
+    each: Sequence[Any]
+
+
+@attrs.frozen(eq=False, repr=False)
+class PartialSum:
+    """The uploads of a Group's `count` clients, added up by an aggregator like the server's."""
+
+    count: int
+    total: Any
+
+
+# These have no form on the wire, so a deployed site can never answer for another.
+FromGroup: TypeAlias = Rows | Uploads | PartialSum
 # A bare Leaf is a value in the clear.
-Payload: TypeAlias = Leaf | Opaque | Bundle | PerClient | ClientList | Rows | SiteData
+Payload: TypeAlias = Leaf | Opaque | Bundle | PerClient | ClientList | FromGroup | SiteData
 
 
 @attrs.frozen(eq=False)

@@ -12,7 +12,15 @@ from fedcomp.compiler.plan import Role
 from fedcomp.core.errors import CohortError, CryptoError, ExecutionError
 from fedcomp.crypto import sealing
 from fedcomp.executors.party import Party
-from fedcomp.executors.protocol import Opaque, Payload, PerClient, Request, Rows
+from fedcomp.executors.protocol import (
+    Opaque,
+    PartialSum,
+    Payload,
+    PerClient,
+    Request,
+    Rows,
+    Uploads,
+)
 
 
 @attrs.define(eq=False)
@@ -67,14 +75,30 @@ class Aggregator(abc.ABC):
     def add(self, client: str, operands: Sequence[Any]) -> None: ...
 
     def add_group(self, clients: Sequence[str], operands: Sequence[Any]) -> None:
-        """Takes the reply of one client, or of a Group with Rows in place of each upload."""
-        if len(clients) > 1 and not any(isinstance(operand, Rows) for operand in operands):
+        """Takes the reply of one client, or of a Group with all of its clients' uploads."""
+        if any(isinstance(operand, PartialSum) for operand in operands):
+            return self.merge(len(clients), [operand.total for operand in operands])
+        if len(clients) > 1 and not any(isinstance(o, (Rows, Uploads)) for o in operands):
             raise ExecutionError("A group sent one value for all of its clients.")
         for index, client in enumerate(clients):
-            self.add(client, [o.array[index, ...] if isinstance(o, Rows) else o for o in operands])
+            self.add(client, [own_part(operand, index) for operand in operands])
+
+    def partial(self) -> list[Any]:
+        """What another aggregator can `merge` in place of the uploads so far: one an operand."""
+        raise ExecutionError("This aggregate has no partial sums.")
+
+    def merge(self, count: int, totals: Sequence[Any]) -> None:
+        raise ExecutionError("This aggregate takes no partial sums.")
 
     @abc.abstractmethod
     def finish(self, operands: Sequence[Any]) -> list[Any]: ...
+
+
+def own_part(value: Any, index: int) -> Any:
+    """What the client at `index` of a Group has of a value."""
+    if isinstance(value, Rows):
+        return value.array[index, ...]
+    return value.each[index] if isinstance(value, Uploads) else value
 
 
 # A command takes the frame, the action's target and its operands, and returns its results.
