@@ -38,12 +38,16 @@ class Attendance:
             waited = time.monotonic() - started
             if not awaited or waited >= self._wait:
                 break
-            if waited > _QUIET_SECONDS and shown != (shown := awaited):
+            refused = [self._why_absent(name) for name in awaited if name in hub.refused]
+            if waited > _QUIET_SECONDS and shown != (awaited, refused):
+                shown = awaited, refused
                 here = f"{len(names) - len(absent)} of {len(names)} parties are here"
                 self._say(
                     f"Waiting at {hub.address} for {', '.join(awaited)} ({here}), for up to "
                     f"{self._wait - waited:.0f} s."
                 )
+                for reason in refused:
+                    self._say(reason)
             await asyncio.sleep(_POLL_SECONDS)
         if shown and not absent:
             self._say(f"All {len(names)} parties are here.")

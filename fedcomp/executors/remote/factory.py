@@ -15,7 +15,7 @@ from typing import Self
 
 import attrs
 
-from fedcomp.compiler.plan import Role
+from fedcomp.compiler.plan import Phase, Role
 from fedcomp.core.errors import (
     CohortError,
     CryptoError,
@@ -37,6 +37,7 @@ from fedcomp.executors.protocol import (
     SERVER_NAME,
     Executor,
     ExecutorFactory,
+    Layer,
     Payload,
     Reply,
     Request,
@@ -57,7 +58,6 @@ from fedcomp.executors.remote.trust.policy import ServerPolicy, check_data_name
 from fedcomp.executors.remote.trust.receipts import Receipt
 from fedcomp.executors.threads import ThreadPool, background_loop, run_blocking
 
-_UPLOADS_AT_ONCE = 2  # One arrives while another is folded.
 _RESULT_NAME = re.compile(r"[0-9a-f]{32}/[0-9]+")
 
 
@@ -72,6 +72,16 @@ class _Result(SiteData):
 
     def __repr__(self) -> str:
         return repr(SiteData(self.name, sites=self.sites))
+
+
+class _NamingTheSender(Layer):
+    async def execute(self, request: Request) -> Reply:
+        try:
+            return await self.target.execute(request)
+        except Exception as error:
+            if request.phase is Phase.FOLD:
+                error.add_note(f"(in the upload of {', '.join(request.clients)})")
+            raise
 
 
 class RemoteExecutorFactory(ExecutorFactory):
@@ -226,11 +236,11 @@ class _Server(Executor):
         }
         party = Party(SERVER_NAME, Role.SERVER, self._toolbox, known_roster=self._roster.members)
         return FederatingExecutor(
-            ThreadedExecutor(EagerExecutor(party), self._pool),
+            _NamingTheSender(ThreadedExecutor(EagerExecutor(party), self._pool)),
             sites,
             RecordingExecutor(KeyHolderProxy(self._courier, receipts), KEYHOLDER_NAME),
             quorum=self._policy.quorum,
-            uploads=_UPLOADS_AT_ONCE,
+            uploads=self._policy.uploads,
         )
 
     def _checked(self, value: Payload) -> Payload:

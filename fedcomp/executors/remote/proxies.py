@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import attrs
@@ -15,7 +15,7 @@ from fedcomp.core.formatting import counted
 from fedcomp.executors.protocol import KEYHOLDER_NAME, Executor, Reply, Request
 from fedcomp.executors.remote.messages import Answer, Refusal, Task
 from fedcomp.executors.remote.transport import framing
-from fedcomp.executors.remote.transport.hub import Hub
+from fedcomp.executors.remote.transport.hub import Admit, Hub
 from fedcomp.executors.remote.trust.receipts import Receipt, upload_digest
 from fedcomp.executors.remote.trust.roster import Roster
 from fedcomp.executors.threads import ThreadPool
@@ -48,7 +48,7 @@ class Courier:
         name: str,
         task: Task,
         kinds: Collection[str],
-        admit: Callable[[], Awaitable[object]] | None = None,
+        admit: Admit = None,
     ) -> Answer:
         packed = [await self.compute(lambda: framing.pack_task(task, self._encoder))]
         header, blobs = await self.hub.exchange(name, packed, admit)

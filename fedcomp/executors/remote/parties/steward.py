@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import asyncio
 import hashlib
 import re
 import traceback
@@ -90,6 +91,10 @@ class Steward(abc.ABC):
             return await self._answer(task)
         except Exception as error:
             return await self.decline(task, error)
+        except asyncio.CancelledError:
+            if task.call in self._calls:
+                await self.release(task.call)
+            raise
 
     async def decline(self, task: Task, error: Exception) -> Answer:
         reason, call = _reason(error), task.call[:32]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import grpc
@@ -19,7 +20,10 @@ from fedcomp.executors.remote.trust.policy import ServerPolicy
 from fedcomp.wire.schema import transport_pb2 as pb
 from fedcomp.wire.schema import transport_pb2_grpc as service
 
-_GOODBYE_SECONDS = 1.0
+Admit: TypeAlias = Callable[[], Awaitable[object]] | None
+
+_GOODBYE_SECONDS, _REJOIN_SECONDS, _POLL_SECONDS = 1.0, 3.0, 0.02
+_OFFERS = 3
 # An upload holds one of the few places for uploads, so one that stalls must not keep it for long.
 _STALL_KEEPALIVES = 3
 
@@ -81,16 +85,41 @@ class Hub:
             session.orders.put_nowait(pb.Order(release=name))
 
     async def exchange(
-        self, name: str, task: list[framing.Packed], admit: Callable[[], Awaitable[object]] | None
+        self, name: str, task: list[framing.Packed], admit: Admit
     ) -> tuple[pb.Answer, list[bytes]]:
         """Returns the whole answer or raises DropoutError; no part of a late one goes anywhere.
 
         The task is taken out of its list, so that it is freed once sent. `admit` is awaited
         before a large answer is taken in, and that wait is not held against the party.
         """
-        if not self.is_connected(name):
-            raise DropoutError(f"{name} is not connected.")
-        session, job, ticket = self._sessions[name], _Job(name), secrets.token_bytes(16)
+        for _ in range(_OFFERS):
+            job = _Job(name)
+            if answer := await self._offer(await self._session_of(name), job, task, admit):
+                return answer
+            if not task:  # The party may have begun, and no work is done twice.
+                break
+        raise DropoutError(f"{name} lost its connection.")
+
+    async def _session_of(self, name: str) -> _Session:
+        """A party whose connection broke between two tasks is usually back within a second."""
+        deadline = time.monotonic() + min(
+            _REJOIN_SECONDS, self._policy.keepalive, self._policy.wait
+        )
+        while not self.is_connected(name):
+            if time.monotonic() >= deadline:
+                raise DropoutError(f"{name} lost its connection.")
+            await asyncio.sleep(_POLL_SECONDS)
+        return self._sessions[name]
+
+    async def _offer(
+        self,
+        session: _Session,
+        job: _Job,
+        task: list[framing.Packed],
+        admit: Admit,
+    ) -> tuple[pb.Answer, list[bytes]] | None:
+        """Returns None if the connection breaks."""
+        ticket = secrets.token_bytes(16)
         self._tickets[ticket] = job
         session.jobs.add(job)
         session.orders.put_nowait(pb.Order(task=ticket))
@@ -98,12 +127,11 @@ class Hub:
         ended = asyncio.create_task(job.ended.wait())
         try:
             await asyncio.wait([talk, ended], return_when=asyncio.FIRST_COMPLETED)
-            if talk.done():
-                with contextlib.suppress(EOFError, grpc.aio.BaseError, asyncio.InvalidStateError):
-                    return talk.result()
-            raise DropoutError(f"{name} lost its connection.")
+            with contextlib.suppress(EOFError, grpc.aio.BaseError, asyncio.InvalidStateError):
+                return talk.result()
+            return None
         except FormatError as error:
-            raise DropoutError(f"{name} broke the protocol. {error.message}") from None
+            raise DropoutError(f"{job.name} broke the protocol. {error.message}") from None
         finally:
             self._tickets.pop(ticket, None)
             session.jobs.discard(job)
@@ -112,7 +140,7 @@ class Hub:
             await asyncio.gather(talk, ended, return_exceptions=True)
 
     async def _talk(
-        self, job: _Job, task: list[framing.Packed], admit: Callable[[], Awaitable[object]] | None
+        self, job: _Job, task: list[framing.Packed], admit: Admit
     ) -> tuple[pb.Answer, list[bytes]]:
         seconds, loop = self._policy.timeout, asyncio.get_running_loop()
         try:

@@ -170,6 +170,9 @@ class ServerPolicy(_Checked):
     quorum: int = _setting(
         1, _whole(1), "The fewest sites that a call goes on with, if more than its min_clients."
     )
+    uploads: int = _setting(
+        2, _whole(1), "How many large uploads arrive at once. More is faster, and takes memory."
+    )
     keepalive: float = _setting(
         20, _seconds(0.1), "The seconds between pings, and that a party has to answer each."
     )
@@ -182,7 +185,7 @@ P = TypeVar("P", SitePolicy, KeyHolderPolicy, ServerPolicy)
 def load_policy(path: Path, kind: type[P]) -> P:
     text = files.read_text(path)
     try:
-        settings = tomllib.loads(text)
+        settings = tomllib.loads(f"{text}\n")  # With a line end, an error names its line.
     except (ValueError, RecursionError) as error:
         curly = ' Use straight quotes (").' if re.search("[“”„‘’]", text) else ""
         raise FormatError(f"{path} is not valid TOML: {error}.{curly}") from None
