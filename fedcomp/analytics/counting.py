@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from fractions import Fraction
 from typing import Any
 
@@ -15,27 +14,19 @@ from fedcomp.analytics.session import Array, Session, data_type, tally
 from fedcomp.analytics.suppression import is_small
 from fedcomp.analytics.survey import Survey, counter
 from fedcomp.analytics.variables import Variables
+from fedcomp.tables.blocks import COMPARE
 from fedcomp.tables.view import Block, Condition, Number
 
 MAX_POINTS = 1024
 
-_OPERATORS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 
-
-def _matches(_: Any, blocks: Any, request: Any) -> tuple[Any, ...]:
+def matches(_: Any, blocks: Any, request: Any) -> tuple[Any, ...]:
     return (np.sum(blocks[0] == 1),)
 
 
 def count(session: Session, variables: Variables, where: Expression) -> dict[str, Any]:
     view = variables.view([Block((variables.condition(where),))], where.columns)
-    [found] = session.sum(_matches, view, opens="the count", sends="the condition")
+    [found] = session.sum(matches, view, opens="the count", sends="the condition")
     return _reported(session, where, found)
 
 
@@ -73,7 +64,8 @@ def hidden_count(
     if points is None:  # The sites see the grid, so the threshold must have no part in it.
         profile = survey.profile(np.ones((1, 1), np.bool_))
         mean, reach = profile.mean[0, 0], 4 * np.nan_to_num(profile.std[0, 0]) or 1.0
-        points = np.array(grids.cover(*(rule.bounds or (mean - reach, mean + reach)), MAX_POINTS))
+        low, high = rule.bounds or (mean - reach, mean + reach)
+        points = np.array(grids.cover(low, high, MAX_POINTS))
     bits = session.rows.bit_length()
     found, between = session.call(
         _weighed_bins(points, bits),
@@ -112,7 +104,7 @@ def _weights(condition: Condition, points: Array) -> Array:
     members = np.stack([np.nextafter(points, -np.inf), points], axis=1).ravel()
     members = np.append(members, np.nextafter(points[-1], np.inf))
     clauses = [
-        np.all([_OPERATORS[each.operator](members, each.value) for each in clause], axis=0)
+        np.all([COMPARE[each.operator](members, each.value) for each in clause], axis=0)
         for clause in condition.clauses
     ]
     return np.asarray(np.any(clauses, axis=0), np.int64)
@@ -135,11 +127,10 @@ def _weighed_bins(points: Array, bits: int) -> Any:
 
     weights_type = fc.FederatedType(fc.TensorType(np.int64, edges.shape), fc.SERVER)
 
-    @fc.federated_computation(data_type([1]), weights_type)
     def count_hidden(data: Any, weights: Any) -> Any:
         own = fc.federated_map(histogram, data[1])
         bins = fc.bounded(own[0], counts)
         found = fc.federated_sum(fc.federated_map(weigh, (bins, fc.federated_broadcast(weights))))
         return tally(data), (found, fc.federated_sum(fc.bounded(own[1], counts)))
 
-    return count_hidden
+    return fc.federated_computation(data_type([1]), weights_type)(count_hidden)

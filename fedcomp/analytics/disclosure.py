@@ -14,8 +14,7 @@ def who_saw_what(
     session: Session, messages: Iterable[Any], *, hides_threshold: bool, site_effects: bool
 ) -> dict[str, Any]:
     uploads = [message for message in messages if message.sender not in _PARTIES]
-    server = [f"Pooled over the sites: {what}." for what in session.opened]
-    server.append("Which sites took part.")
+    server = [f"Totals over the sites: {'; '.join(session.opened)}.", "Which sites took part."]
     if session.asked_for_names:
         server.append("In the clear: sites' column names and types, and their common categories.")
     if site_effects:

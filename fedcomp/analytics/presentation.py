@@ -30,7 +30,7 @@ def figure(value: float | None, scale: float | None = None) -> str:
         return ""
     size = abs(scale or value) or 1.0
     if not 1e-7 < size < 1e15:
-        return f"{value:.4g}"
+        return f"{value:.3g}"
     return f"{value:z.{max(0, 2 - math.floor(math.log10(size)))}f}"
 
 
@@ -88,13 +88,13 @@ def _share(level: Content) -> str:
 
 def _mean(entry: Content, scale: float | None) -> str:
     if entry["mean"] is None:
-        return HIDDEN * entry["suppressed"]
+        return HIDDEN if entry["suppressed"] else ""
     return f"{figure(entry['mean'], scale)} ({figure(entry['std'], scale) or 'no SD'})"
 
 
 def _median(entry: Content, scale: float | None) -> str:
     if entry["median"] is None:
-        return HIDDEN * (entry["count"] != 0)
+        return "" if entry["count"] == 0 else HIDDEN
     if scale and 0 < (spread := entry["q3"] - entry["q1"]) < scale / 10:
         scale = spread
     median, q1, q3 = (_quantile(entry[key], scale) for key in ("median", "q1", "q3"))
@@ -172,7 +172,7 @@ def grouped_table(content: Content) -> Table:
 
 
 def term_label(name: str, term: Content) -> str:
-    return name + f" (per {term['per']:g})" * (term["per"] != 1)
+    return name if term["per"] == 1 else f"{name} (per {term['per']:g})"
 
 
 def effect(term: Content) -> tuple[float | None, float | None, float | None]:
@@ -186,7 +186,8 @@ def effect_texts(term: Content) -> tuple[str, str]:
     estimate, low, high = effect(term)
     if estimate is None or low is None or high is None:
         return figure(estimate), ""
-    scale = min(10 * (high - low), estimate if "odds_ratio" in term else math.inf)
+    scale = min(10 * (high - low), max(estimate, 20 * low) if "odds_ratio" in term else math.inf)
+    scale = min(scale, 1) if "odds_ratio" in term else scale
     return figure(estimate, scale), f"{figure(low, scale)} to {figure(high, scale)}"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.analytics import inference
+from fedcomp.analytics.counting import matches
 from fedcomp.analytics.expressions import Expression, Test
 from fedcomp.analytics.newton import Fit, Model
 from fedcomp.analytics.session import Session
@@ -54,17 +55,11 @@ class Formula:
         return [*own, *self.features]
 
 
-def _no_sums(min_rows: Any, blocks: Any, _: Any) -> tuple[Any, ...]:
-    return (np.minimum(np.size(blocks[0], 0), 1),)
-
-
 class Regression:
-    """`outcome` is the condition that a logistic model predicts, once `fit` has run."""
-
     def __init__(self, session: Session, variables: Variables, formula: Formula) -> None:
         self._session, self._variables, self._formula = session, variables, formula
         self._min_cell = session.rules.min_cell
-        self.outcome: Expression | None = None
+        self._outcome: Expression | None = None
         names = [variables[name].name for name in formula.features]
         in_label = [variables[name].name for name in formula.columns[: -len(names)]]
         for name in names:
@@ -88,6 +83,11 @@ class Regression:
                 self._references[variables[name].name] = variables.level(name, str(level))
         self._names = names
 
+    def grouping(self) -> Expression | str | None:
+        """What Table 1 compares: the two outcomes, if there are two."""
+        label = self._formula.label
+        return label if isinstance(label, str) and self._variables[label].levels else self._outcome
+
     def _label(self) -> Term:
         label = self._formula.label
         if isinstance(label, str):
@@ -99,12 +99,20 @@ class Regression:
                     f"{label} has {counted(len(variable.levels), 'level')}. Say which is the "
                     f"event, as in --label '{label}=={variable.levels[-1]}'."
                 )
+            if variable.is_open:
+                others = Expression((tuple(Test(label, "!=", own) for own in variable.levels),))
+                block = Block((self._variables.condition(others),))
+                view = self._variables.view([block], self._formula.columns)
+                if self._session.sum(matches, view, opens="the number of rows with another label")[
+                    0
+                ]:
+                    raise rare_levels_error(label, self._session)
             reference = self._variables.schema.rule(label).reference
             is_reversed = (
                 reference and self._variables.level(label, reference) == variable.levels[1]
             )
             label = Expression(((Test(variable.name, "==", variable.levels[not is_reversed]),),))
-        self.outcome = label
+        self._outcome = label
         return self._variables.condition(label)
 
     def _candidates(self, label: Term) -> list[_Column]:
@@ -115,7 +123,9 @@ class Regression:
             columns += [_Column(name, None, Number(name))] * (levels is None)
         if self._formula.site_effects:
             view = self._variables.view([Block((label,))], self._formula.columns)
-            self._session.sum(_no_sums, view, opens="which sites take part")
+            self._session.sum(
+                matches, view, opens="the number of rows whose label is 1"
+            )  # To learn who takes part.
             sites = self._session.sites
             if self._references.get(SITE, sites[0]) not in sites:
                 raise fc.InvalidValueError(f"The reference site is one of: {', '.join(sites)}.")
@@ -154,7 +164,7 @@ class Regression:
         report = self._terms(used, model, fit, [False, *is_rare[chosen]], is_linear)
         return {
             "model": kind,
-            "label": str(self.outcome or self._formula.label),
+            "label": str(self._outcome or self._formula.label),
             **({} if is_linear else {"events": ones[-1]}),
             "terms": report,
             "references": self._references,
@@ -166,7 +176,7 @@ class Regression:
         return fc.InvalidValueError(f"There are too many terms for {rows}. Use fewer features.")
 
     def _kind(self, is_binary: bool, events: int, std: float) -> str:
-        label = self.outcome or self._formula.label
+        label = self._outcome or self._formula.label
         kind = self._formula.model or ("logistic" if is_binary else "linear")
         if not std:
             raise fc.InvalidValueError(f"The label {label} is the same in every complete row.")
@@ -179,8 +189,8 @@ class Regression:
                 f"Refused: fewer than {self._min_cell} rows have one of the two outcomes, so the "
                 "model would describe those patients. Lower --min-cell if that is acceptable."
             )
-        if kind == "logistic" and self.outcome is None:
-            self.outcome = Expression(((Test(str(label), "==", "1"),),))
+        if kind == "logistic" and self._outcome is None:
+            self._outcome = Expression(((Test(str(label), "==", "1"),),))
         return kind
 
     def _choose(self, columns: list[_Column], ones: list[int]) -> list[int]:

@@ -18,18 +18,18 @@ _PARTIES = {
 }
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff;
-  max-width: 920px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+  max-width: 960px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h1 { font-size: 1.6rem; margin-bottom: .3rem; }
 h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem; }
 h3, figcaption { font-size: .95rem; font-weight: 600; margin: .6rem 0 .2rem; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-size: 14px;
   font-variant-numeric: tabular-nums; border-block: 2px solid #1c2430; }
-th, td { padding: .16rem .6rem; text-align: right; }
+th, td { padding: .16rem .45rem; text-align: right; }
 td { white-space: nowrap; }
 thead th { border-bottom: 1px solid #1c2430; }
 tr > :first-child { text-align: left; }
-tbody th { font-weight: 400; }
+tbody th { font-weight: 400; min-width: 11.5em; }
 tbody tr:not(.part) { border-top: 1px solid #e3e7ec; }
 .part th { padding-left: 1.8rem; color: #535e6d; }
 .note, footer { color: #535e6d; font-size: 13px; margin: .3rem 0; }
@@ -114,8 +114,8 @@ def _who_saw_what(content: Content) -> str:
         for key, heading in _PARTIES.items()
     )
     limits = (
-        f"Nothing was opened for fewer than {rules['min_clients']} sites, and a site with fewer "
-        f"usable rows than {rules['min_rows'] or 'its own limit'} sent nothing. Counts under "
+        f"Every sum held uploads from {rules['min_clients']} sites or more, and a site with "
+        f"fewer usable rows than {rules['min_rows'] or 'its own limit'} sent nothing. Counts under "
         f"{rules['min_cell']} are hidden from this page, not from the server."
     )
     return (

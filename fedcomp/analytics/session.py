@@ -56,16 +56,16 @@ def _sum_of(
     def at_site(data: Any, request: Any) -> Any:
         return local(data[0][2], data[1], request)
 
-    @fc.federated_computation(data_type(widths), fc.FederatedType(request_type, fc.SERVER))
     def pooled(data: Any, request: Any) -> Any:
-        own = fc.federated_map(at_site, (data, fc.federated_broadcast(request)))
+        own: Any = fc.federated_map(at_site, (data, fc.federated_broadcast(request)))
         parts = [
             fc.bounded(own[index], REALS if spec.dtype.kind == "f" else fc.Bounds(0, most))
             for index, spec in enumerate(own.type_signature.member)
         ]
         return tally(data), fc.federated_sum(fc.federated_zip(tuple(parts)))
 
-    return pooled
+    types = data_type(widths), fc.FederatedType(request_type, fc.SERVER)
+    return fc.federated_computation(*types)(pooled)
 
 
 class Session:

@@ -174,9 +174,10 @@ class Study:
             regression = Regression(session, variables, formula)
             body = regression.fit()
             if table:
-                shown = formula.features if regression.outcome else formula.columns
+                by = regression.grouping()
+                shown = formula.features if by else formula.columns
                 chosen = [variables[name] for name in shown]
-                summary = Summary(session, variables, chosen, regression.outcome, formula.columns)
+                summary = Summary(session, variables, chosen, by, formula.columns)
                 body |= summary.table(histograms=True)
             return finish("regress", body, site_effects=site_effects)
 

@@ -106,7 +106,7 @@ class Summary:
         advice = " --min-rows 1 takes every value." * ((self._rules.min_rows or 1) > 1)
         if 0 < sites[0] < self._rules.min_clients:
             session.note(
-                f"{name} is suppressed: only {counted(sites[0], 'site')} gave values for it. "
+                f"{name} is suppressed: only {counted(int(sites[0]), 'site')} gave values for it. "
                 f"--min-clients {sites[0]} shows it.{advice}"
             )
         elif sites[0] < len(session.sites):

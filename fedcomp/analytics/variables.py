@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fedcomp.tables import documents as check
 from fedcomp.tables.columns import EMPTY, TEXT
 from fedcomp.tables.layout import MAX_COLUMNS
 from fedcomp.tables.schema import CATEGORY, IGNORE, MAX_LEVELS, NUMBER, Schema
-from fedcomp.tables.spelling import LARGEST, matching_names, name_key, to_number
+from fedcomp.tables.spelling import LARGEST, loosely, matching_names, name_key, to_number
 from fedcomp.tables.view import Block, Comparison, Condition, View
 
 
@@ -64,6 +65,11 @@ class Variables:
         variable = self[test.column]
         if variable.levels is not None and test.operator in ("==", "!="):
             return Comparison(variable.name, test.operator, self.level(test.column, test.value))
+        recoded = (self.schema.at(site).rule(variable.name).levels for site in self.schema.sites)
+        if any(own != self.schema.rule(variable.name).levels for own in recoded):
+            raise fc.InvalidValueError(
+                f"Sites code {variable.name} differently, so compare it with == or != only."
+            )
         number = None if "," in test.value else to_number(test.value)
         if number is None or abs(number) > LARGEST:
             raise fc.InvalidValueError(
@@ -103,10 +109,6 @@ def resolve(
         accounts = _accounts(session, view)
     if not is_listed:
         found = [column["name"] for account in accounts.values() for column in account.values()]
-        if not accounts and not schema.columns:
-            raise fc.InvalidValueError(
-                "No site shares the names of its columns. Declare the columns in a --schema."
-            )
         names = _distinct([*found, *schema.columns, *required])
     absent: dict[str, list[str]] = {}
     variables, rules = [], {}
@@ -154,10 +156,14 @@ def _accounts(session: Session, view: View) -> dict[str, dict[str, Any]]:
     """Returns each willing site's columns, by key. They come from other parties, so are checked."""
     try:
         answers = session.describe(view)
-    except fc.FedcompError:
-        if session.rules.min_rows is not None:
-            raise
-        answers = {}  # A deployed site that will not share names just declines.
+    except fc.ExecutionError as error:
+        if not view.schema.columns and not view.schema.names:
+            raise fc.InvalidValueError(f"{error.message}\nPass one with --schema.") from None
+        session.note(
+            "No site shares its column names, so only the schema's columns are known, and those "
+            "with no `levels` are read as numbers."
+        )
+        answers = {}
     accounts = {}
     for site, answer in answers.items():
         what = f"The account that {site} gives of its columns"
@@ -210,12 +216,24 @@ def _variable(
             raise fc.InvalidValueError(f"{name} cannot be used: {reason}")
         session.note(f"{name} is left out: it holds text, and {reason}")
         return None
-    if len({level.casefold() for level in levels}) < len(levels):
-        session.note(
-            f"{name} has levels that differ only in case, and are counted apart. To merge them, "
-            "list its `levels` in a schema."
-        )
-    return Variable(name, label, tuple(sorted(levels, key=_level_order)), is_open=True)
+    return Variable(name, label, _merge_spellings(session, name, levels), is_open=True)
+
+
+def _merge_spellings(session: Session, name: str, levels: set[str]) -> tuple[str, ...]:
+    """Keeps one of "Male" and "male", which sites then match loosely, but both of Aa and AA."""
+    spellings: dict[str, list[str]] = {}
+    for level in sorted(levels, key=_level_order):
+        spellings.setdefault(loosely(level), []).append(level)
+    kept = []
+    for key, own in spellings.items():
+        is_genotype = re.fullmatch(r"(([a-z])/?\2)+", key) is not None
+        kept += own if is_genotype else own[:1]
+        if len(own) > 1:
+            session.note(
+                f"In {name}, {' and '.join(map(repr, own))} are counted "
+                f"{'apart' if is_genotype else 'as one level'}. A schema can change that."
+            )
+    return tuple(kept)
 
 
 def _level_order(level: str) -> tuple[bool, float, str, str]:

@@ -26,7 +26,7 @@ from fedcomp.tables.view import (
 # 4 GiB of float64.
 MAX_CELLS = 2**29
 
-_UFUNCS = {
+COMPARE: dict[str, np.ufunc] = {
     "<": np.less,
     "<=": np.less_equal,
     ">": np.greater,
@@ -73,7 +73,7 @@ class Selection:
     def _present(self, name: str) -> Array:
         if self._reader.is_category(name):
             return self._reader.levels(name, name in self._view.unlisted).codes >= 0
-        return np.logical_not(np.isnan(self._reader.numbers(name)))
+        return np.asarray(~np.isnan(self._reader.numbers(name)))
 
     def _has_few_values(self, name: str) -> bool:
         return bool(np.count_nonzero(self._present(name) & self.usable) < self._min_rows)
@@ -102,7 +102,7 @@ class Selection:
                 assert_never(term)
 
     def _holds(self, comparison: Comparison) -> Array:
-        compare, name, value = _UFUNCS[comparison.operator], comparison.column, comparison.value
+        compare, name, value = COMPARE[comparison.operator], comparison.column, comparison.value
         if not isinstance(value, str):
             return np.asarray(compare(self._reader.numbers(name), value))
         found = self._reader.levels(name, allow_unlisted=True)

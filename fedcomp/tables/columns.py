@@ -13,7 +13,15 @@ from fedcomp.core.errors import FormatError
 from fedcomp.core.values import Array
 from fedcomp.tables.documents import MAX_TEXT, suggestion
 from fedcomp.tables.schema import CATEGORY, IGNORE, NUMBER, Schema
-from fedcomp.tables.spelling import LARGEST, is_missing, level_of, matching_names, tidy, to_number
+from fedcomp.tables.spelling import (
+    LARGEST,
+    is_missing,
+    level_of,
+    loosely,
+    matching_names,
+    tidy,
+    to_number,
+)
 from fedcomp.tables.table import Cells, Column, Table
 
 EMPTY, TEXT = "empty", "text"
@@ -141,10 +149,10 @@ class Reader:
                 places.setdefault(level_of(level), index)
             folded: dict[str, int] = {}
             for code, index in places.items():  # Case counts where it tells levels apart.
-                is_clear = folded.get(code.casefold(), index) == index
-                folded[code.casefold()] = index if is_clear else len(listed)
+                is_clear = folded.get(loosely(code), index) == index
+                folded[loosely(code)] = index if is_clear else len(listed)
             codes = [
-                places.get(text, -1 if text in absent else folded.get(text.casefold(), len(listed)))
+                places.get(text, -1 if text in absent else folded.get(loosely(text), len(listed)))
                 for text in spelled
             ]
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from fedcomp.core.errors import FormatError, MissingExtraError
 from fedcomp.core.extras import require_extra
 from fedcomp.tables.delimited import read_delimited
 from fedcomp.tables.layout import find_layout
-from fedcomp.tables.spelling import proven_mark, tidy
+from fedcomp.tables.spelling import is_number, proven_mark, tidy
 from fedcomp.tables.table import Table, column_of
 
 
@@ -60,26 +61,64 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 def _read_workbook(
     path: Path, sheet: str | None, names: Sequence[str], decimal: str | None
 ) -> Table:
+    sheets = _sheets(path, values=True)
+    sheet = _choose_sheet(path, sheets, sheet)
+    rows = sheets[sheet]
+    if any(None in row for row in rows):
+        # A program that writes formulas leaves their values out, and they would pass for missing.
+        written = _sheets(path, values=False)[sheet]
+        for number, (row, formulas) in enumerate(zip(rows, written, strict=True), 1):
+            if any(v is None and f is not None for v, f in zip(row, formulas, strict=True)):
+                raise FormatError(
+                    f"{path}, row {number}: a formula has no saved value. Open and save the file "
+                    "in a spreadsheet program, or save it as CSV."
+                )
+    texts = (["" if cell is None else str(cell) for cell in row] for row in rows)
+    layout = find_layout(enumerate(texts, 1), names, str(path), "row")
+    body = pd.DataFrame(rows, dtype=object).iloc[layout.skipped :][layout.kept]
+    body = body.iloc[:, list(layout.names)].set_axis(list(layout.names.values()), axis=1)
+    table = from_frame(body, str(path), (), decimal)
+    return Table(str(path), table.columns, layout.lines, table.mark, "row")
+
+
+def _sheets(path: Path, values: bool) -> dict[str, list[list[Any]]]:
+    """Reads cells with pandas' engine itself, as pandas would make every error a missing cell."""
     require_extra("files", "openpyxl", "Reading xlsx")
+    import openpyxl
+
+    sheets = {}
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")  # They are about styles and other things left unread.
-            sheets = pd.read_excel(
-                file, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-            )
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=values).worksheets:
+                sheet.reset_dimensions()  # Some programs save a wrong size.
+                rows = [[_cell_value(cell) for cell in row] for row in sheet.iter_rows()]
+                width = max(map(len, rows), default=0)
+                sheets[sheet.title] = [row + [None] * (width - len(row)) for row in rows]
     except Exception:  # A damaged workbook raises whatever its zip or XML reader does.
         raise FormatError(f"{path} is not an xlsx workbook, or is damaged.") from None
-    filled = [name for name, frame in sheets.items() if not frame.empty]
+    return sheets
+
+
+def _cell_value(cell: Any) -> Any:
+    """A formula whose saved value is the empty text does have a value."""
+    return "" if cell.value is None and cell.data_type == "str" else cell.value
+
+
+def _choose_sheet(path: Path, sheets: dict[str, list[list[Any]]], wanted: str | None) -> str:
+    def has_numbers(rows: list[list[Any]]) -> bool:
+        return sum(any(is_number(tidy(str(cell))) for cell in row) for row in rows[:50]) > 1
+
+    filled = [name for name, rows in sheets.items() if any(map(any, rows))]
     if not filled:
         raise FormatError(f"{path} is empty.")
-    if sheet not in filled and (sheet is not None or len(filled) > 1):
+    # A sheet with no rows of numbers, beside one that has them, holds notes.
+    likely = (
+        [wanted] if wanted else [name for name in filled if has_numbers(sheets[name])] or filled
+    )
+    if len(likely) > 1 or likely[0] not in filled:
         raise FormatError(
             f"{path} has the sheets {', '.join(map(repr, filled))}. "
             f"Choose one, as in '{path}#{filled[0]}'."
         )
-    frame = sheets[sheet or filled[0]]
-    rows = ([str(cell) for cell in row] for row in frame.itertuples(index=False))
-    layout = find_layout(enumerate(rows, 1), names, str(path), "row")
-    body = frame.iloc[layout.skipped :][layout.kept].iloc[:, list(layout.names)]
-    table = from_frame(body.set_axis(list(layout.names.values()), axis=1), str(path), (), decimal)
-    return Table(str(path), table.columns, layout.lines, table.mark, "row")
+    return likely[0]

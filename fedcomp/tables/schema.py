@@ -13,7 +13,7 @@ import attrs
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.tables import documents as check
 from fedcomp.tables.layout import MAX_COLUMNS
-from fedcomp.tables.spelling import level_of, matching_names, name_key, tidy
+from fedcomp.tables.spelling import level_of, loosely, matching_names, name_key, tidy
 
 NUMBER, CATEGORY, IGNORE = "number", "category", "ignore"
 MAX_LEVELS = 200
@@ -42,7 +42,7 @@ class ColumnRule:
         for found in (
             [name for name in levels if name in (value, code)],
             [name for name, codes in levels.items() if code in codes],
-            [n for n, codes in levels.items() if code.casefold() in map(str.casefold, (n, *codes))],
+            [n for n, codes in levels.items() if loosely(code) in map(loosely, (n, *codes))],
         ):
             if len(found) == 1:
                 return found[0]
@@ -189,6 +189,7 @@ def load_schema(source: Schema | Mapping[str, Any] | str | os.PathLike[str] | No
     data = Path(source).read_bytes()
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
         is_json = text.lstrip().startswith("{")
         document = check.parse_json(text, str(source)) if is_json else tomllib.loads(text)
     except (UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:

@@ -46,6 +46,11 @@ def matching_names(name: str, names: Iterable[str]) -> list[str]:
     return [other for other in names if name_key(other) == key]
 
 
+def loosely(level: str) -> str:
+    """Equal for "Male", "MALE" and "male."."""
+    return unicodedata.normalize("NFKC", level).casefold().removesuffix(".")
+
+
 def is_missing(text: str) -> bool:
     return text.casefold() in MISSING
 

@@ -1,0 +1,173 @@
+import io
+import sys
+
+import openpyxl
+import pandas as pd
+import pytest
+
+import fedcomp as fc
+from tests.tables.support import described, levels, numbers, written
+
+CLEAN = (
+    "age,blood pressure,city\n63,145.5,Zürich\n41,,Genève\n56,1200.25,Zürich\n70,-0.125,Genève\n"
+)
+SEMICOLONS = CLEAN.replace(",", ";")
+GERMAN = SEMICOLONS.replace(".", ",")
+FRAME = pd.read_csv(io.StringIO(CLEAN))
+CITIES = {"columns": {"city": {"levels": ["Genève", "Zürich"]}}}
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "decimal commas": GERMAN,
+    "decimal commas and tabs": GERMAN.replace(";", "\t"),
+    "quoted decimal commas": "".join(
+        ",".join(f'"{cell}"' for cell in line.split(";")) + "\n" for line in GERMAN.splitlines()
+    ),
+    "thousands points": GERMAN.replace("1200", "1.200"),
+    "thousands commas": CLEAN.replace("1200.25", '"1,200.25"'),
+    "thousands spaces": GERMAN.replace("1200", "1\u202f200"),
+    "true minus": CLEAN.replace("-", "−"),
+    "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "windows-1252": GERMAN.encode("cp1252"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "title": "Heart study\n" + CLEAN,
+    "padded title": "Heart study;;\nSite:;Zürich;\n;;\n" + GERMAN,
+    "title as wide as the table": "Heart study, Zürich, exported today\n\n" + CLEAN,
+    "title with a line break": '"Heart\nstudy"\n' + CLEAN,
+    "excel's separator line": "sep=;\n" + SEMICOLONS,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "trailing separators in rows only": CLEAN.replace("\n", ",\n").replace("city,", "city"),
+    "repeated header": CLEAN.replace("56,", "age,blood pressure,city\n56,"),
+    "another order": FRAME[["city", "blood pressure", "age"]].to_csv(index=False),
+    "row numbers": FRAME.to_csv(),
+    "names in another case": CLEAN.replace("age,blood pressure", " AGE ,Blood_Pressure"),
+    "spaces": CLEAN.replace(",", " , "),
+    "levels in another case": CLEAN.replace("Zürich", "ZÜRICH.", 1),
+    **{f"missing as {m}": CLEAN.replace(",,", f",{m},") for m in ("NA", "?", "n/a", " Null ", ".")},
+}
+
+
+def assert_is_clean(data):
+    assert numbers(data, "age") == [63, 41, 56, 70]
+    assert numbers(data, "blood pressure") == [145.5, None, 1200.25, -0.125]
+    assert levels(data, "city", CITIES) == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_text_gives_the_clean_files_values(tmp_path, form):
+    assert_is_clean(written(tmp_path, FORMS[form]))
+
+
+def test_dataframes_parquet_and_workbooks_give_the_clean_files_values(tmp_path):
+    FRAME.to_parquet(tmp_path / "a.parquet")
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"Read me": ["Exported for the study"]}).to_excel(book, sheet_name="notes")
+        FRAME.to_excel(book, sheet_name="data", startrow=2, startcol=1, index=False)
+        book.sheets["data"]["A1"] = "Heart study"
+    frames = [FRAME, FRAME.convert_dtypes(), FRAME.astype(object), FRAME.set_index("age")]
+    for data in [tmp_path / "a.parquet", tmp_path / "a.xlsx", *frames]:
+        assert_is_clean(data)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x,y\n1,2\n\nsecret,3\n4,5\n", r"site.csv, line 4, column 'x': text where a number"),
+        ('x,y\n1,"a\nb"\nsecret,c\n', r"line 4, column 'x': text"),
+        ("x,y\n1,2\n3\n4,5\n", "line 3: 1 cell, where the table has 2 columns"),
+        ("x,y\n1,2\n3,5,4\n6,7\n8,9\n", "line 3: 3 cells"),
+        ("x,y\n1,5,2\n3,5,4\n", "line 2: 3 cells"),
+        ('x,y\n1,"secret\n3,4\n', "line 2: a quotation mark is not closed"),
+        ("x;y\n1,234;1\n2,345;2\n", "line 2 .*decimals or thousands"),
+        ("x;y\n1.234;1\n987;2\n", "line 2, .*decimals or thousands"),
+        ("x;y\n1,5;1\n2.5;2\n", "line 3, .*points and decimal commas are mixed"),
+        ("x,y\n1,2\ninf,3\n", "line 3, .*infinite"),
+        ("id,x\na,1\nb,2\nTotal,3\n", "line 4 looks like a row of totals"),
+        ("1,secret\n3,b\n5,c\n", "line 1: found no header"),
+        ("secret,a\nb,a\nc,d\n", "found no header"),
+        ("x,X\n1,2\n", "2 columns that could be 'x'"),
+        ("xx,y\n1,2\n", "no column 'x'. Did you mean 'xx'"),
+        ("\n \n", "is empty"),
+        ("x,y\n1\0secret,2\n", "is not text"),
+        (b"PK\x03\x04secret", "not an xlsx workbook"),
+        (b"PAR1secret", "damaged Parquet"),
+    ],
+)
+def test_what_is_ambiguous_names_file_line_and_cause_but_no_cell(tmp_path, content, message):
+    with pytest.raises(fc.FormatError, match=message) as caught:
+        numbers(written(tmp_path, content), "x")
+    assert "secret" not in str(caught.value)
+
+
+def test_a_stray_word_never_makes_a_column_text(tmp_path):
+    with pytest.raises(fc.FormatError, match="line 3, column 'x'"):
+        described(written(tmp_path, "x,y\n1,2\npending,3\n4,5\n"))
+
+
+def test_a_word_or_another_mark_far_down_a_file_is_noticed(tmp_path):
+    rows = "x;y;z\n" + "1,5;2;3,5\n" * 2000
+    assert numbers(written(tmp_path, rows + "1;2,25;1\n"), "y")[-1] == 2.25
+    with pytest.raises(fc.FormatError, match="line 2002, .*mixed"):
+        numbers(written(tmp_path, rows + "1;2;0.5\n"), "z")
+
+
+def test_the_schema_or_another_column_settles_the_decimal_mark(tmp_path):
+    path = written(tmp_path, "x;y\n1,234;1\n2,345;2\n")
+    assert numbers(path, "x", {"decimal": ","}) == [1.234, 2.345]
+    assert numbers(path, "x", {"decimal": "."}) == [1234, 2345]
+    assert numbers(written(tmp_path, "x;y\n1.234;0,5\n"), "x") == [1234]
+    assert numbers(written(tmp_path, "x,y\n1.234,5\n"), "x") == [1.234]
+    assert numbers(written(tmp_path, "x\n1,5\n2\n"), "x") == [1.5, 2]
+
+
+def test_decimals_are_read_to_the_last_bit(tmp_path):
+    texts = ["1000000000.0012345", "0.1234567890123456789", "2.2250738585072014e-308"]
+    assert numbers(written(tmp_path, "\n".join(["x", *texts])), "x") == list(map(float, texts))
+
+
+@pytest.mark.parametrize("top", ["", "Study\n\n", "y,x\n", "Study\nX, Y\n"])
+def test_names_serve_a_file_with_or_without_a_header(tmp_path, top):
+    values = numbers(written(tmp_path, top + "?,2\n3,4\n"), "x", {"names": ["x", "y"]})
+    assert values == ([2, 4] if top == "y,x\n" else [None, 3])
+
+
+def workbook(path, *sheets):
+    book = openpyxl.Workbook()
+    for index, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"s{index}")
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_workbooks_hide_no_error_formula_or_second_table(tmp_path):
+    path = tmp_path / "a.xlsx"
+    assert numbers(workbook(path, [["x"], [1], ["#N/A"], ["2,5"]]), "x") == [1, None, 2.5]
+    with pytest.raises(fc.FormatError, match="row 3, column 'x': text"):
+        numbers(workbook(path, [["x"], [1], ["#DIV/0!"]]), "x")
+    with pytest.raises(fc.FormatError, match="row 3: a formula has no saved value"):
+        numbers(workbook(path, [["x"], [1], ["=A2*2"]]), "x")
+    with pytest.raises(fc.FormatError, match="Choose one, as in .*a.xlsx#s0"):
+        numbers(workbook(path, [["x"], [1], [2]], [["x"], [3], [4]]), "x")
+    assert numbers(f"{path}#s1", "x") == [3, 4]
+
+
+def test_a_missing_or_broken_extra_says_what_to_install(tmp_path, monkeypatch):
+    FRAME.to_parquet(tmp_path / "a.parquet")
+    # As pyarrow 26 does beside NumPy 1.26: it is installed, and refuses to import.
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(fc.MissingExtraError, match="pyarrow<26"):
+        numbers(tmp_path / "a.parquet", "age")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(fc.MissingExtraError, match=r'pip install "\.\[files\]"'):
+        numbers(tmp_path / "a.parquet", "age")

@@ -1,0 +1,202 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedcomp as fc
+from fedcomp.tables import Schema, formats, load_schema, source
+from fedcomp.tables.view import Block, Comparison, Condition, Number, Site, View, parse_view
+from tests.tables.support import described, levels, matrix, numbers, written
+
+
+def vector(dtype):
+    return fc.TensorType(dtype, [None])
+
+
+def read(data, spec, **options):
+    return fc.open_source(data, **options).read(fc.to_type(spec), "")
+
+
+def test_a_computation_reads_named_columns_at_each_site(tmp_path):
+    @fc.federated_computation(fc.FederatedType({"age": vector(np.float32)}, fc.CLIENTS))
+    def total(table):
+        return fc.federated_sum(fc.federated_map(fc.numpy_computation(np.sum), table.age))
+
+    tables = {"a": [1, 2], "b": [3, 4], "c": [5, 6], "small": [100]}
+    sites = {
+        site: {"t": fc.open_source(pd.DataFrame({"Age": own}), site=site, min_rows=2)}
+        for site, own in tables.items()
+    }
+    with fc.local_context(fc.fhe_pipeline(), sites=sites), pytest.warns(fc.DropoutWarning) as seen:
+        assert total(fc.SiteData("t")) == 21
+    assert seen[0].message.clients == ("small",)
+
+
+def test_plain_reads_keep_strings_and_large_integers(tmp_path):
+    path = written(tmp_path, "zip,id,flag,x\n007,9007199254740993,TRUE,\n12,1,false,2\n")
+    spec = {"zip": vector(str), "id": vector(np.int64), "flag": vector(bool), "x": vector(float)}
+    zips, ids, flags, x = read(path, spec)
+    assert (zips.tolist(), ids.tolist()) == ([b"007", b"12"], [2**53 + 1, 1])
+    assert flags.tolist() == [True, False] and np.isnan(x[0]) and x.dtype == np.float32
+    for name, dtype in [("x", np.int32), ("id", np.int32), ("zip", bool)]:
+        with pytest.raises(fc.TypeMismatchError, match=name):
+            read(path, {name: vector(dtype)})
+
+
+def test_plain_tensors_scalars_and_batches(tmp_path):
+    for text in ("71.5", "71.5\n", "reading\n71.5\n"):
+        assert read(written(tmp_path, text), np.float32, min_rows=5) == [71.5]
+    path = written(tmp_path, "a,b\n" + "".join(f"{i},{-i}\n" for i in range(40)))
+    assert read(path, (np.int32, [None, 2]))[0].tolist() == [[i, -i] for i in range(40)]
+    [batches] = read(path, fc.SequenceType({"b": vector(np.int32)}))
+    assert [len(b) for (b,) in batches] == [32, 8] and batches[1][0][-1] == -39
+    [rows] = read(path, fc.SequenceType({"a": np.int32}))
+    assert [int(a) for (a,) in rows] == list(range(40))
+    for spec in (np.float32, vector(np.float32), (vector(np.int32), vector(np.int32))):
+        with pytest.raises(fc.TypeMismatchError):
+            read(path, spec)
+
+
+def test_numpy_files_are_read_by_key_and_never_unpickled(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((3, 2)), y=np.arange(3))
+    np.save(tmp_path / "a.npy", np.arange(3.0))
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    spec = {"y": vector(np.int32), "x": fc.TensorType(np.float32, [None, 2])}
+    y, x = read(tmp_path / "a.npz", spec)
+    assert (y.tolist(), x.shape, x.dtype) == ([0, 1, 2], (3, 2), np.float32)
+    assert read(tmp_path / "a.npy", vector(np.float64))[0].tolist() == [0, 1, 2]
+    with pytest.raises(fc.DropoutError):
+        read(tmp_path / "a.npz", spec, min_rows=4)
+    with pytest.raises(fc.TypeMismatchError, match="It has: x, y"):
+        read(tmp_path / "a.npz", {"z": np.float32})
+    with pytest.raises(fc.FormatError, match="never loaded"):
+        read(tmp_path / "objects.npy", vector(np.float32))
+
+
+def test_a_file_is_parsed_once_until_it_changes(tmp_path, monkeypatch):
+    parses = []
+    monkeypatch.setattr(source, "read_file", lambda *a: parses.append(a) or formats.read_file(*a))
+    opened = fc.open_source(written(tmp_path, "x,y\n1,2\n"))
+    assert [matrix(opened, [Number(name)]).item() for name in "xyx"] == [1, 2, 1]
+    assert len(parses) == 1 and not matrix(opened, [Number("x")]).flags.writeable
+    written(tmp_path, "x,y\n10,2\n")
+    assert matrix(opened, [Number("x")]).item() == 10
+
+
+def test_min_rows_counts_usable_rows_and_each_columns_values():
+    frame = pd.DataFrame({"x": [1, 2, 3], "rare": [7, None, None]})
+    assert numbers(frame, "rare", min_rows=2) == [None] * 3
+    with pytest.raises(fc.DropoutError, match="A has fewer usable rows than its min_rows of 2"):
+        matrix(fc.open_source(frame, site="A", min_rows=2), [Number("x")], complete=("rare",))
+
+
+def test_conditions_and_site_indicators():
+    frame = pd.DataFrame({"x": [1, 5, None, 9], "sex": ["f", "m", "m", "f"]})
+    either = Condition(
+        ((Comparison("x", ">", 4), Comparison("sex", "!=", "m")), (Comparison("x", "==", 1),))
+    )
+    schema = {"columns": {"sex": {"type": "category"}}}
+    found = matrix(fc.open_source(frame, site="A"), [either, Site("A"), Site("B")], schema)
+    np.testing.assert_array_equal(found.T, [[1, 0, np.nan, 1], [1] * 4, [0] * 4])
+
+
+def test_describe_keeps_identifiers_free_text_and_rare_levels_back():
+    frame = pd.DataFrame(
+        {
+            "id": [f"P{i // 2}" for i in range(60)],
+            "diagnosis": ["flu"] * 58 + ["kuru"] * 2,
+            "age": range(60),
+            "none": [None] * 60,
+        }
+    )
+    assert described(frame, min_rows=3) == {
+        "id": {"type": "text"},
+        "diagnosis": {"type": "category", "levels": ["flu"]},
+        "age": {"type": "number"},
+        "none": {"type": "empty"},
+    }
+    assert described(frame, {"columns": {"age": {"type": "category"}}})["age"] == {"type": "text"}
+    assert described(pd.DataFrame({"name": ["Ann", "Bo", "Cy"]}))["name"]["levels"] == []
+    assert described(frame, min_rows=61) is None
+
+
+def test_a_schema_recodes_one_site(tmp_path):
+    text = """
+        missing = [-9]
+        [columns.sex]
+        levels = { female = 0, male = 1 }
+        [columns.chol]
+        missing = [0]
+        bounds = [50, 700]
+        [sites.B.columns]
+        sex = { from = "Geschlecht", levels = { male = "m", female = ["w", "f"] } }
+        chol = { missing = ["k.A."] }
+    """
+    schema = load_schema(written(tmp_path, text.encode("utf-16"), "s.toml")).document
+    a = written(tmp_path, "sex,chol\n1.0,0\n0,200\n-9,-9\n", "a.csv")
+    b = written(tmp_path, "Geschlecht,chol\nM,k.a.\nw,200\nf,\n", "b.csv")
+    assert (levels(a, "sex", schema), levels(b, "sex", schema, site="B")) == (
+        [1, 0, None],
+        [1, 0, 0],
+    )
+    assert numbers(a, "chol", schema) == numbers(b, "chol", schema, site="B") == [None, 200, None]
+    with pytest.raises(fc.FormatError, match="line 2, column 'chol': a value outside"):
+        numbers(written(tmp_path, "sex,chol\n2,701\n"), "chol", schema)
+    with pytest.raises(fc.FormatError, match="line 2, column 'sex': a category that the schema"):
+        levels(written(tmp_path, "sex,chol\n2,701\n"), "sex", schema)
+
+
+def test_listed_levels_may_look_missing_or_differ_in_case(tmp_path):
+    path = written(tmp_path, "region,gene,n\nNA,Aa,1\n1,aa,2\n?,AA,3\n")
+    schema = {"columns": {"region": {"levels": [1, "NA"]}, "gene": {"levels": ["AA", "Aa", "aa"]}}}
+    assert levels(path, "region", schema) == [1, 0, None]
+    assert levels(path, "gene", schema) == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"colums": {}}, "Did you mean 'columns'"),
+        ({"columns": {"x": {"bounds": [2, 1]}}}, "low above its high"),
+        ({"columns": {"x": {"levels": [1, 1.0]}}}, "no code twice"),
+        ({"columns": {"x": {"levels": [1], "reference": 2}}}, "not one of its levels"),
+        ({"columns": {"x": {"levels": [0], "missing": [0]}}}, "both a level and missing"),
+        ({"columns": {"x": {"step": float("nan")}}}, "finite number"),
+        ({"sites": {"A": {"columns": {"x": {"levels": [1]}}}}}, "levels that columns.x lacks"),
+        ({"sites": {"A": {"sites": {}}}}, "unknown key 'sites'"),
+        ({"names": ["a", "A"]}, "a name twice"),
+    ],
+)
+def test_a_faulty_schema_is_refused(schema, message):
+    with pytest.raises(fc.InvalidValueError, match=message):
+        Schema(schema)
+
+
+def test_a_view_survives_json_and_any_damage_is_a_clear_error():
+    where = Condition(((Comparison("x", "<", 2.0),),))
+    schema = Schema({"columns": {"x": {"bounds": [0, 9], "missing": [5]}}, "sites": {"A": {}}})
+    view = View(schema, (Block((Number("x"), Site("A")), where, sort=True),), ("x",))
+    assert parse_view(view.to_json()).blocks == view.blocks
+
+    def damaged(node):
+        yield from (None, True, -1, 1e999, "", "x" * 600, [], [[]], {}, {"x": 1})
+        if isinstance(node, dict):
+            yield from ({**node, key: bad} for key in node for bad in damaged(node[key]))
+        if isinstance(node, list):
+            yield from (
+                [*node[:i], bad, *node[i + 1 :]]
+                for i in range(len(node))
+                for bad in damaged(node[i])
+            )
+
+    texts = [*map(json.dumps, damaged(json.loads(view.to_json()))), "{", "[" * 10**5, " " * 2**22]
+    opened, refused = fc.open_source(pd.DataFrame({"x": [1.0]}), site="A"), 0
+    for text in texts:
+        try:
+            opened.read(fc.TensorType(np.float64, [None, 2]), text)
+        except fc.FedcompError:
+            refused += 1
+    assert refused > 0.8 * len(texts)
+    with pytest.raises(fc.InvalidValueError, match="views of version 1"):
+        opened.describe('{"version": 2}')
