@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import gzip
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -83,11 +84,22 @@ def main() -> int:
         rows = 64 + len(labels) % 64
         cnn(weights, (images[:rows], labels[:rows]))
 
-    table = [("run", "test accuracy", "wall s", "CPU s", "upload a client and round", "clipped")]
+    training: list[float] = []
+
+    def train(weights: Any, data: Any) -> Any:
+        started = time.perf_counter()
+        result = cnn(weights, data)
+        training.append(time.perf_counter() - started)
+        return result
+
+    table = [("run", "accuracy", "wall s", "outside train", "CPU s", "one upload", "clipped")]
     accuracies, usages = [], []
     for name, compiler in (("clear", None), ("encrypted", fc.fhe_pipeline())):
+        training.clear()
         with measured() as usage, fc.local_context(compiler):
-            process = fc.learning.federated_averaging(cnn, optimizer=fc.learning.SGD(momentum=0.5))
+            process = fc.learning.federated_averaging(
+                train, weights, metrics=cnn.metric_names, optimizer=fc.learning.SGD(momentum=0.5)
+            )
             state, history = fc.learning.fit(process, clients, options.rounds)
         accuracies.append(cnn.evaluate(state.weights, test)[0]["accuracy"])
         usages.append(usage)
@@ -96,12 +108,13 @@ def main() -> int:
                 name,
                 f"{accuracies[-1]:.2%}",
                 f"{usage.wall_seconds:.1f}",
+                f"{usage.wall_seconds - sum(training):.1f}",
                 f"{usage.cpu_seconds:.1f}",
                 format_bytes(history[-1]["upload_bytes"] / CLIENTS),
                 f"{max(metrics['clipped_fraction'] for metrics in history):.2%}",
             )
         )
-    print(format_table(table, right=range(1, 6)))
+    print(format_table(table, right=range(1, 7)))
     clear, encrypted = usages
     print(
         f"Encrypted over clear: {encrypted.wall_seconds / clear.wall_seconds:.2f} in wall time, "

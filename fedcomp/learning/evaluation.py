@@ -118,7 +118,10 @@ class _Run:
                 try:
                     outcome = self.clients.call(computation, names, weights)
                 except Exception as error:  # In a simulation, whatever the user's function raised.
-                    self.only_refusals &= isinstance(error, (fc.CohortError, fc.DropoutError))
+                    is_refusal = isinstance(error, (fc.CohortError, fc.DropoutError))
+                    self.only_refusals &= is_refusal
+                    if is_refusal and not per_site and "declined" in str(error):
+                        error.add_note("A site declines a min_clients lower than its own.")
                     report.failures.setdefault(model, {})[site] = _cause(error)
                 else:
                     report.scores.setdefault(model, {})[site] = mean_scores(outcome.result)

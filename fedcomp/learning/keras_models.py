@@ -149,6 +149,7 @@ class _Model:
         layers = model._flatten_layers()
         self.variables = dict(zip(_stable_names(model, layers), model.weights, strict=True))
         moving = {id(v) for layer in layers if layer.trainable for v in _own_weights(layer)}
+        moving.update(map(id, model.trainable_weights))
         self.frozen = [name for name, own in self.variables.items() if id(own) not in moving]
         self.initial = self.weights()
         self._seeds = [v for v in model.variables if v.name == "seed_generator_state"]

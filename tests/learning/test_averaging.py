@@ -1,11 +1,9 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import fedcomp as fc
 from fedcomp.learning import SGD, Adam, federated_averaging
+from fedcomp.learning.data_types import infer_data_type
 from tests.learning.support import (
     DATA_TYPE,
     Outage,
@@ -19,6 +17,7 @@ from tests.learning.support import (
     run,
     train,
 )
+from tests.processes import output_of
 
 
 def add_data(weights, data):
@@ -255,8 +254,6 @@ def test_a_dropout_is_named_and_keeps_its_local_layers():
     ],
 )
 def test_the_type_of_the_data_is_inferred(clients, expected):
-    from fedcomp.learning.data_types import infer_data_type
-
     assert str(infer_data_type(clients)) == expected
     process = federated_averaging(lambda weights, _: (weights, 1), {"w": np.ones(1)})
     assert run(process, clients, 1).round == 1
@@ -308,4 +305,4 @@ def test_undeclared_metrics_get_a_hint():
 def test_importing_loads_no_framework():
     heavy = "{'tensorflow', 'keras', 'torch', 'dp_accounting', 'opendp', 'matplotlib', 'pandas'}"
     code = f"import sys, fedcomp.learning; print(sorted({heavy} & sys.modules.keys()))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    assert output_of("-c", code) == "[]\n"

@@ -1,7 +1,5 @@
 import json
 import signal
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import pytest
 import fedcomp as fc
 from fedcomp.learning import SGD, NPModelLocator, fit, load_checkpoint, plot_metrics, read_metrics
 from tests.learning.support import assert_same, client_data, encrypted, linear, run
+from tests.processes import run_python
 
 FIXTURE = Path(__file__).with_name("checkpoint-v1.npz")
 
@@ -47,7 +46,7 @@ def assert_same_state(actual, expected):
 
 
 def test_a_kill_during_a_checkpoint_leaves_the_previous_one_and_resuming_is_exact(tmp_path):
-    killed = subprocess.run([sys.executable, "-c", KILLED_RUN, tmp_path], capture_output=True)
+    killed = run_python("-c", KILLED_RUN, tmp_path)
     assert killed.returncode == -signal.SIGKILL
     assert len(list(tmp_path.glob("checkpoints/.round-000004*"))) == 1
     third = load_checkpoint(tmp_path / "checkpoints/round-000003.npz")

@@ -1,0 +1,157 @@
+"""Training over gRPC, with a process for each site and for the key holder."""
+
+import numpy as np
+import pytest
+
+import fedcomp as fc
+from fedcomp.compiler.plan import Role
+from fedcomp.learning import (
+    SGD,
+    DifferentialPrivacy,
+    NPModelLocator,
+    cross_site_evaluate,
+    fit,
+    load_checkpoint,
+    load_site_weights,
+    save_model,
+)
+from tests.deployment import Deployment
+from tests.learning.support import (
+    DATA_TYPE,
+    assert_same,
+    client_data,
+    evaluate,
+    initial,
+    linear,
+    run,
+)
+from tests.processes import output_of
+
+CLIENTS = dict(zip("ABC", client_data(), strict=False))
+ROWS = fc.SiteData("rows")
+FUNCTIONS = [
+    "examples.learning.keras_model:cnn",
+    "examples.learning.keras_model:cnn.evaluate",
+    "fedcomp.learning.site_store:load",
+    "fedcomp.learning.site_store:save",
+    "tests.learning.support:evaluate",
+    "tests.learning.support:train",
+]
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learning")
+    pytest.importorskip("sklearn")
+    output_of("-m", "examples.learning.digits", folder)
+    with Deployment(folder, list(CLIENTS)) as deployment:
+        deployment.set_policy(*CLIENTS, python_functions=FUNCTIONS, min_clients=2)
+        deployment.set_policy("keyholder", min_clients=2)
+        deployment.start("keyholder")
+        for site, data in CLIENTS.items():
+            np.savez(folder / f"{site}-rows.npz", **data)
+            files = {"rows": folder / f"{site}-rows.npz", "digits": folder / f"{site}.npz"}
+            deployment.start(site, files, env={"FEDCOMP_SITE_STATE": str(folder / site)})
+        deployment.wait_ready("keyholder", *CLIENTS)
+        yield deployment
+
+
+def context(deployment, **policy):
+    return deployment.context(fc.fhe_pipeline(fc.Encryption(min_clients=2, **policy)))
+
+
+def simulated(process, rounds, clients=CLIENTS, state=None):
+    with fc.local_context():
+        return run(process, clients, rounds, state)
+
+
+def fingerprint(remote, computation):
+    return remote.plan(computation).views[Role.CLIENT].digest.hex()
+
+
+def test_a_keras_model_trains_and_is_scored_as_an_aggregate(deployment, tmp_path):
+    pytest.importorskip("keras")
+    from examples.learning import digits, train_keras
+
+    with fc.record() as transcript:
+        report = train_keras.main([str(tmp_path), "--kit", str(deployment.kit("server"))])
+    assert all(message.encrypted for message in transcript if message.sender in CLIENTS)
+    assert not report.per_site and not report.failures
+    assert report.scores["server"]["all sites"]["accuracy"] > 0.85
+    weights = NPModelLocator(tmp_path / "models", "server.npz").locate_model("server").weights
+    assert train_keras.cnn.evaluate(weights, digits.load()[1])[0]["accuracy"] > 0.85
+
+
+def test_sampling_with_local_layers_equals_the_simulation(deployment):
+    process = linear(local="bias", clients_per_round=2, data_type=DATA_TYPE)
+    expected = simulated(process, 4)
+    with context(deployment):
+        state, _ = fit(process, ROWS, 4, progress=False)
+        with pytest.raises(ValueError, match="comes from a simulation"):
+            process.next(expected, ROWS)
+    assert_same(state.weights, expected.weights)
+    for site in CLIENTS:
+        own = load_site_weights(deployment.folder / site, state.run)
+        assert_same(own, {"bias": process.client_weights(expected, site)["bias"]})
+
+
+def test_noise_is_added_at_the_server(deployment):
+    options = {"frozen": "norm*", "data_type": DATA_TYPE}
+    with context(deployment):
+        noisy = run(linear(privacy=DifferentialPrivacy(1, 1), **options), ROWS, 1)
+    assert noisy.metrics["epsilon"] > 0
+    faint = simulated(linear(privacy=DifferentialPrivacy(1, 1e-9), **options), 1)
+    assert 1e-4 < np.abs(noisy.weights["kernel"] - faint.weights["kernel"]).max() < 3
+
+
+def test_a_hidden_model_outlives_the_server_a_site_and_a_missed_round(deployment, tmp_path):
+    options = {"optimizer": SGD(0.7, momentum=0.9), "local": "bias", "data_type": DATA_TYPE}
+    hidden, visible = linear(**options, hide_model=True), linear(**options)
+    earlier = len(deployment.audit("A", "accepted"))
+    with context(deployment, hide_sums=True):
+        state, _ = fit(hidden, ROWS, 1, directory=tmp_path, progress=False)
+        hidden.next(state, ROWS)  # The sites save this round, and the server dies before it does.
+    deployment.kill("C")
+    with context(deployment, hide_sums=True):
+        fit(hidden, fc.SiteData("rows", sites=["A", "B"]), 2, directory=tmp_path, progress=False)
+    deployment.restart("C")
+    with context(deployment, hide_sums=True) as remote:
+        state, _ = fit(hidden, ROWS, 3, directory=tmp_path, progress=False)
+        plans = {entry["plan"] for entry in deployment.audit("A", "accepted")[earlier:]}
+        scores = hidden.evaluate(state, evaluate, ROWS, metrics=["loss"])
+    assert len(plans) == len(hidden.computations(deployed=True)) == 4
+    assert plans == {
+        fingerprint(remote, own) for own in hidden.computations(deployed=True).values()
+    }
+    with context(deployment), pytest.raises(fc.PrivacyError, match="hide_sums"):
+        hidden.next(state, ROWS)
+
+    without_c = {site: CLIENTS[site] for site in "AB"}
+    expected = simulated(
+        visible, 1, CLIENTS, simulated(visible, 1, without_c, simulated(visible, 1))
+    )
+    for site in CLIENTS:
+        own = load_site_weights(deployment.folder / site, state.run)
+        assert_same(own, visible.client_weights(expected, site))
+    assert scores == visible.evaluate(expected, evaluate, CLIENTS, metrics=["loss"])
+    saved = load_checkpoint(tmp_path / "checkpoints/round-000003.npz")
+    assert not saved.variables and not saved.sites and not (tmp_path / "models").exists()
+
+
+def test_per_site_scores_come_only_from_sites_that_allow_them(deployment, tmp_path):
+    save_model(tmp_path / "server.npy", initial())
+
+    def score():
+        with deployment.context(fc.fhe_pipeline(fc.Encryption(min_clients=1))):
+            return cross_site_evaluate(
+                NPModelLocator(tmp_path), evaluate, ROWS, metrics=["loss"], data_type=DATA_TYPE
+            )
+
+    refused = score()
+    assert not refused.scores and "lower than its own" in refused.failures["server"]["all sites"]
+    deployment.set_policy("A", "C", "keyholder", min_clients=1)
+    deployment.restart("A", "C", "keyholder")
+    report = score()
+    assert list(report.scores["server"]) == ["A", "C"] and list(report.failures["server"]) == ["B"]
+    expected = evaluate(initial(), CLIENTS["C"])[0]["loss"]
+    assert report.scores["server"]["C"]["loss"] == pytest.approx(expected)
