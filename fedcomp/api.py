@@ -41,6 +41,7 @@ from fedcomp.core.types import (
     to_type,
 )
 from fedcomp.executors.context import ExecutionContext, local_context
+from fedcomp.executors.dask.context import dask_context
 from fedcomp.executors.protocol import Executor, ExecutorFactory, SiteData
 from fedcomp.executors.remote.context import remote_context
 from fedcomp.executors.transcript import record
@@ -110,6 +111,7 @@ __all__ = [
     "TypeMismatchError",
     "UnknownFieldError",
     "bounded",
+    "dask_context",
     "explain",
     "federated_aggregate",
     "federated_broadcast",

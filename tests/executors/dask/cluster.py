@@ -1,0 +1,24 @@
+"""Shorthands for tests on a cluster."""
+
+import time
+
+import fedcomp as fc
+
+
+def on_dask(client, policy=None, **options):
+    return fc.dask_context(client, policy and fc.fhe_pipeline(policy), **options)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def task_keys(client):
+    return set(client.cluster.scheduler.tasks)
+
+
+def notes_of(caught):
+    return "\n".join(caught.value.__notes__)
