@@ -26,11 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="register a table or an .npz file under the name that plans use for it",
     )
     parser.add_argument(
-        "--prepare-ahead",
-        action="store_true",
-        help="while idle, do the slow part of encrypting the latest sums again (uses up to 1 GiB)",
-    )
-    parser.add_argument(
         "--show-plan",
         metavar="PLAN",
         help='print what a plan would do here, without joining: "last", the start of a received '
@@ -54,8 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
             for name, path in paths.items():
                 print(f"Data: {name} is {printable(path)}")
             return
-        ahead = arguments.prepare_ahead
-        with Site(kit, policy, sources, serving.say, prepare_ahead=ahead) as site:
+        with Site(kit, policy, sources, serving.say) as site:
             site.audit.append("registered", data={n: os.path.abspath(p) for n, p in paths.items()})
             serving.serve(site, arguments)
 

@@ -198,7 +198,7 @@ class ExecutorFactory(abc.ABC):
         """Does the part of a call's encrypted sums that needs no data."""
         raise InvalidValueError(
             "Only a local context prepares on request. A deployed site does so by itself, when "
-            "started with --prepare-ahead."
+            "the policies set reuse_keys."
         )
 
 
