@@ -15,6 +15,7 @@ from fedcomp.core.values import Array
 
 # Beyond this, float64 cannot count steps one by one.
 _MAX_STEPS_FROM_ZERO = 2.0**52
+_CHUNK = 2**16  # Rounding so many at a time keeps its float64 copy in the processor's cache.
 
 
 def _to_numbers(value: Any) -> Array:
@@ -128,6 +129,11 @@ class Bounds(Structural):
     def _round(self, values: Array) -> Array:
         if self.step is None or (values.dtype.kind != "f" and np.all(self.step == 1)):
             return values
+        if self.step.ndim == 0 and values.size > _CHUNK and values.flags.c_contiguous:
+            rounded, flat = np.empty(values.size, values.dtype), values.reshape(-1)
+            for start in range(0, flat.size, _CHUNK):
+                rounded[start : start + _CHUNK] = self._round(flat[start : start + _CHUNK])
+            return rounded.reshape(values.shape)
         multiples = np.asarray(np.divide(values, self.step, dtype=np.float64))
         np.rint(multiples, out=multiples)
         multiples *= self.step

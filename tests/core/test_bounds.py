@@ -91,3 +91,12 @@ def test_unusable_bounds_are_refused(make):
 def test_bounds_that_do_not_fit_the_type_are_refused(bounds, spec):
     with pytest.raises(TypeMismatchError):
         bounds.check_type(spec)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_large_tensor_rounds_as_its_rows_do(dtype):
+    values = np.random.default_rng(0).uniform(-900, 900, (7, 20_001)).astype(dtype)
+    bounds = Bounds(-1000, 1000, step=3)
+    rows = np.stack([bounds.apply(row) for row in values])
+    np.testing.assert_array_equal(bounds.apply(values), rows, strict=True)
+    np.testing.assert_array_equal(bounds.apply(values.T), rows.T, strict=True)

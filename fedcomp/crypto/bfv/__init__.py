@@ -5,7 +5,7 @@ from fedcomp.crypto.bfv.encryption import encrypt
 from fedcomp.crypto.bfv.field import Field
 from fedcomp.crypto.bfv.keys import PublicKeys, SecretKeys
 from fedcomp.crypto.bfv.layout import MAX_CAPACITY, Layout, choose_layout, round_up_cohort
-from fedcomp.crypto.bfv.opening import contributors_in, open_masked, unmask
+from fedcomp.crypto.bfv.opening import open_masked, unmask
 from fedcomp.crypto.bfv.parameters import KeySpec
 from fedcomp.crypto.bfv.reserve import Reserve
 from fedcomp.crypto.bfv.workers import Workers
@@ -23,7 +23,6 @@ __all__ = [
     "Workers",
     "ZeroStock",
     "choose_layout",
-    "contributors_in",
     "encrypt",
     "open_masked",
     "round_up_cohort",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import seal  # type: ignore[import-not-found, unused-ignore]
 
@@ -51,24 +51,25 @@ class Accumulator:
 
     def to_bytes(self) -> bytes:
         count, ciphertexts = self._filled_state()
-        parts = []
-        for ring, ciphertext in zip(self._rings, ciphertexts, strict=True):
-            raise_if_cancelled()
-            parts.append(ring.dump_ciphertext(ciphertext))
-        return envelope.wrap(Header(Kind.UPLOAD, count, self._layout.digest, self._key_id), parts)
+        header = Header(Kind.UPLOAD, count, self._layout.digest, self._key_id)
+        return envelope.wrap(header, self._dumped(ciphertexts), self._layout.upload_bytes)
 
     def masked(self) -> tuple[bytes, bytes]:
         """Returns the sum under a fresh mask, and the seed, which the key holder must not get."""
         count, ciphertexts = self._filled_state()
         seed = masks.new_seed()
-        parts = []
-        for block, ring, ciphertext in zip(self._blocks, self._rings, ciphertexts, strict=True):
-            raise_if_cancelled()
-            mask = ring.plaintext(masks.expand(seed, block))
-            parts.append(ring.dump_ciphertext(ring.evaluator.add_plain(ciphertext, mask)))
+        masked = (
+            ring.evaluator.add_plain(ciphertext, ring.plaintext(masks.expand(seed, block)))
+            for block, ring, ciphertext in zip(self._blocks, self._rings, ciphertexts, strict=True)
+        )
         digest = self._layout.digest
         header = Header(Kind.MASKED_SUM, count, digest, self._key_id, masks.mask_id(seed))
-        return envelope.wrap(header, parts), seed
+        return envelope.wrap(header, self._dumped(masked), self._layout.upload_bytes), seed
+
+    def _dumped(self, ciphertexts: Iterable[seal.Ciphertext]) -> Iterator[bytes]:
+        for ring, ciphertext in zip(self._rings, ciphertexts, strict=True):
+            raise_if_cancelled()
+            yield ring.dump_ciphertext(ciphertext)
 
     def _fold(self, contributors: int, ciphertexts: Iterable[seal.Ciphertext]) -> None:
         with self._lock:

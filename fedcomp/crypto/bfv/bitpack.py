@@ -32,11 +32,11 @@ def unpack(data: bytes | memoryview, width: int) -> Array:
     for plane in raw[end:].reshape(width % 8, count // 8)[::-1]:
         top += top
         top |= np.unpackbits(plane, bitorder="little")
-    words = top.astype(np.uint64)
-    for bits, dtype in reversed(_PLANES):
+    words, start, offset = np.zeros(count, "<u8"), 0, 0
+    for bits, dtype in _PLANES:
         if width & bits:
-            start = end - count * bits // 8
-            words <<= np.uint64(bits)
-            words |= raw[start:end].view(dtype)
-            end = start
+            size = bits // 8
+            words.view(dtype)[offset // size :: 8 // size] = raw[start:][: count * size].view(dtype)
+            start, offset = start + count * size, offset + size
+    words.view(np.uint8)[offset::8] = top
     return words

@@ -77,7 +77,9 @@ def _count_steps(field: Field, values: Array, step: Array) -> Array:
         if left.any():
             raise _off_step(field)
         return np.asarray(counts)
-    counts = np.rint(values.astype(np.float64) / step)
+    values = values.astype(np.float64, copy=False)
+    counts = values / step
+    np.rint(counts, out=counts)
     missed = counts * step != values
     if missed.any() and is_power_of_two(step[missed]).any():
         raise _off_step(field)
@@ -90,7 +92,8 @@ def _write_digits(field: Field, place: Digits, values: Array, slots: Array) -> N
     for chunk in _chunks(values.size, place.per_slot):
         digits = (_count_steps(field, values[chunk], step[chunk]) - first[chunk]).view(np.uint64)
         target = slots[chunk.start // place.per_slot :]
-        for position in range(place.per_slot):
+        target[: -(-digits.size // place.per_slot)] = digits[:: place.per_slot]
+        for position in range(1, place.per_slot):
             column = digits[position :: place.per_slot]
             target[: column.size] += column * np.uint64(place.radix**position)
 

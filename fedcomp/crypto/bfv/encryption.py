@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import CryptoError
@@ -32,13 +32,16 @@ def encrypt(
     lanes, blocks = encoding.encode(layout, arrays), layout.blocks()
     stocked = zeros.take(layout) if zeros else {}
     lacking = [block for block in blocks if block not in stocked]
-    parts = []
-    with contextlib.closing(new_zeros(lacking, public_keys, workers)) as fresh:
+
+    def parts(fresh: Iterator[Zero]) -> Iterator[bytes]:
         for block in blocks:
             raise_if_cancelled()
             zero = stocked.pop(block, None) or next(fresh)
-            parts.append(_encrypt_block(block, lanes[block.lane][block.row], zero))
-    return envelope.wrap(Header(Kind.UPLOAD, 1, layout.digest, public_keys.key_id), parts)
+            yield _encrypt_block(block, lanes[block.lane][block.row], zero)
+
+    header = Header(Kind.UPLOAD, 1, layout.digest, public_keys.key_id)
+    with contextlib.closing(new_zeros(lacking, public_keys, workers)) as fresh:
+        return envelope.wrap(header, parts(fresh), layout.upload_bytes)
 
 
 def _encrypt_block(block: Block, slots: Array, zero: Zero) -> bytes:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import io
+import itertools
 import struct
 from collections.abc import Iterable
 
@@ -39,12 +41,15 @@ class Header:
     mask_id: bytes = UNUSED
 
 
-def wrap(header: Header, body: Iterable[bytes]) -> bytes:
-    parts = [_HEADER.pack(_MAGIC, _VERSION, *attrs.astuple(header)), *body]
-    checksum = hashlib.sha256()
-    for part in parts:
+def wrap(header: Header, body: Iterable[bytes], size: int = 0) -> bytes:
+    """Given a generator and the message's `size`, it holds the message once and never moves it."""
+    message, checksum = io.BytesIO(bytes(size)), hashlib.sha256()
+    for part in itertools.chain([_HEADER.pack(_MAGIC, _VERSION, *attrs.astuple(header))], body):
         checksum.update(part)
-    return b"".join([*parts, checksum.digest()])
+        message.write(part)
+    message.write(checksum.digest())
+    message.truncate()
+    return message.getvalue()
 
 
 def unwrap(data: bytes, kind: Kind) -> tuple[Header, memoryview]:

@@ -57,7 +57,12 @@ class Field(Structural):
         if values.dtype != self.type.dtype or values.shape != self.type.shape:
             found = TensorType(values.dtype, values.shape)
             raise TypeMismatchError(f"{self.label} must be {self.type}, not {found}.")
-        if not np.all((values >= self.range.low) & (values <= self.range.high)):
+        low, high = self.range.low, self.range.high
+        if values.size and low.ndim == high.ndim == 0:
+            inside = low <= values.min() and values.max() <= high  # NaN fails both.
+        else:
+            inside = np.all((values >= low) & (values <= high))
+        if not inside:
             if not np.isfinite(values).all():
                 raise BoundsError(f"{self.label} is NaN or infinite, so it cannot be encrypted.")
             raise BoundsError(f"{self.label} is outside its range, {self.range}. Widen its bounds.")

@@ -30,15 +30,19 @@ def expand(seed: bytes, block: Block) -> Array:
     counter = struct.pack(">IQI", block.lane, block.row, 0)
     stream = Cipher(algorithms.AES(seed), modes.CTR(counter)).encryptor()
     keep = np.uint64(2 ** modulus.bit_length() - 1)
-    slots = np.empty(0, np.uint64)
+
+    def draw(count: int) -> Array:
+        return np.frombuffer(stream.update(bytes(8 * count)), "<u8") & keep
+
+    slots = draw(degree)
     # Rejection, since reducing would favour small values. Our moduli make it very rare.
-    while slots.size < degree:
-        words = np.frombuffer(stream.update(bytes(8 * (degree - slots.size))), "<u8") & keep
-        slots = np.concatenate([slots, words[words < np.uint64(modulus)]])
+    while int(slots.max()) >= modulus:
+        kept = slots[slots < np.uint64(modulus)]
+        slots = np.concatenate([kept, draw(degree - kept.size)])
     return slots
 
 
 def subtract(slots: Array, mask: Array, modulus: int) -> Array:
     difference = slots - mask
     # Where that wrapped below zero, adding the modulus wraps back to something smaller.
-    return np.asarray(np.minimum(difference, difference + np.uint64(modulus)))
+    return np.asarray(np.minimum(difference, difference + np.uint64(modulus), out=difference))

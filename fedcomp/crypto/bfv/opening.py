@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+from collections.abc import Callable
 
 import attrs
 
@@ -16,14 +17,16 @@ from fedcomp.crypto.bfv.layout import Layout
 from fedcomp.crypto.bfv.ring import ring_for
 
 
-def contributors_in(masked_sum: bytes) -> int:
-    """The count that the server states; ciphertexts cannot prove it."""
-    return envelope.unwrap(masked_sum, Kind.MASKED_SUM)[0].contributors
-
-
-def open_masked(layout: Layout, secret_keys: SecretKeys, masked_sum: bytes) -> bytes:
+def open_masked(
+    layout: Layout,
+    secret_keys: SecretKeys,
+    masked_sum: bytes,
+    approve: Callable[[int], None] = lambda contributors: None,
+) -> bytes:
+    """`approve` can refuse first, given the count that the server states but cannot prove."""
     secret_keys.check_serves(layout)
     header, parts = layout.read(masked_sum, Kind.MASKED_SUM, secret_keys.key_id)
+    approve(header.contributors)
     opened = []
     for block, part in zip(layout.blocks(), parts, strict=True):
         raise_if_cancelled()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,6 +83,15 @@ class _EncryptedSum(Aggregator):
         if self._accumulator.count != before + 1:
             raise CryptoError(f"The upload of {client} claims to hold several clients' values.")
 
+    def partial(self) -> list[bytes]:
+        return [self._accumulator.to_bytes()]
+
+    def merge(self, count: int, totals: Sequence[bytes]) -> None:
+        before = self._accumulator.count
+        self._accumulator.add(totals[0])
+        if self._accumulator.count != before + count:
+            raise CryptoError(f"A partial sum does not hold exactly its group's {count} clients.")
+
     def finish(self, operands: Sequence[Any]) -> list[Opaque]:
         masked, seed = self._accumulator.masked()
         return [Opaque("ciphertext", (masked,)), Opaque("mask seed", (seed,))]
@@ -97,8 +107,9 @@ def open_sum(
     aggregate: str,
     min_clients: int,
 ) -> list[Opaque]:
-    frame.check_opening(bfv.contributors_in(only(total)), min_clients)
-    return [Opaque("masked sum", (bfv.open_masked(spec.layout(frame.invited), keys, only(total)),))]
+    approve = functools.partial(frame.check_opening, min_clients=min_clients)
+    opened = bfv.open_masked(spec.layout(frame.invited), keys, only(total), approve)
+    return [Opaque("masked sum", (opened,))]
 
 
 @command(Role.KEYHOLDER)

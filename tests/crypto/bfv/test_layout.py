@@ -84,9 +84,7 @@ def test_every_parameter_set_is_secure_and_bears_its_noise(degree):
     for capacity in [3, 1000, *(2**power for power in range(21))]:
         for bits in parameters.plain_bits(degree, capacity):
             chosen = parameters.parameters_for(degree, 2**bits - 1, capacity)
-            primes = [
-                p.value() for p in ring._primes(degree, chosen.prime_count, chosen.prime_bits)
-            ]
+            primes = ring._primes(degree, chosen.prime_count, chosen.prime_bits)
             assert math.prod(primes).bit_length() == chosen.modulus_bits
             assert chosen.modulus_bits <= seal.CoeffModulus.MaxBitCount(degree)
             assert math.gcd(math.prod(primes), chosen.plain_modulus) == 1

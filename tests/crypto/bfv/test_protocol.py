@@ -84,7 +84,6 @@ def test_damage_to_any_other_message_is_an_error():
     opened = bfv.open_masked(LAYOUT, SECRET, masked)
     for data, read in [
         (PUBLIC.public_bytes, lambda data: bfv.PublicKeys.load(LAYOUT.key_spec, data)),
-        (masked, bfv.contributors_in),
         (masked, lambda data: bfv.open_masked(LAYOUT, SECRET, data)),
         (opened, lambda data: bfv.unmask(LAYOUT, data, seed)),
     ]:
@@ -138,7 +137,9 @@ def test_partial_sums_carry_their_count_up_to_capacity():
     total = sum_of(part.to_bytes(), upload())
     total.merge(sum_of())
     total.merge(part)
-    assert bfv.contributors_in(total.masked()[0]) == 7
+    stated = []
+    bfv.open_masked(LAYOUT, SECRET, total.masked()[0], stated.append)
+    assert stated == [7]
     with pytest.raises(CryptoError, match="room for 8 contributors, not 10"):
         total.merge(part)
     total.add(upload())
