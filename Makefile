@@ -22,3 +22,6 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 	$(VENV)/bin/lint-imports
 	$(PYTHON) tools/generate_protos.py --check
+
+bench: $(READY)
+	$(PYTHON) -m benchmarks

@@ -1,15 +1,17 @@
-"""Sums the rows of one .npy file into an .npz file under CKKS, with NVIDIA FLARE's settings."""
+"""A sum under CKKS, with NVIDIA FLARE's settings. Arguments: CLIENTS VALUES."""
 
+import json
 import sys
 
 import numpy as np
 import tenseal as ts
 
+from benchmarks.cases.vectors import checked_error, make_inputs
 from benchmarks.measure import measured
 
 
-def main(source: str, target: str) -> None:
-    inputs = np.load(source)
+def main(count: int, size: int) -> dict[str, float]:
+    inputs = make_inputs(count, size)
     uploaded = 0
     with measured() as usage:
         clients = ts.context(
@@ -28,10 +30,13 @@ def main(source: str, target: str) -> None:
             total = received if total is None else total.add_(received)
         assert total is not None
         result = np.array(ts.ckks_vector_from(clients, total.serialize()).decrypt())
-    np.savez(
-        target, result=result, uploaded=uploaded, cpu=usage.cpu_seconds, wall=usage.wall_seconds
-    )
+    return {
+        "wall": usage.wall_seconds,
+        "cpu": usage.cpu_seconds,
+        "bytes": uploaded / inputs.size,
+        "error": checked_error(result, inputs, 1e-6),
+    }
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps(main(*map(int, sys.argv[1:]))))
