@@ -51,6 +51,11 @@ def _linear(_: Any, blocks: Any, request: Any) -> tuple[Any, ...]:
     return z.T @ z / n, residual @ z / n, np.sum(residual * residual) / n
 
 
+def _lengths(rows: Array) -> Array:
+    """Unlike np.linalg.norm, this does not overflow for a column in tiny units."""
+    return np.asarray(np.hypot.reduce(rows, axis=1, initial=0))
+
+
 @attrs.frozen(eq=False)
 class Fit:
     """Entry 0 is the intercept. What the data cannot tell is NaN."""
@@ -99,7 +104,7 @@ class Model:
     def _estimates(self, weights: Array, hessian: Array) -> tuple[Array, Array]:
         curvatures, directions = np.linalg.eigh(hessian)
         spread = self._to_units @ directions / np.sqrt(self._n * np.maximum(curvatures, _FLAT))
-        coefficients, errors = self._to_units @ weights, np.linalg.norm(spread, axis=1)
+        coefficients, errors = self._to_units @ weights, _lengths(spread)
         coefficients[list(self.collinear)] = errors[list(self.collinear)] = np.nan
         return coefficients, errors
 
@@ -158,8 +163,8 @@ class Model:
         """The likelihood is flat in some directions. Terms that have no part in those converge."""
         curvatures, directions = np.linalg.eigh(hessian)
         flat = directions[:, curvatures < 1e4 * _FLAT]
-        sizes = np.linalg.norm(self._to_units, axis=1)
-        is_lost = np.linalg.norm(self._to_units @ flat, axis=1) > 1e-4 * sizes
+        sizes = _lengths(self._to_units)
+        is_lost = _lengths(self._to_units @ flat) > 1e-4 * sizes
         coefficients, errors = self._estimates(weights, hessian)
         coefficients[is_lost] = errors[is_lost] = np.nan
         growth = np.abs(self._whitening @ step)[1:] * is_lost[1:]

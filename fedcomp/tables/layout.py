@@ -24,7 +24,7 @@ Record: TypeAlias = tuple[int, Row]
 MAX_COLUMNS = 5000
 SAMPLE_ROWS = 500
 _TITLE_ROWS = 30
-_TOTAL = re.compile(r"(grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert", re.I)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -65,9 +65,10 @@ def find_layout(records: Iterator[Record], names: Sequence[str], origin: str, un
     # A first column with no name holds the row numbers that pandas and R write.
     unnamed = [index for index in range(1, needed) if index not in named]
     kept, lines = bytearray(), array.array("q")
-    last: collections.deque[Record] = collections.deque(maxlen=_TITLE_ROWS)
+    totals: dict[str, list[int]] = {}
     for line, row in itertools.chain(head[skipped:], records):
-        is_row = any(map(tidy, row)) and row != repeated
+        first = next(filter(None, map(tidy, row)), "")
+        is_row = bool(first) and row != repeated
         kept.append(is_row)
         width = max(width, len(row))
         if width > MAX_COLUMNS:
@@ -84,8 +85,9 @@ def find_layout(records: Iterator[Record], names: Sequence[str], origin: str, un
         if unnamed and any(tidy(row[index]) for index in unnamed):
             raise FormatError(f"{origin}, {unit} {line}: a value in a column that has no name.")
         lines.append(line)
-        last.append((line, row))
-    _refuse_totals(list(last), f"{origin}, {unit}")
+        if _TOTAL.fullmatch(first) and any(map(is_number, map(tidy, row))):
+            totals.setdefault(first.lower(), []).append(line)
+    _refuse_totals(totals, lines, f"{origin}, {unit}")
     marks = {proven_mark(cell) for row in sample[skipped:] for cell in row}
     return Layout(
         named,
@@ -160,12 +162,8 @@ def _is_data(sample: list[list[str]], index: int) -> bool:
     return recurs or all(is_number(cell) for cell in row if cell)
 
 
-def _refuse_totals(last: list[Record], place: str) -> None:
-    for line, row in last[-3:]:
-        index = min(_filled(row))
-        if _TOTAL.fullmatch(tidy(row[index]).rstrip(":")) and any(map(is_number, map(tidy, row))):
-            above = [tidy(other[index]) for at, other in last if at < line]
-            # Among a few recurring categories, "average" is one more.
-            is_level = len(set(above)) < len(above) and tidy(row[index]).lower() == "average"
-            if tidy(row[index]) not in above and not is_level:
-                raise FormatError(f"{place} {line} looks like a row of totals. Delete it.")
+def _refuse_totals(totals: dict[str, list[int]], lines: Sequence[int], place: str) -> None:
+    """A word such as "total" that also starts rows further up is a category."""
+    for word, own in totals.items():
+        if word.startswith("sub") or (len(own) == 1 and own[0] in lines[-3:]):
+            raise FormatError(f"{place} {own[0]} looks like a row of totals. Delete it.")

@@ -92,6 +92,7 @@ def test_dataframes_parquet_and_workbooks_give_the_clean_files_values(tmp_path):
         ("x;y\n1,5;1\n2.5;2\n", "line 3, .*points and decimal commas are mixed"),
         ("x,y\n1,2\ninf,3\n", "line 3, .*infinite"),
         ("id,x\na,1\nb,2\nTotal,3\n", "line 4 looks like a row of totals"),
+        ("id,x\na,1\nSubtotal,1\nb,2\nc,3\nd,4\n", "line 3 looks like a row of totals"),
         ("1,secret\n3,b\n5,c\n", "line 1: found no header"),
         ("secret,a\nb,a\nc,d\n", "found no header"),
         ("x,X\n1,2\n", "2 columns that could be 'x'"),
@@ -127,6 +128,10 @@ def test_the_schema_or_another_column_settles_the_decimal_mark(tmp_path):
     assert numbers(written(tmp_path, "x;y\n1.234;0,5\n"), "x") == [1234]
     assert numbers(written(tmp_path, "x,y\n1.234,5\n"), "x") == [1.234]
     assert numbers(written(tmp_path, "x\n1,5\n2\n"), "x") == [1.5, 2]
+
+
+def test_total_can_be_a_category(tmp_path):
+    assert numbers(written(tmp_path, "hip,x\ntotal,1\npartial,2\ntotal,3\n"), "x") == [1, 2, 3]
 
 
 def test_decimals_are_read_to_the_last_bit(tmp_path):

@@ -1,0 +1,89 @@
+"""Times `stats` and `regress` with one site of up to a million rows and 50 columns.
+
+    python benchmarks/large_site.py [--rows 250000 500000 1000000]
+
+Each command runs in a process of its own, from CSV text to result. Two small sites make up the
+cohort. The run fails if an answer is wrong, or if cost per row grows by half.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from measure import ROOT, describe_machine
+
+COLUMNS = [f"x{index}" for index in range(49)]
+SMALL_ROWS, CHUNK_ROWS = 100, 10_000
+COMMANDS = {
+    "stats": ["stats"],
+    "regress": ["regress", "--label", "y", "--features", ",".join(COLUMNS)],
+    "count": ["count", "--where", "x0>110", "--hide-threshold"],
+}
+
+
+def write_site(path: Path, rows: int, seed: int) -> np.ndarray:
+    """Returns the first column. In chunks, since a child's peak memory starts at its parent's."""
+    rng, first = np.random.default_rng(seed), []
+    with path.open("w") as file:
+        file.write(",".join([*COLUMNS, "y"]) + "\n")
+        for start in range(0, rows, CHUNK_ROWS):
+            x = np.round(rng.normal(100, 15, (min(CHUNK_ROWS, rows - start), len(COLUMNS))), 3)
+            y = rng.logistic(size=len(x)) < (x[:, 0] - 100) / 20
+            np.savetxt(file, np.column_stack([x, y]), "%.7g", ",")
+            first.append(x[:, 0].copy())
+    return np.concatenate(first)
+
+
+def run(arguments: list[str]) -> tuple[dict, float, float]:
+    """Returns the result, CPU seconds and peak gigabytes."""
+    command = [sys.executable, "-m", "fedcomp", *arguments, "--json"]
+    # Idle BLAS threads spin, which would count as work.
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT, env=environment) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"fedcomp {arguments[0]} failed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(output), usage.ru_utime + usage.ru_stime, peak / 1e9
+
+
+def is_right(name: str, result: dict, x0: np.ndarray) -> bool:
+    if name == "count":
+        return result["count"] == np.sum(x0 > 110)
+    if name == "regress":
+        return abs(result["terms"]["x0"]["coef"] - 1 / 20) < 5 * result["terms"]["x0"]["se"]
+    found = [result["columns"]["x0"][key] for key in ("count", "mean", "std", "median")]
+    return np.allclose(found, [len(x0), x0.mean(), x0.std(ddof=1), np.median(x0)], 1e-10, 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
+    sizes = sorted(parser.parse_args().rows)
+    print(f"{describe_machine()}\n{'command':8}{'rows':>11}{'CPU s':>8}{'peak GB':>9}")
+    first: dict[str, np.ndarray] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, f"{name}.csv") for name in ("large", "b", "c")]
+        for rows in sizes:
+            counts = zip(files, (rows, SMALL_ROWS, SMALL_ROWS), strict=True)
+            x0 = np.concatenate([write_site(f, n, seed) for seed, (f, n) in enumerate(counts)])
+            for name, arguments in COMMANDS.items():
+                result, seconds, peak = run([*arguments, *map(str, files)])
+                print(f"{name:8}{rows:11,}{seconds:8.1f}{peak:9.2f}", flush=True)
+                if not is_right(name, result, x0):
+                    sys.exit(f"The answer of {name} is wrong.")
+                per_row = np.array([seconds, peak]) / rows
+                if np.any(per_row > 1.5 * first.setdefault(name, per_row)):
+                    sys.exit(f"The cost of {name} grows faster than the rows.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fedcomp.cli.main import main
+from tests.processes import run_python
+
+FILES = {
+    "a.csv": "x,y\n1,10\n2,\n3,30\n",
+    "b.csv": "Y;X\n40,5;4\n50;5\n",
+    "c.csv": "x,y\n6,1\n7,2\n",
+}
+BASE_INSTALL = """
+import sys
+for name in ("scipy", "sklearn", "tensorflow", "concrete", "pyarrow", "openpyxl", "grpc"):
+    sys.modules[name] = None
+from fedcomp.cli.main import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+
+
+def test_small_files_get_count_mean_and_std_in_the_base_install(tmp_path):
+    done = run_python("-c", BASE_INSTALL, "stats", *FILES, "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    x, y = json.loads(done.stdout, parse_constant=pytest.fail)["columns"].values()
+    assert (x["count"], x["mean"], x["std"]) == (7, 4, pytest.approx((28 / 6) ** 0.5))
+    assert (y["count"], y["missing"], y["mean"], y["median"]) == (6, 1, 22.25, None)
+    assert "--min-cell 1 shows them" in done.stderr
+
+
+def test_each_refusal_names_the_flag_that_lifts_it(capsys):
+    assert main(["stats", "a.csv", "b.csv"]) == 1
+    assert "--min-clients 2" in capsys.readouterr().err
+    assert main(["stats", "a.csv", "b.csv", "--min-clients", "2"]) == 0
+    assert re.search(r"^x +5 +0 +3\.000 +1\.581", capsys.readouterr().out, re.M)
+    Path("c.csv").write_text("x,y\n6,1\n")
+    assert main(["stats", *FILES]) == 1
+    assert "--min-rows" in capsys.readouterr().err
+    assert main(["stats", *FILES, "--min-rows", "1"]) == 0
+
+
+def test_files_of_one_name_are_named_by_their_folders(capsys):
+    for name, text in FILES.items():
+        Path(name[0]).mkdir()
+        Path(name[0], "data.csv").write_text(text)
+    assert main(["stats", "a/data.csv", "b/data.csv", "Bern=c/data.csv", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sites"] == ["Bern", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["./a.csv"], "given twice"),
+        (["d.csv"], "d.csv: No such file"),
+        (["."], "not a regular file"),
+        (["--schema", "a.csv"], "not a schema"),
+        (["--schema", "s.toml"], "overrides for 'zurich', which is not a site"),
+        (["--csv", "a.csv"], "already in use"),
+        (["--csv", "s.toml"], "not an earlier result"),
+        (["--report", "no/r.html"], "a folder that exists"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_harms_no_file(capsys, more, message):
+    Path("s.toml").write_text("[sites.zurich]\n")
+    assert main(["stats", *FILES, *more]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+    assert Path("a.csv").read_text() == FILES["a.csv"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "stats",
+        "stats a.csv --kit k --data d",
+        "stats --kit k",
+        "stats --kit k --data d --min-rows 1",
+        "stats a.csv --min-cell 0",
+        "stats --report a.csv b.csv c.csv",
+        "regress a.csv --label x",
+        "regress a.csv --label x --features y --per y",
+        "count a.csv --where x>1 --grid 1:2",
+    ],
+)
+def test_wrong_usage_exits_with_2(arguments):
+    with pytest.raises(SystemExit) as caught:
+        main(shlex.split(arguments))
+    assert caught.value.code == 2
+
+
+def test_a_csv_can_be_written_again():
+    for _ in range(2):
+        assert main(["stats", *FILES, "--csv", "out.csv"]) == 0
+    assert '"x","7","0","4.000","2.160"' in Path("out.csv").read_text("utf-8-sig")
