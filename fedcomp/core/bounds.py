@@ -8,14 +8,14 @@ import attrs
 import numpy as np
 
 from fedcomp.core.errors import BoundsError, InvalidValueError, TypeMismatchError
-from fedcomp.core.ranges import Range, broadcasts_to
+from fedcomp.core.ranges import Range, broadcasts_to, counting_dtype
 from fedcomp.core.structural import Structural, frozen_array
 from fedcomp.core.types import DType, TensorType, Type
 from fedcomp.core.values import Array
 
 # Beyond this, float64 cannot count steps one by one.
 _MAX_STEPS_FROM_ZERO = 2.0**52
-_CHUNK = 2**16  # Rounding so many at a time keeps its float64 copy in the processor's cache.
+_CHUNK = 2**16  # Rounding so many at a time keeps the temporaries in the processor's cache.
 
 
 def _to_numbers(value: Any) -> Array:
@@ -134,9 +134,11 @@ class Bounds(Structural):
             for start in range(0, flat.size, _CHUNK):
                 rounded[start : start + _CHUNK] = self._round(flat[start : start + _CHUNK])
             return rounded.reshape(values.shape)
-        multiples = np.asarray(np.divide(values, self.step, dtype=np.float64))
-        np.rint(multiples, out=multiples)
-        multiples *= self.step
+        step = self.step.astype(counting_dtype(values.dtype, self.step), copy=False)
+        with np.errstate(over="ignore", under="ignore"):
+            multiples = np.asarray(np.divide(values, step, dtype=step.dtype))
+            np.rint(multiples, out=multiples)
+            multiples *= step
         multiples += 0.0  # Turns -0.0 into 0.0, which is all that an encrypted zero can be.
         whole = Range.of_dtype(values.dtype)
         if multiples.size and (

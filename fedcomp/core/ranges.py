@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import attrs
@@ -71,6 +72,15 @@ class Range(Structural):
         if self == Range.of_dtype(self.dtype):
             return f"any {self.dtype}"
         return f"{self.low.min()!s}..{self.high.max()!s} by {self.step.min():g}"
+
+
+def counting_dtype(dtype: DType, step: Array) -> DType:
+    """The narrowest float in which dividing by `step` and multiplying back is as in float64."""
+    if dtype == np.float32 and step.size == 1:
+        fraction, exponent = math.frexp(step.item())
+        if fraction == 0.5 and abs(exponent) < 100:  # Such a step changes only the exponent.
+            return dtype
+    return np.dtype(np.float64)
 
 
 def broadcasts_to(part: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:

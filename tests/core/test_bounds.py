@@ -100,3 +100,19 @@ def test_a_large_tensor_rounds_as_its_rows_do(dtype):
     rows = np.stack([bounds.apply(row) for row in values])
     np.testing.assert_array_equal(bounds.apply(values), rows, strict=True)
     np.testing.assert_array_equal(bounds.apply(values.T), rows.T, strict=True)
+
+
+@pytest.mark.parametrize("exponent", [-140, -99, -21, 0, 7, 98, 120])
+def test_float32_rounds_exactly_as_it_would_in_float64(exponent):
+    step, random = 2.0**exponent, np.random.default_rng(0)
+    most = min(step * 2**40, 2.0**126)
+    counts = np.concatenate([np.arange(-9, 9) / 2, 2.0 ** random.uniform(-60, 40, 1000)])
+    values = np.clip(counts * step, -most, most).astype(np.float32)
+    expected = (np.rint(values.astype(np.float64) / step) * step + 0.0).astype(np.float32)
+    assert Bounds(-most, most, step=step).apply(values).tobytes() == expected.tobytes()
+
+
+def test_rounding_past_the_largest_float32_is_refused():
+    most = np.finfo(np.float32).max
+    with pytest.raises(TypeMismatchError, match="overflows"):
+        Bounds(0, most, step=2.0**110).apply(np.float32([most]))

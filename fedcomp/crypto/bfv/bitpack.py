@@ -32,11 +32,14 @@ def unpack(data: bytes | memoryview, width: int) -> Array:
     for plane in raw[end:].reshape(width % 8, count // 8)[::-1]:
         top += top
         top |= np.unpackbits(plane, bitorder="little")
-    words, start, offset = np.zeros(count, "<u8"), 0, 0
-    for bits, dtype in _PLANES:
+    # Widening the lowest plane is quicker than clearing the words and then writing it.
+    offset = 4 if width & 32 else 0
+    words = raw[: 4 * count].view("<u4").astype("<u8") if offset else np.zeros(count, "<u8")
+    for bits, dtype in _PLANES[1:]:
         if width & bits:
             size = bits // 8
-            words.view(dtype)[offset // size :: 8 // size] = raw[start:][: count * size].view(dtype)
-            start, offset = start + count * size, offset + size
+            plane = raw[offset * count : (offset + size) * count].view(dtype)
+            words.view(dtype)[offset // size :: 8 // size] = plane
+            offset += size
     words.view(np.uint8)[offset::8] = top
     return words

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import BoundsError, CryptoError, ResultOverflowError, TypeMismatchError
-from fedcomp.core.ranges import Range
+from fedcomp.core.ranges import Range, counting_dtype
 from fedcomp.core.values import Array
 from fedcomp.crypto.bfv import wide
 from fedcomp.crypto.bfv.field import Field, exponent_of, is_power_of_two
@@ -77,7 +77,7 @@ def _count_steps(field: Field, values: Array, step: Array) -> Array:
         if left.any():
             raise _off_step(field)
         return np.asarray(counts)
-    values = values.astype(np.float64, copy=False)
+    values = values.astype(step.dtype, copy=False)
     counts = values / step
     np.rint(counts, out=counts)
     missed = counts * step != values
@@ -88,7 +88,10 @@ def _count_steps(field: Field, values: Array, step: Array) -> Array:
 
 def _write_digits(field: Field, place: Digits, values: Array, slots: Array) -> None:
     assert field.grid.first is not None
-    step, first = field.flat(field.grid.step), field.flat(field.grid.first)
+    step, first = field.grid.step, field.flat(field.grid.first)
+    if values.dtype.kind == "f":
+        step = step.astype(counting_dtype(values.dtype, step), copy=False)
+    step = field.flat(step)
     for chunk in _chunks(values.size, place.per_slot):
         digits = (_count_steps(field, values[chunk], step[chunk]) - first[chunk]).view(np.uint64)
         target = slots[chunk.start // place.per_slot :]

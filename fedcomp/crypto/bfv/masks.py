@@ -32,7 +32,7 @@ def expand(seed: bytes, block: Block) -> Array:
     keep = np.uint64(2 ** modulus.bit_length() - 1)
 
     def draw(count: int) -> Array:
-        return np.frombuffer(stream.update(bytes(8 * count)), "<u8") & keep
+        return np.asarray(np.frombuffer(stream.update(bytes(8 * count)), "<u8") & keep)
 
     slots = draw(degree)
     # Rejection, since reducing would favour small values. Our moduli make it very rare.
