@@ -5,13 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
+import numpy as np
+
+from fedcomp.compiler.fusion import UNNAMED
 from fedcomp.core.errors import CompileError
-from fedcomp.core.ranges import Range
+from fedcomp.core.ranges import Range, broadcasts_to
 from fedcomp.core.types import TensorType
 from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, live_steps, path_label
 from fedcomp.local.builtins import BoundsCheck, Divide, LimitCheck, Weigh, tensor_program_of
 from fedcomp.local.program import Program
 from fedcomp.local.tensor import Builder, output_ranges
+from fedcomp.local.tensorflow.program import GraphProgram
+
+_KERNEL_ULPS = 16
 
 
 def ranges_of(flow: Flow, wanted: Iterable[Var]) -> dict[Var, Range | None]:
@@ -51,7 +57,39 @@ def _output_ranges(
         lowered = tensor_program_of(program)
     except CompileError:
         return [None] * len(program.output_types)  # It may give any value of its dtype.
-    return output_ranges(lowered, inputs, finite=finite)
+    fitted = [
+        own and _fitted(own, spec) for own, spec in zip(inputs, lowered.input_types, strict=True)
+    ]
+    ranges = output_ranges(lowered, fitted, finite=finite)
+    return [own and _padded(own) for own in ranges] if isinstance(program, GraphProgram) else ranges
+
+
+def _fitted(known: Range, spec: TensorType) -> Range:
+    """A parameter of unknown size takes one range for all of its elements."""
+    parts = (known.low, known.high, known.step)
+    if all(broadcasts_to(part.shape, spec.shape or ()) for part in parts):
+        return known
+    whole = Range.of_dtype(known.dtype)
+    if not all(part.size for part in parts):
+        return whole
+    step = known.step.flat[0] if np.ptp(known.step) == 0 else whole.step
+    return Range(known.low.min(), known.high.max(), step)
+
+
+def _padded(known: Range) -> Range:
+    """TensorFlow's kernels differ from NumPy's in the last digits, and flush subnormals to zero."""
+    if known.dtype.kind != "f":
+        return known
+    info = np.finfo(known.dtype)
+    low, high = known.low.astype(np.float64), known.high.astype(np.float64)
+    slack = _KERNEL_ULPS * float(info.eps) * np.maximum(np.abs(low), np.abs(high))
+    slack = np.where(known.step > slack, 0, slack + float(info.smallest_normal))
+    with np.errstate(over="ignore"):
+        ends = (
+            np.clip(end, info.min, info.max).astype(known.dtype)
+            for end in (low - slack, high + slack)
+        )
+        return Range(*ends, known.step)
 
 
 def labels_of(flow: Flow) -> dict[Var, str]:
@@ -65,7 +103,11 @@ def labels_of(flow: Flow) -> dict[Var, str]:
         elif step.op == "homomorphic_sum":
             packed[step.outputs[0]] = [_sum_of(label) for label in packed[step.inputs[0]]]
         elif step.op == "homomorphic_map":
-            packed[step.outputs[0]] = _result_labels(step)
+            is_bare = step.program.name == UNNAMED
+            fed = f"a function of {' and '.join(dict.fromkeys(packed[step.inputs[0]]))}"
+            packed[step.outputs[0]] = (
+                [fed] * len(step.program.output_types) if is_bare else _result_labels(step)
+            )
         elif step.op == "decrypt":
             labels.update(zip(step.outputs, packed[step.inputs[0]], strict=False))
         else:

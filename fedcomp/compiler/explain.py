@@ -91,12 +91,28 @@ def _listed(items: Iterable[str]) -> str:
     return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
 
 
+def _rounding_of(check: BoundsCheck) -> float:
+    steps, dtype = check.bounds.step, check.type.dtype
+    if steps is None:
+        return 0.0
+    step = float(np.max(steps, initial=0))
+    if dtype.kind != "f":
+        return step // 2
+    if np.all(np.frexp(steps)[0] == 0.5):
+        return step / 2
+    # A multiple of any other step is rounded once more, to the dtype.
+    ends = check.bounds.range_for(dtype)
+    reach = float(np.max(np.maximum(np.abs(ends.low), np.abs(ends.high)), initial=0))
+    return step / 2 + reach * float(np.finfo(dtype).eps) / 2
+
+
 class _Report:
     def __init__(self, flow: Flow, policy: Encryption, clients: int) -> None:
         self.flow, self.policy, self.clients = flow, policy, clients
         self.chains = chains_of(flow)
         self.circuits = [chain for chain in self.chains if isinstance(chain.spec, MapSpec)]
         self.labels: Mapping[Var, str] = labels_of(flow)
+        self.origin = flow.producers()
         self.checks = {
             step.outputs[0]: step.program
             for step in flow.steps
@@ -136,13 +152,20 @@ class _Report:
             cost.evaluation_key_bytes,
         )
 
+    def _opened_from(self, sources: set[Var]) -> list[Var]:
+        reached = set(sources)
+        for step in self.flow.steps:
+            if not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+        return [var for chain in self.chains for var in chain.decrypt.outputs if var in reached]
+
     def _rounding(self, var: Var) -> float:
-        """The most that rounding to its own bounds moves a value."""
-        check = self.checks.get(var)
-        if check is None or check.bounds.step is None:
-            return 0.0
-        step = float(np.max(check.bounds.step, initial=0))
-        return step / 2 if check.type.dtype.kind == "f" else step // 2
+        """The most that the bounds applied to a value, one after another, round it by."""
+        total = 0.0
+        while var in self.checks:
+            total += _rounding_of(self.checks[var])
+            var = self.origin[var].inputs[0]
+        return total
 
     def readers(self) -> Iterator[str]:
         steps, opened = self.flow.steps, self._opened(self.chains, to_clients=False)
@@ -164,10 +187,12 @@ class _Report:
         learnt = f"its own data, and {self._names([*sent, *unseen])}" if sent or unseen else ""
         yield f"A client learns the program and its bounds. It has {learnt or 'only its own data'}."
         if unseen:
-            yield f"The server never reads {self._names(unseen)}."
+            yield f"The opening of {self._names(unseen)} goes to the clients, not to the server."
         if hidden := hidden_parameters(self.flow, self.policy):
             names = self._names(var for var in self.flow.parameters if var in hidden)
             yield f"No client is sent {names}, which stays at the server."
+            if hints := self._opened_from(hidden):
+                yield f"Whoever learns {self._names(hints)} learns something of {names}."
         if seen := self._opened(self.circuits, to_clients=False):
             yield f"The key holder learns {self._names(seen)}."
         if len(self.circuits) < len(self.chains):
@@ -194,7 +219,7 @@ class _Report:
         )
         by_bounds: dict[str, list[Var]] = {}
         for var, check in self.checks.items():
-            rounding = self._rounding(var)
+            rounding = _rounding_of(check)
             effect = (
                 f"rounding moves a value by at most {rounding:g}" if rounding else "not rounded"
             )
@@ -208,7 +233,9 @@ class _Report:
             for error in sorted(set(aggregate.errors) - {0.0}):
                 pairs = zip(aggregate.opens, aggregate.errors, strict=True)
                 names = _listed(name for name, own in pairs if own == error)
-                yield f"Through {cause}, {names} is off by at most {error:g}."
+                clips = any(check.bounds.clip for check in self.checks.values())
+                rest = ", not counting what is clipped" * clips
+                yield f"Through {cause}, {names} is off by at most {error:g}{rest}."
             unit = "a ciphertext" if aggregate.scheme == "bfv" else "a call"
             chance = max(aggregate.failure_probability, np.finfo(float).tiny)
             yield f"{chain.key} fails with probability at most {chance:.2g} {unit}."

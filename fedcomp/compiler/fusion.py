@@ -11,6 +11,7 @@ from fedcomp.language.flow import Step, Var
 from fedcomp.local.builtins import tensor_program_of
 from fedcomp.local.tensor import Builder, TensorProgram
 
+UNNAMED = "the map"
 _LONGEST_NAME = 60
 
 
@@ -65,7 +66,7 @@ def fuse(
         results = builder.inline(tensor_program_of(step.program), [numbers[v] for v in step.inputs])
         numbers.update(zip(step.outputs, results, strict=True))
     names = dict.fromkeys(step.program.name for step in steps if not step.program.is_builtin)
-    name = " then ".join(names)[:_LONGEST_NAME] or "its input"
+    name = " then ".join(names)[:_LONGEST_NAME] or UNNAMED
     whole = builder.finish(name, [numbers[var] for var in outputs])
     program, kept = whole.select_outputs(range(len(outputs)))
     for spec in (*program.input_types, *program.output_types):

@@ -22,15 +22,15 @@ from fedcomp.language.computation import Computation, ConcreteComputation
 from fedcomp.language.flattening import flatten
 from fedcomp.language.flow import (
     MAP,
-    MOVES,
     Flow,
     Step,
     Var,
+    constant_of,
     is_move_to_clients,
     make_map,
     make_step,
 )
-from fedcomp.local.builtins import Divide
+from fedcomp.local.builtins import Divide, tensor_program_of
 
 _ROLES = ("sum", "client", "public", "hidden", "cohort")
 
@@ -68,13 +68,12 @@ class _Placer:
         self.hidden = hidden_parameters(flow, policy)
         self.held_maps: dict[Var, Step] = {}
         self.held_sums: dict[Var, tuple[Var, DType]] = {}
-        self.past_a_map: set[Var] = set()
         self.at_clients: dict[Var, Var] = {}
         self.replacements: dict[Var, Var] = {}
         absorbing = (MAP, "federated_sum", "federated_broadcast")
         read = [var for step in flow.steps if step.op not in absorbing for var in step.inputs]
         sent = [step.inputs[0] for step in flow.steps if step.op == "federated_broadcast"]
-        self.needed = {*flow.results, *read, *sent}
+        self.needed = {*flow.results, *read}
         self.shown = before_division(flow, flow.results)
         self.sent = before_division(flow, sent)
 
@@ -130,13 +129,20 @@ class _Placer:
         if clear:
             self._keep(clear)
         if held:
-            self._taint(held)
+            reads = tensor_program_of(held.program).dependencies()
+            for var, used in zip(held.outputs, reads, strict=True):
+                if any(held.inputs[index] in self.hidden for index in used):
+                    self.hidden.add(var)
             self.held_maps.update(dict.fromkeys(held.outputs, held))
-            if _is_division(held) and self.past_a_map.isdisjoint(held.inputs):
+            if _is_division(held):
                 self._divide_at_clients(held)
-            else:
-                self.past_a_map.update(held.outputs)
-                self._open([var for var in held.outputs if var in self.needed], held.at)
+                return
+            # What is only broadcast goes past the server, unless clients may not read it either.
+            sent = [var for var in held.outputs if var in self.sent]
+            unseen = [var for var in sent if var not in self.needed and var not in self.hidden]
+            opened = [var for var in held.outputs if var in self.needed or var in sent]
+            self._send_unseen(unseen, held.at)
+            self._open([var for var in opened if var not in unseen], held.at)
 
     def _divide_at_clients(self, step: Step) -> None:
         """A mean that goes back to the clients is finished by them."""
@@ -160,7 +166,9 @@ class _Placer:
             opened, sent = [], []
             for index, (summand, var) in enumerate(zip(step.inputs, step.outputs, strict=True)):
                 if self._is_closed(summand) == needs_circuit:
-                    if not self.policy.hide_sums or var in self.shown:
+                    # The server knows the cohort's size, and so the sum of any constant.
+                    is_known = self._constant(summand) is not None
+                    if not self.policy.hide_sums or var in self.shown or is_known:
                         opened.append(index)
                     elif var in self.sent:
                         sent.append(index)
@@ -192,6 +200,20 @@ class _Placer:
             # Later maps go on from the encrypted values, and anything else reads the opened ones.
             self.steps[-1] = attrs.evolve(opened, outputs=values)
             return
+        self._add_after(values, values, key, at)
+        for var in values:
+            del self.held_maps[var]
+
+    def _send_unseen(self, values: list[Var], at: Location | None) -> None:
+        if values:
+            sources = [Var(var.type) for var in values]
+            self._add_after(values, sources, next(self.keys), at)
+            for var, source in zip(values, sources, strict=True):
+                self._broadcast(var, source, at, unseen=True)
+
+    def _add_after(
+        self, values: list[Var], outputs: list[Var], key: str, at: Location | None
+    ) -> None:
         program, inputs = fuse(values, self.held_maps, self._constant, self._rank)
         sums = [var for var in inputs if var in self.held_sums]
         totals = [Var(var.type) for var in sums]
@@ -199,9 +221,7 @@ class _Placer:
         operands = inputs[len(sums) :]
         roles = tuple(_ROLES[self._rank(var)] for var in operands)
         after = make_map(program, [*totals, *operands], SERVER, at, under=key, roles=roles)
-        self.steps.append(attrs.evolve(after, outputs=values))
-        for var in values:
-            del self.held_maps[var]
+        self.steps.append(attrs.evolve(after, outputs=outputs))
 
     def _add_encrypted_sum(
         self, sums: Sequence[Var], outputs: Sequence[Var], key: str, at: Location | None
@@ -214,21 +234,21 @@ class _Placer:
     def _add_each(self, values: Sequence[Var], key: str, at: Location | None) -> Step:
         program, inputs = fuse(values, self.held_maps, self._constant, self._rank)
         roles = [_ROLES[self._rank(var)] for var in inputs]
+        # Summing a hidden value by itself would only be a way to open it.
+        reads = [{roles[index] for index in used} for used in program.dependencies()]
+        if not roles or any("hidden" in own and "client" not in own for own in reads):
+            raise CompileError(
+                "This value would be computed under encryption, but it reads nothing of any "
+                "client's. Compute it at the server instead.",
+                at,
+            )
         if "client" not in roles:
-            if "public" not in roles:
-                raise CompileError(
-                    "This value would be computed under encryption, but it reads nothing of any "
-                    "client's. Compute it at the server instead.",
-                    at,
-                )
             roles[0] = "client"
         self.steps.append(make_map(program, inputs, CLIENTS, at, under=key, roles=tuple(roles)))
         return self.steps[-1]
 
     def _constant(self, var: Var) -> Array | None:
-        while (step := self.origin.get(var)) and step.op in MOVES:
-            var = step.inputs[0]
-        return var.constant
+        return constant_of(var, self.origin)
 
     def _rank(self, var: Var) -> int:
         step = self.origin.get(var)

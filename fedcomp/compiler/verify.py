@@ -11,7 +11,7 @@ from fedcomp.core.errors import PrivacyError
 from fedcomp.core.types import SERVER
 from fedcomp.language.computation import Computation
 from fedcomp.language.flattening import flatten
-from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var
+from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, constant_of
 from fedcomp.local.builtins import Divide
 
 # These keep a value with the party that has it, or move only ciphertexts and servers' values.
@@ -33,9 +33,9 @@ class Verify:
         for step in flow.steps:
             self._check_upload(step)
         chains_of(flow)
-        self._check_hidden(flow)
+        secrets = self._check_hidden(flow)
         if self.policy.hide_sums:
-            self._check_sums_hidden(flow)
+            self._check_sums_hidden(flow, secrets)
         return computation
 
     def _check_upload(self, step: Step) -> None:
@@ -68,7 +68,7 @@ class Verify:
                 step.at,
             )
 
-    def _check_hidden(self, flow: Flow) -> None:
+    def _check_hidden(self, flow: Flow) -> set[Var]:
         labels = labels_of(flow)
         secrets = {var: labels[var] for var in hidden_parameters(flow, self.policy)}
         for step in flow.steps:
@@ -83,17 +83,27 @@ class Verify:
                     step.at,
                 )
             secrets.update(dict.fromkeys(step.outputs, secret))
+        return set(secrets)
 
-    def _check_sums_hidden(self, flow: Flow) -> None:
-        returned: set[Var] = set(flow.results)
-        origin = flow.producers()
+    def _check_sums_hidden(self, flow: Flow, secrets: set[Var]) -> None:
+        returned = set(flow.results)
         for step in reversed(flow.steps):
             if step.op == MAP and isinstance(step.program, Divide) and step.outputs[0] in returned:
                 returned.update(step.inputs)
-            opens_sum = step.op == "decrypt" and origin[step.inputs[0]].op == "homomorphic_sum"
-            if opens_sum and step.params["to"] is SERVER and not returned.issuperset(step.outputs):
+        folded = {var for step in flow.steps if "intrinsic" in step.params for var in step.inputs}
+        origin = flow.producers()
+        for chain in chains_of(flow):
+            if chain.decrypt.params["to"] is not SERVER:
+                continue
+            allowed = returned | secrets | folded if chain.after else set(returned)
+            if chain.each is None:
+                pairs = zip(chain.encrypt.inputs, chain.decrypt.outputs, strict=True)
+                allowed.update(
+                    total for own, total in pairs if constant_of(own, origin) is not None
+                )
+            if not allowed.issuperset(chain.decrypt.outputs):
                 raise PrivacyError(
-                    "This opens a sum to the server. Under hide_sums, the server may read only "
-                    "a sum that the computation returns.",
-                    step.at,
+                    "This opens a sum, or a map over one, to the server. Under hide_sums, the "
+                    "server may read only what the computation returns.",
+                    chain.at,
                 )

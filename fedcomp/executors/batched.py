@@ -31,11 +31,38 @@ from fedcomp.executors.protocol import (
 from fedcomp.executors.threads import ThreadPool
 from fedcomp.local.builtins import BoundsCheck, Weigh, tensor_program_of
 from fedcomp.local.program import Program
-from fedcomp.local.tensor import run_batched
+from fedcomp.local.tensor import Op, TensorProgram, run_batched
+from fedcomp.local.tensorflow.program import GraphProgram
 
 # Below this many clients at once, stacking their values costs more than it saves.
 SMALLEST_BATCH = 32
 _ELEMENTS_AT_ONCE = 2**21
+_ALIKE_ON_FLOATS = frozenset(
+    [
+        "cast",
+        "negative",
+        "abs",
+        "floor",
+        "ceil",
+        "rint",
+        "isnan",
+        "isfinite",
+        "add",
+        "subtract",
+        "multiply",
+        "less",
+        "less_equal",
+        "equal",
+        "not_equal",
+        "where",
+        "reshape",
+        "transpose",
+        "broadcast",
+        "index",
+        "concatenate",
+        "take",
+    ]
+)
 
 
 def batch_size(plan: Plan) -> int:
@@ -64,9 +91,19 @@ def _value_types(program: Program) -> Sequence[Type] | None:
     ):
         return None
     try:
-        return tensor_program_of(program).value_types
+        lowered = tensor_program_of(program)
     except CompileError:
         return None
+    if isinstance(program, GraphProgram) and not all(_is_alike(op, lowered) for op in lowered.ops):
+        return None
+    return lowered.value_types
+
+
+def _is_alike(op: Op, program: TensorProgram) -> bool:
+    """Tells whether NumPy gives TensorFlow's very bits, so that batching changes no result."""
+    on_floats = any(program.value_types[index].dtype.kind in "fc" for index in op.inputs)
+    is_undefined = op.name == "cast" and op.type.dtype.kind in "iu"  # For NaN, or a huge float.
+    return not on_floats or (op.name in _ALIKE_ON_FLOATS and not is_undefined)
 
 
 async def run_in_batches(

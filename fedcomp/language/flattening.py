@@ -11,7 +11,6 @@ from fedcomp.core.errors import CompileError, TypeMismatchError, located
 from fedcomp.core.location import Location
 from fedcomp.core.structural import frozen_array
 from fedcomp.core.types import (
-    FederatedType,
     FunctionType,
     Placement,
     StructType,
@@ -19,6 +18,7 @@ from fedcomp.core.types import (
     Type,
     leaf_types,
     member_of,
+    placement_of,
 )
 from fedcomp.language.computation import Computation, ConcreteComputation
 from fedcomp.language.flow import Flow, Step, Var, live_steps, make_map, make_step
@@ -62,10 +62,11 @@ class _Budget:
 class FlowBuilder:
     """Collects steps. Within a mapped function, unplaced calls run at `placement`."""
 
-    def __init__(self, budget: _Budget | None = None, *, is_local: bool = False) -> None:
+    def __init__(self, budget: _Budget | None = None, *, is_routine: bool = False) -> None:
         self.steps: list[Step] = []
         self._budget = budget or _Budget()
-        self._is_local = is_local
+        # A routine runs at one party, wherever the values that it captures came from.
+        self._is_routine = self._is_local = is_routine
         self._placement: Placement | None = None
         self._at: Location | None = None
         self._copies: dict[tuple[Var, Placement], Var] = {}
@@ -90,7 +91,7 @@ class FlowBuilder:
     def map(
         self, program: Program, inputs: Sequence[Var], placement: Placement | None, **params: Any
     ) -> list[Var]:
-        placement = placement or self._placement
+        placement = None if self._is_routine else placement or self._placement
         inputs = [self.place(var, placement) for var in inputs]
         self.steps.append(make_map(program, inputs, placement, self._at, **params))
         return list(self.steps[-1].outputs)
@@ -104,7 +105,7 @@ class FlowBuilder:
 
     def to_program(self, function: Function, types: Sequence[Type]) -> tuple[Program, list[Var]]:
         """Returns a program that takes `types` and then the values that `function` captures."""
-        inner, arguments = FlowBuilder(self._budget, is_local=True), [Var(t) for t in types]
+        inner, arguments = FlowBuilder(self._budget, is_routine=True), [Var(t) for t in types]
         results = inner.apply(function, arguments)
         steps = live_steps(inner.steps, results)
         own = {*arguments, *(var for step in steps for var in step.outputs)}
@@ -168,7 +169,7 @@ class FlowBuilder:
             budget.nested -= 1
             return leaves
         assert isinstance(node.type, FunctionType)
-        if self._is_local and FederatedType in node.type.result.kinds:
+        if self._is_local and all(map(placement_of, leaf_types(node.type.result))):
             # Nothing turns a placed value into an unplaced one, so no result can use this.
             return [Var(leaf) for leaf in leaf_types(node.type.result)]
         return definition_of(node.name).expand(self, leaves, node.argument_type, dict(node.params))

@@ -107,6 +107,13 @@ def is_move_to_clients(step: Step) -> bool:
     return step.op in MOVES and step.outputs[0].at_clients
 
 
+def constant_of(var: Var, producers: Mapping[Var, Step]) -> Array | None:
+    """Returns the constant that `var` is, or is a copy of."""
+    while (step := producers.get(var)) and step.op in MOVES:
+        var = step.inputs[0]
+    return var.constant
+
+
 def bundle(types: Sequence[Type]) -> Type:
     return types[0] if len(types) == 1 else StructType(types, tuple)
 

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from fedcomp.core.bounds import Bounds
-from fedcomp.core.errors import BoundsError, InvalidValueError, TypeMismatchError
+from fedcomp.core.errors import BoundsError, CompileError, InvalidValueError, TypeMismatchError
 from fedcomp.core.types import DType, TensorType, Type
 from fedcomp.core.values import Leaf
 from fedcomp.local.program import Program
@@ -76,6 +76,9 @@ class LimitCheck(Builtin):
         if value.size and (int(value.min()) < 0 or int(value.max()) > highest):
             raise BoundsError("An input of a secure sum is negative or above its limit.")
         return [value]
+
+    def to_tensor_program(self) -> Program:
+        raise CompileError("A circuit cannot check a limit. Give the secure sum a constant one.")
 
 
 def highest_input(limit: int, is_bitwidth: bool) -> int:

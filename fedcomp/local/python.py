@@ -6,20 +6,33 @@ import collections
 import importlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 
 from fedcomp.core.errors import ExecutionError, TypeMismatchError
 from fedcomp.core.structural import frozen_array
-from fedcomp.core.types import SequenceType, StructType, Type, is_plain_data, leaf_types
+from fedcomp.core.types import (
+    SequenceType,
+    StructType,
+    Type,
+    containers_of,
+    is_plain_data,
+    leaf_types,
+)
 from fedcomp.core.values import Leaf, from_leaves, to_leaves
 from fedcomp.local.program import Program
 
 _lock = threading.Lock()
-_definitions: collections.Counter[str] = collections.Counter()
-_revisions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_definitions: collections.Counter[tuple[str, Type]] = collections.Counter()
+_revisions: weakref.WeakKeyDictionary[Any, dict[object, int]] = weakref.WeakKeyDictionary()
+_trusted: set[str] = set()
+
+
+def trust(import_names: Iterable[str]) -> None:
+    """Lets programs from files call these functions, decorated or not."""
+    _trusted.update(import_names)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -36,8 +49,8 @@ class PythonProgram(Program):
     arguments: StructType
     result: Type
     function: Callable[..., Any] | None = attrs.field(default=None, eq=False)
-    # Set for a file's programs, so that one cannot call, say, os.system.
-    must_be_decorated: bool = attrs.field(default=False, eq=False, kw_only=True)
+    # A file's program calls only decorated or trusted functions, and so not, say, os.system.
+    is_from_file: bool = attrs.field(default=False, eq=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         for spec in (self.arguments, self.result):
@@ -50,7 +63,10 @@ class PythonProgram(Program):
     def of(cls, function: Callable[..., Any], arguments: StructType, result: Type) -> PythonProgram:
         qualified = getattr(function, "__qualname__", f"<{type(function).__name__}>")
         import_name = f"{getattr(function, '__module__', None)}:{qualified}"
-        return cls(import_name, _revision_of(function, import_name), arguments, result, function)
+        trust([import_name])
+        return cls(
+            import_name, _revision_of(function, import_name, arguments), arguments, result, function
+        )
 
     @property
     def is_importable(self) -> bool:
@@ -86,7 +102,9 @@ class PythonProgram(Program):
                     f"the computation expects ({self.arguments} -> {self.result})."
                 )
             return declared
-        if self.must_be_decorated and not hasattr(found, "python_function"):
+        if self.is_from_file and not (
+            self.import_name in _trusted or hasattr(found, "python_function")
+        ):
             raise ExecutionError(
                 f"The loaded computation calls {self.import_name}, which is not decorated with "
                 "python_computation. If you trust it, load with "
@@ -106,11 +124,14 @@ def _own(spec: Type, leaf: Leaf) -> Leaf:
     return frozen_array(leaf)
 
 
-def _revision_of(function: Callable[..., Any], import_name: str) -> int:
+def _revision_of(function: Callable[..., Any], import_name: str, arguments: StructType) -> int:
+    """Other containers make another revision too, since digests leave them out."""
+    name = (import_name, arguments)
     with _lock:
         try:
-            revision = _revisions.setdefault(function, _definitions[import_name])
+            known = _revisions.setdefault(function, {})
         except TypeError:  # Not every callable can be weakly referenced.
-            revision = _definitions[import_name]
-        _definitions[import_name] = max(_definitions[import_name], revision + 1)
+            known = {}
+        revision = known.setdefault((arguments, containers_of(arguments)), _definitions[name])
+        _definitions[name] = max(_definitions[name], revision + 1)
         return revision

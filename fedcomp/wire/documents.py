@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -81,8 +80,8 @@ def encode(value: Any) -> bytes:
         raise FormatError(_TOO_DEEP) from None
 
 
-def decode(data: bytes, allow_python: Collection[str] = ()) -> Any:
-    found = _decode(data, None, allow_python)
+def decode(data: bytes) -> Any:
+    found = _decode(data, None, is_file=True)
     return from_leaves(found.type, found.leaves) if isinstance(found, Value) else found
 
 
@@ -110,15 +109,13 @@ def _digest(value: Any) -> bytes:
     return bytes((value.node if isinstance(value, ConcreteComputation) else value).digest)
 
 
-def _decode(
-    document: Bytes, expected: Kind | None, allow_python: Collection[str] | None = None
-) -> Any:
+def _decode(document: Bytes, expected: Kind | None, is_file: bool = False) -> Any:
     kind, table, data = envelope.unwrap(document)
     if expected is not None and kind is not expected:
         raise FormatError(
             f"The document holds a {kind.name.lower()}, not a {expected.name.lower()}."
         )
-    value = Reader(table, data, allow_python).read()
+    value = Reader(table, data, is_file).read()
     if not isinstance(value, _ROOTS[kind]):
         raise FormatError(f"The document does not end with the {kind.name.lower()} that it names.")
     if kind is Kind.PLAN:

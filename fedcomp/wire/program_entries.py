@@ -111,9 +111,8 @@ def _is_found_by_name(program: PythonProgram) -> bool:
 @reads(pb.PythonProgram)
 def _read_python(reader: Reader, message: pb.PythonProgram) -> PythonProgram:
     arguments, result = reader.get(message.arguments, StructType), reader.get(message.result, Type)
-    name, allowed = checked_text(message.import_name), reader.allow_python
-    restricted = allowed is not None and name not in allowed
-    program = PythonProgram(name, message.revision, arguments, result, must_be_decorated=restricted)
+    name = checked_text(message.import_name)
+    program = PythonProgram(name, message.revision, arguments, result, is_from_file=reader.is_file)
     if not program.is_importable:
         raise FormatError("A Python function is named as module:function.")
     return program

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedcomp.core.errors import FormatError, TypeMismatchError
+from fedcomp.local.python import trust
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -47,11 +48,11 @@ def load(path: str | os.PathLike[str], *, allow_python: Iterable[str] = ()) -> A
             header.check_length(status.st_size)
             file.seek(0)
             data = file.read(status.st_size)
-        return documents.decode(
-            data, {allow_python} if isinstance(allow_python, str) else {*allow_python}
-        )
+        found = documents.decode(data)
     except FormatError as error:
         raise FormatError(f"Cannot load {os.fspath(path)}. {error.message}") from None
+    trust([allow_python] if isinstance(allow_python, str) else allow_python)
+    return found
 
 
 def _replace(target: str, data: bytes) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -128,11 +128,8 @@ class Writer:
 class Reader:
     """Builds each entry from earlier ones, through constructors that check what they are given."""
 
-    def __init__(
-        self, table: memoryview, data: memoryview, allow_python: Collection[str] | None = None
-    ) -> None:
-        # The undecorated functions that may be called, or None where a site's policy decides.
-        self.allow_python = allow_python
+    def __init__(self, table: memoryview, data: memoryview, is_file: bool = False) -> None:
+        self.is_file = is_file
         self.budget = limits.Budget(len(table), len(data))
         self.sequence_tensors = 0
         self._table, self._data, self._position = table, data, 0

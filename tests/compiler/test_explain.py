@@ -42,10 +42,20 @@ def test_each_clear_use_is_listed():
 
 def test_a_hidden_sum_is_said_to_pass_the_server():
     echo = over_clients(lambda v: fc.federated_broadcast(fc.federated_sum(v)), np.int32)
-    assert "never reads the sum of values" in words(fc.explain(echo, fc.Encryption(hide_sums=True)))
+    assert "sum of values goes to the clients, not to the server" in words(
+        fc.explain(echo, fc.Encryption(hide_sums=True))
+    )
     assert "server learns the sum of values" in words(fc.explain(echo))
 
 
 def test_a_cohort_that_would_be_refused_is_not_explained():
     with pytest.raises(fc.CohortError):
         fc.explain(total, num_clients=2)
+
+
+def test_the_error_adds_up_every_rounding_of_a_value():
+    finer = over_clients(
+        lambda v: fc.federated_sum(fc.bounded(v, fc.Bounds(0, 99, step=0.25))), np.float32
+    )
+    policy = fc.Encryption(bounds={"values": fc.Bounds(0, 90, step=8)})
+    assert fc.explain(finer, policy, num_clients=3).aggregates[0].errors == (3 * 4.125,)

@@ -167,3 +167,30 @@ def test_lower_makes_one_exchange_of_sums_that_do_not_wait_for_each_other():
     plan = str(ir.lower(fc.fhe_pipeline().compile(spread)))
     assert re.findall(r"round (\d), client", plan) == ["1", "2"]
     assert plan.count("encrypt_sum") == 3
+
+
+def test_hide_sums_sends_a_broadcast_map_over_a_sum_past_the_server():
+    def echo(values):
+        return fc.federated_broadcast(fc.bounded(fc.federated_sum(values), fc.Bounds(0, 99)))
+
+    steps = crossing(
+        over_clients(echo, np.int32), hide_sums=True, bounds={"values": fc.Bounds(0, 3)}
+    )
+    assert steps[-1] == "decrypt CLIENTS" and "decrypt SERVER" not in steps
+
+
+def test_hide_sums_leaves_a_count_of_the_clients_open():
+    def doubled_count(_):
+        return fc.federated_map(DOUBLE, fc.federated_sum(fc.federated_value(1, fc.CLIENTS)))
+
+    assert crossing(over_clients(doubled_count, np.int32), hide_sums=True)[-3:] == BFV_SUM
+
+
+def test_a_hidden_value_is_not_summed_by_itself():
+    @fc.federated_computation(at_clients(np.float32), at_server(np.float32))
+    def launder(temperatures, threshold):
+        limit = fc.federated_broadcast(threshold)
+        return fc.federated_sum((fc.federated_map(exceeds, (temperatures, limit)), limit))
+
+    with pytest.raises(fc.CompileError, match="reads nothing of any client's"):
+        fc.fhe_pipeline(HIDDEN_THRESHOLD).compile(launder)

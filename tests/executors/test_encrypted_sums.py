@@ -163,3 +163,20 @@ def test_a_small_cohort_is_refused_before_anything_is_sent():
     with encrypted(), fc.record() as transcript, pytest.raises(ValueError, match="min_clients"):
         total([1, 2])
     assert not transcript
+
+
+def test_a_widened_value_is_not_snapped_back_to_its_step():
+    moments = fc.numpy_computation(lambda x: (x.astype(np.float64), x.astype(np.float64) ** 2))
+    means = over_clients(lambda v: fc.federated_mean(fc.federated_map(moments, v)), np.float32)
+    with encrypted(bounds={"values": fc.Bounds(0, 20000, step=0.1)}):
+        mean, square = means([10000.1, 10000.1, 10000.6, 10000.6])
+    assert square - mean**2 == pytest.approx(0.0625, abs=1e-6)
+
+
+def test_bounds_by_element_reach_a_function_of_unknown_size():
+    add_up = fc.numpy_computation(lambda x: x.max(), (np.float32, [None]))
+    summed = over_clients(
+        lambda v: fc.federated_sum(fc.federated_map(add_up, v)), (np.float32, [2])
+    )
+    with encrypted(bounds={"values": fc.Bounds([0, 0], [1, 9], step=[0.25, 3])}):
+        assert summed([[0.3, 0], [1, 8], [0, 4]]) == 12.25

@@ -71,3 +71,12 @@ def test_a_simulation_shows_a_clients_whole_error():
     with pytest.raises(KeyError) as caught:
         mapped(check)([1, 2])
     assert caught.value.__notes__ == ["(at client1)"]
+
+
+def test_one_function_with_two_containers_is_not_confused():
+    def is_list(pair):
+        return isinstance(pair, list)
+
+    for spec, expected in (([np.int32] * 2, True), ((np.int32,) * 2, False)):
+        check = fc.python_computation(is_list, spec, result=np.bool_)
+        assert mapped(check, (np.int32, np.int32))([(1, 2)]) == [expected]

@@ -218,3 +218,24 @@ def test_a_broadcast_needs_no_cohort_but_a_sum_does():
 def test_clients_values_come_as_a_list(clients):
     with pytest.raises(fc.TypeMismatchError, match="one value for each client"):
         total(clients)
+
+
+def test_loops_over_sequences_nest_at_the_clients():
+    add = fc.numpy_computation(lambda a, b: a + b)
+    numbers = fc.SequenceType(np.int32)
+
+    @fc.federated_computation(numbers, numbers)
+    def train(epochs, data):
+        one_epoch = fc.federated_computation(lambda model, _: fc.sequence_reduce(data, model, add))
+        return fc.sequence_reduce(epochs, 0, one_epoch)
+
+    mapped = over_clients(lambda v: fc.federated_map(train, v), (numbers, numbers))
+    assert mapped([([0, 1, 2], [1, 10]), ([0], [5])]) == [33, 5]
+
+
+def test_a_folds_state_is_matched_by_name():
+    step = fc.numpy_computation(lambda state, x: {"n": state["n"] + 1, "sum": state["sum"] + x})
+    reduced = fc.federated_computation(
+        lambda items: fc.sequence_reduce(items, {"sum": 0, "n": 0}, step), fc.SequenceType(np.int32)
+    )
+    assert reduced([10, 20]) == {"sum": 30, "n": 2}

@@ -17,7 +17,7 @@ from fedcomp.core.types import (
     is_plain_data,
     member_of,
 )
-from fedcomp.language.nodes import Call, Lambda, Node, Reference
+from fedcomp.language.nodes import Block, Call, Lambda, Node, Reference
 from fedcomp.language.polymorphism import PolymorphicComputation
 from fedcomp.language.tracing import arrange_fields, current_trace, to_node
 
@@ -115,6 +115,19 @@ def function_node(function: Any, argument: Type | None) -> Node:
     return (
         Lambda(item, Call(node, arranged)) if parameter.is_assignable_from(arranged.type) else node
     )
+
+
+def folding_node(function: Any, state: Type, item: Type) -> Node:
+    """Returns a fold's function, with its result's named fields in the order of its state's."""
+    node = function_node(function, StructType([state, item]))
+    parameter = parameter_of(node)
+    if not isinstance(parameter, StructType) or len(parameter) != 2:
+        return node
+    pair = Reference("%pair", parameter)
+    call = Call(node, pair)
+    result = Reference("%result", call.type)
+    arranged = arrange_fields(result, parameter[0])
+    return node if arranged is result else Lambda(pair, Block([(result.name, call)], arranged))
 
 
 def parameter_of(function: Node) -> Type | None:

@@ -25,6 +25,7 @@ from fedcomp.core.types import (
 from fedcomp.language.flattening import FlowBuilder, Leaves
 from fedcomp.language.flow import bundle
 from fedcomp.language.intrinsics.common import (
+    folding_node,
     function_node,
     member_at,
     operands,
@@ -151,12 +152,12 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     """
     values, first = to_node(value), state_node(zero, accumulate)
     member = zipped(values.type, "federated_aggregate").member
-    step = function_node(accumulate, StructType([first.type, member]))
+    step = folding_node(accumulate, first.type, member)
     parameter = parameter_of(step)
     state = first.type
     if isinstance(parameter, StructType) and len(parameter) == 2:
         state = parameter[0]
-    rest = [function_node(merge, StructType([state, state])), function_node(report, state)]
+    rest = [folding_node(merge, state, state), function_node(report, state)]
     return emit_intrinsic("federated_aggregate", Struct([values, first, step, *rest]))
 
 

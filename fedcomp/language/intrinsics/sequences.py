@@ -18,6 +18,7 @@ from fedcomp.core.types import (
 )
 from fedcomp.language.flattening import FlowBuilder, Leaves
 from fedcomp.language.intrinsics.common import (
+    folding_node,
     function_node,
     operands,
     result_of,
@@ -71,7 +72,7 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
     """Folds the elements, in order, into `zero` with `op(state, element)`."""
     source, first = to_node(value), state_node(zero, op)
     element = _sequence(source.type, "sequence_reduce").element
-    function = function_node(op, StructType([_Reduce.unplaced(first.type), element]))
+    function = folding_node(op, _Reduce.unplaced(first.type), element)
     return emit_intrinsic("sequence_reduce", Struct([source, first, function]))
 
 

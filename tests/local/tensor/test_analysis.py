@@ -45,10 +45,6 @@ def check_soundness(family, seed):
     case = random_case(rng, shapes=ALL_SHAPES, **FAMILIES[family])
     program, finite = case.program, seed % 3 > 0
     claims = output_ranges(program, case.ranges, finite=finite)
-    # A widening cast keeps float32's rounding error.
-    widens = any(
-        op.name == "cast" and program.value_types[op.inputs[0]].dtype == f32 for op in program.ops
-    )
     runs = 0
     for rows in (3, 3, 3, 1, 0, 50):
         inputs = case.draw_inputs(rng, finite=finite, rows=rows)
@@ -58,7 +54,7 @@ def check_soundness(family, seed):
             continue
         runs += 1
         for index, result, claim in zip(program.outputs, results, claims, strict=True):
-            broken = violation(result, claim, np.finfo(f32).eps * widens)
+            broken = violation(result, claim, 0.0)
             assert not broken, (
                 f"seed {seed}: v{index} = {result!r} breaks the {broken} of {claim}\n"
                 f"{program.pretty()}\n{case.ranges}\n{inputs}"
@@ -103,8 +99,8 @@ DIGITS = span(i32, 0, 9)
         (lambda x: x + 1, [i32], Range.of_dtype(np.dtype(i32))),
         (lambda x: x + 1, [span(np.int64, 0, 2**63 - 2)], span(np.int64, 1, 2**63 - 1)),
         (lambda x: abs(x), [np.int8], span(np.int8, -128, 127)),
-        (lambda x: x.astype(f64), [TENTHS], span(f64, 0, 10, 0.1)),
-        (lambda x, n: x.astype(f64) * n, [TENTHS, DIGITS], span(f64, 0, 90, 0.1)),
+        (lambda x: x.astype(f64), [TENTHS], span(f64, 0, 10, 2**-27)),
+        (lambda x, n: x.astype(f64) * n, [TENTHS, DIGITS], span(f64, 0, 90, 2**-27)),
         (lambda x: np.where(x > 3, -x, 0), [TENTHS], span(f32, -10, 0, 0.1)),
         (lambda x: x.clip(0.5, 3), [TENTHS], span(f32, 0.5, 3, 0.1)),
         (lambda x: x + x, [TENTHS], span(f32, 0, 20, 2**-27)),

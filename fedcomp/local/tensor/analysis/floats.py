@@ -96,8 +96,8 @@ def _cast(site: Site, x: Floats) -> Domain:
         return structure.truth(x)
     if site.dtype.kind == "f":
         image = _image(lambda a: a.astype(site.dtype), _points(x))
-        # A widened step is off by the narrow dtype's rounding, which for float16 is too much.
-        step = 0.0 if x.dtype == np.float16 else x.step
+        # A widened value keeps the narrow dtype's rounding, and so is no longer near a multiple.
+        step = 0.0 if site.dtype > x.dtype else x.step
         return Floats.of(site.dtype, *image, x.grain, step, x.drift + (site.dtype < x.dtype))
     low, high = exact(x.low), exact(x.high)
     smallest, largest = limits(site.dtype)
