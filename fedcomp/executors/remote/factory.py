@@ -35,6 +35,7 @@ from fedcomp.executors.party import Party, Toolbox
 from fedcomp.executors.protocol import (
     KEYHOLDER_NAME,
     SERVER_NAME,
+    CallInfo,
     Executor,
     ExecutorFactory,
     Layer,
@@ -56,6 +57,7 @@ from fedcomp.executors.remote.transport.hub import Hub
 from fedcomp.executors.remote.trust.kit import Kit
 from fedcomp.executors.remote.trust.policy import ServerPolicy, check_data_name
 from fedcomp.executors.remote.trust.receipts import Receipt
+from fedcomp.executors.remote.trust.scope import key_scope
 from fedcomp.executors.threads import ThreadPool, background_loop, run_blocking
 
 _RESULT_NAME = re.compile(r"[0-9a-f]{32}/[0-9]+")
@@ -124,7 +126,7 @@ class _Server(Executor):
         self._in_use: set[str] = set()
         self._pool, self._toolbox = ThreadPool(keep_calls_local), Toolbox()
         self._hub = Hub(kit, policy, lambda: self._in_use)
-        self._courier = Courier(self._hub, kit.roster, self._pool)
+        self._courier = Courier(self._hub, kit.roster, self._pool, reuse_keys=policy.reuse_keys)
         self._attendance = Attendance(self._hub, kit.roster, policy.wait, say)
         self._calls: set[asyncio.Timeout] = set()
         self._starting = asyncio.Lock()
@@ -147,7 +149,9 @@ class _Server(Executor):
         self._in_use.add(request.call.id)
         try:
             async with self._serving():
-                federation = self._federation(await self._attendance.gather(names, least))
+                federation = self._federation(
+                    request.call, await self._attendance.gather(names, least)
+                )
                 reply = await federation.execute(attrs.evolve(request, values=values))
             results = {index: self._lease(value) for index, value in reply.results.items()}
             return attrs.evolve(reply, results=results)
@@ -226,7 +230,7 @@ class _Server(Executor):
         await self._hub.start()
         self._is_listening = True
 
-    def _federation(self, absent: Mapping[str, str]) -> FederatingExecutor:
+    def _federation(self, call: CallInfo, absent: Mapping[str, str]) -> FederatingExecutor:
         receipts: dict[str, Receipt] = {}
         sites: dict[str, Executor] = {
             name: AbsentSite(absent[name])
@@ -234,7 +238,10 @@ class _Server(Executor):
             else RecordingExecutor(SiteProxy(name, self._courier, receipts), name)
             for name in self._roster.sites
         }
-        party = Party(SERVER_NAME, Role.SERVER, self._toolbox, known_roster=self._roster.members)
+        scope = key_scope(
+            self._roster.members, call.id, call.plan, reuse_keys=self._policy.reuse_keys
+        )
+        party = Party(SERVER_NAME, Role.SERVER, self._toolbox, known_roster=scope)
         return FederatingExecutor(
             _NamingTheSender(ThreadedExecutor(EagerExecutor(party), self._pool)),
             sites,

@@ -22,6 +22,7 @@ class Task:
     receipts: tuple[Receipt, ...] = ()
     describe: SiteData | None = None
     invited: int = 0
+    reuse_keys: bool = False
 
 
 class Refusal(enum.IntEnum):

@@ -28,8 +28,8 @@ _CACHED_PLANS = 16
 class Courier:
     """Encodes and decodes off the event loop, one message at a time, so threads stay few."""
 
-    def __init__(self, hub: Hub, roster: Roster, pool: ThreadPool) -> None:
-        self.hub, self.roster = hub, roster
+    def __init__(self, hub: Hub, roster: Roster, pool: ThreadPool, *, reuse_keys: bool) -> None:
+        self.hub, self.roster, self._reuse_keys = hub, roster, reuse_keys
         self._pool, self._turn = pool, asyncio.Lock()
         self._encoder = framing.LeafEncoder()
         self._plans: BoundedCache[Plan, bytes] = BoundedCache(_CACHED_PLANS)
@@ -62,7 +62,15 @@ class Courier:
         is_first = request.round == plan.turns[role][0][0]
         encoded = await self.encoded(plan) if is_first else None
         call = request.call
-        return Task(call.id, request.round, encoded, request.values, receipts, invited=call.invited)
+        return Task(
+            call.id,
+            request.round,
+            encoded,
+            request.values,
+            receipts,
+            invited=call.invited,
+            reuse_keys=self._reuse_keys,
+        )
 
 
 def declined(name: str) -> str:

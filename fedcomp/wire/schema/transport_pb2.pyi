@@ -344,12 +344,15 @@ class Task(_message.Message):
     RECEIPTS_FIELD_NUMBER: _builtins.int
     DESCRIBE_FIELD_NUMBER: _builtins.int
     INVITED_FIELD_NUMBER: _builtins.int
+    REUSE_KEYS_FIELD_NUMBER: _builtins.int
     call: _builtins.str
     round: _builtins.int
     plan: _builtins.int
     """A blob, with the party's first round."""
     invited: _builtins.int
     """How many sites the call asks, which fixes the encryption's parameters."""
+    reuse_keys: _builtins.bool
+    """Otherwise a sum's keys are made and signed for this call alone."""
     @_builtins.property
     def blob_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -371,10 +374,11 @@ class Task(_message.Message):
         receipts: _abc.Iterable[Global___Receipt] | None = ...,
         describe: Global___SiteData | None = ...,
         invited: _builtins.int = ...,
+        reuse_keys: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "describe", b"describe", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "blob_sizes", b"blob_sizes", "call", b"call", "describe", b"describe", "invited", b"invited", "plan", b"plan", "receipts", b"receipts", "round", b"round", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "blob_sizes", b"blob_sizes", "call", b"call", "describe", b"describe", "invited", b"invited", "plan", b"plan", "receipts", b"receipts", "reuse_keys", b"reuse_keys", "round", b"round", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__plan: _TypeAlias = _typing.Literal["plan"]  # noqa: Y015
     _WhichOneofArgType__plan: _TypeAlias = _typing.Literal["_plan", b"_plan"]  # noqa: Y015

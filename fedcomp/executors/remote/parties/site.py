@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import threading
 import time
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 
 import numpy as np
 
 from fedcomp.compiler.plan import Phase, Plan, Role
-from fedcomp.core.caching import BoundedCache
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import CohortError, ExecutionError, InvalidValueError, PrivacyError
 from fedcomp.core.formatting import counted, format_bytes
@@ -24,11 +23,11 @@ from fedcomp.executors.protocol import Opaque, Payload, Reply, Request, SiteData
 from fedcomp.executors.remote.messages import Answer, Task
 from fedcomp.executors.remote.parties import review, vetting
 from fedcomp.executors.remote.parties.steward import Say, Steward
+from fedcomp.executors.remote.trust.audit import Entry
 from fedcomp.executors.remote.trust.kit import POLICY, Kit
 from fedcomp.executors.remote.trust.policy import SitePolicy, check_data_name
 from fedcomp.executors.remote.trust.receipts import Receipt, upload_digest
 
-_REMEMBERED_CALLS = 4096
 _LOGGED_VIEW = 2**20
 _POLL_SECONDS = 0.1
 
@@ -89,9 +88,9 @@ class _Results(Store):
 class _OnePythonCallAtATime(EagerExecutor):
     """A Python function may keep state, and one whose call was cancelled may still be running."""
 
-    def __init__(self, party: Party) -> None:
+    def __init__(self, party: Party, lock: threading.Lock) -> None:
         super().__init__(party)
-        self._python = threading.Lock()
+        self._python = lock
 
     def execute_now(self, request: Request) -> Reply:
         if not vetting.python_functions(request.call.plan):
@@ -108,25 +107,19 @@ class Site(Steward):
     role, phase = Role.CLIENT, Phase.CLIENTS
 
     def __init__(
-        self,
-        kit: Kit,
-        policy: SitePolicy,
-        sources: Mapping[str, DataSource],
-        say: Say,
-        *,
-        prepare_ahead: bool = False,
+        self, kit: Kit, policy: SitePolicy, sources: Mapping[str, DataSource], say: Say
     ) -> None:
         check_registered(kit, policy, sources)
-        self.policy, self._prepare_ahead = policy, prepare_ahead
+        self.policy = policy
         self.results = _Results(sources)
-        self._seen: BoundedCache[str, bool] = BoundedCache(_REMEMBERED_CALLS)
+        self._python = threading.Lock()
+        # A key is signed for its call's id, so an id that came again would bring an old key back.
+        self._seen: set[str] = set()
         super().__init__(kit, policy, self.results, say)
 
     async def handle(self, task: Task) -> Answer:
         started, step = time.monotonic(), self.policy.pad_seconds
-        toolbox = self._party.toolbox
-        with toolbox.preparing_afterwards() if self._prepare_ahead else contextlib.nullcontext():
-            answer = await super().handle(task)
+        answer = await super().handle(task)
         if step:
             await asyncio.sleep(step - (time.monotonic() - started) % step)
         return answer
@@ -138,12 +131,16 @@ class Site(Steward):
                 await self.release(name)
 
     def _eager(self, party: Party) -> EagerExecutor:
-        return _OnePythonCallAtATime(party)
+        return _OnePythonCallAtATime(party, self._python)
+
+    def _replay(self, entry: Entry) -> None:
+        if entry.get("event") == "accepted":
+            self._seen.add(str(entry.get("call")))
 
     def _check_unused(self, call: str) -> None:
-        if self._seen.get(call):
+        if call in self._seen:
             raise ExecutionError("A call with this id has begun already.")
-        self._seen.put(call, True)
+        self._seen.add(call)
 
     def _vet(self, plan: Plan, encoded: bytes) -> None:
         review.keep_plan(self.kit, plan, encoded)
@@ -161,11 +158,15 @@ class Site(Steward):
                 f"The call asks {counted(call.info.invited, 'site')}, and this site's min_clients "
                 f"is {self.policy.min_clients}."
             )
+        if call.reuses_keys and not self.policy.reuse_keys:
+            raise PrivacyError("The server asks for keys that last, and reuse_keys is false.")
         self.results.begin(task.call)
         data = [_logged(value) for value in task.values.values() if isinstance(value, SiteData)]
         where = {"call": task.call, "round": task.round, "plan": call.fingerprint}
         await self._record("accepted", **where, invited=call.info.invited, data=data)
-        values = await self._perform(call, task)
+        ahead = self._party.toolbox.preparing_afterwards if call.reuses_keys else nullcontext
+        with ahead():
+            values = await self._perform(call, task)
         if task.round == call.info.plan.turns[self.role][-1][0]:
             self._calls.pop(task.call, None)
             self.results.end(task.call)

@@ -19,11 +19,12 @@ from fedcomp.executors.context import keep_calls_local
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.layers import ThreadedExecutor
 from fedcomp.executors.party import Party, Store, Toolbox
-from fedcomp.executors.protocol import CallInfo, Payload, Request
+from fedcomp.executors.protocol import CallInfo, Executor, Payload, Request
 from fedcomp.executors.remote.messages import Answer, Refusal, Task
 from fedcomp.executors.remote.trust.audit import AuditLog, Entry
 from fedcomp.executors.remote.trust.kit import AUDIT_LOG, Kit
 from fedcomp.executors.remote.trust.policy import Policy
+from fedcomp.executors.remote.trust.scope import key_scope
 from fedcomp.executors.threads import ThreadPool
 from fedcomp.wire import decode_plan
 
@@ -46,6 +47,8 @@ class RefusedError(ExecutionError):
 @attrs.define(eq=False)
 class OpenCall:
     info: CallInfo
+    executor: Executor
+    reuses_keys: bool
     cohort: tuple[str, ...] = ()
     opened: set[int] = attrs.field(factory=set)
 
@@ -64,7 +67,6 @@ class Steward(abc.ABC):
         self.kit, self.say = kit, say
         self.pool = ThreadPool(keep_calls_local)
         self._party = Party(kit.name, self.role, Toolbox(), store, kit.identity, kit.roster.members)
-        self._executor = ThreadedExecutor(self._eager(self._party), self.pool)
         self._calls: dict[str, OpenCall] = {}
         self._plans: BoundedCache[bytes, Plan] = BoundedCache(_CACHED_PLANS)
         self.audit = AuditLog(kit.folder / AUDIT_LOG, self._replay)
@@ -110,7 +112,7 @@ class Steward(abc.ABC):
 
     async def release(self, name: str) -> None:
         self._calls.pop(name, None)
-        await self._executor.release(name)
+        self._party.store.release(name)
 
     async def keep_only(self, names: Collection[str]) -> None:
         """Forgets every call, and at a site every result, that is not in `names`."""
@@ -134,7 +136,10 @@ class Steward(abc.ABC):
         plan = await self.pool.run(lambda: self._accept(encoded))
         while len(self._calls) >= _OPEN_CALLS:
             await self.release(next(iter(self._calls)))
-        call = OpenCall(CallInfo(task.call, plan, task.invited))
+        scope = key_scope(self._party.roster, task.call, plan, reuse_keys=task.reuse_keys)
+        eager = self._eager(attrs.evolve(self._party, known_roster=scope))
+        executor = ThreadedExecutor(eager, self.pool)
+        call = OpenCall(CallInfo(task.call, plan, task.invited), executor, task.reuse_keys)
         if self._calls.setdefault(task.call, call) is not call:
             raise ExecutionError("A call with this id has begun already.")
         return call
@@ -149,7 +154,7 @@ class Steward(abc.ABC):
 
     async def _perform(self, call: OpenCall, task: Task) -> Mapping[str, Payload]:
         request = Request(call.info, task.values, task.round, self.phase, call.cohort)
-        return (await self._executor.execute(request)).values
+        return (await call.executor.execute(request)).values
 
     async def _record(self, event: str, **details: Any) -> None:
         await self.pool.run(lambda: self.audit.append(event, **details))
@@ -157,7 +162,8 @@ class Steward(abc.ABC):
     def _eager(self, party: Party) -> EagerExecutor:
         return EagerExecutor(party)
 
-    def _replay(self, entry: Entry) -> None:  # noqa: B027
+    @abc.abstractmethod
+    def _replay(self, entry: Entry) -> None:
         """Sees each entry that the audit log has at the start."""
 
     @abc.abstractmethod

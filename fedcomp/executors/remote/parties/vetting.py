@@ -15,6 +15,7 @@ from fedcomp.compiler.plan import Action, Operand, Placeholder, Plan, Ref, Role
 from fedcomp.core.errors import PrivacyError
 from fedcomp.core.types import Type
 from fedcomp.executors.remote.trust.policy import SitePolicy
+from fedcomp.executors.remote.trust.scope import has_circuit
 from fedcomp.local.program import Program
 from fedcomp.local.python import PythonProgram
 from fedcomp.local.tensorflow import check_operations
@@ -125,8 +126,7 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
         raise PrivacyError(f"The plan would have the site send {min(other)}.")
     if CLEAR in sent and not policy.allow_clear:
         raise PrivacyError("The plan would send values in the clear, and allow_clear is false.")
-    actions = [action for _, _, action in plan.actions()]
-    if any(isinstance(a.target, MapSpec) for a in actions) and not policy.encrypted_maps:
+    if has_circuit(plan) and not policy.encrypted_maps:
         raise PrivacyError("The plan has an encrypted map, and encrypted_maps is false.")
     if sent and max(plan.min_clients, 1) < policy.min_clients:
         raise PrivacyError(
@@ -138,7 +138,7 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
             raise PrivacyError(f"The plan calls {name!r}, which is not in python_functions.")
     if policy.approved_plans is not None and plan.digest.hex() not in policy.approved_plans:
         raise PrivacyError(f"The plan {plan.digest.hex()} is not in approved_plans.")
-    for action in actions:  # Last, since it loads TensorFlow.
+    for _, _, action in plan.actions():  # Last, since it loads TensorFlow.
         if isinstance(action.target, Program):
             check_operations(action.target)
 

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from fedcomp.compiler.plan import Role
-from fedcomp.core.errors import FedcompError, FormatError
+from fedcomp.core.errors import FormatError
 from fedcomp.executors.remote.messages import Answer, Task
 from fedcomp.executors.remote.parties.steward import Steward
 from fedcomp.executors.remote.transport import framing, tls
@@ -139,7 +139,7 @@ class Agent:
             task = await steward.pool.run(lambda: framing.unpack_task(header, blobs, self._kinds))
             answer = await steward.handle(task)
             return await steward.pool.run(lambda: framing.pack_answer(answer))
-        except (FedcompError, MemoryError) as error:
+        except Exception as error:
             declined = await steward.decline(Task(header.call, header.round), error)
             return framing.pack_answer(declined)
 

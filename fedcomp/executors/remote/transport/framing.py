@@ -110,6 +110,7 @@ def pack_task(task: Task, encoder: LeafEncoder | None = None) -> Packed:
         call=task.call,
         round=task.round,
         invited=task.invited,
+        reuse_keys=task.reuse_keys,
         plan=None if task.plan is None else packed.add(task.plan),
         values=packed.add_values(task.values),
         receipts=[pb.Receipt(**attrs.asdict(receipt)) for receipt in task.receipts],
@@ -187,6 +188,7 @@ def unpack_task(header: pb.Task, blobs: list[bytes], kinds: Collection[str]) -> 
         tuple(map(_receipt, header.receipts)),
         _site_data(header.describe) if header.HasField("describe") else None,
         header.invited,
+        header.reuse_keys,
     )
 
 

@@ -121,7 +121,13 @@ class SitePolicy(_Checked):
         False,
         _flag,
         "Whether values may go under TFHE, whose key every site holds: the server and any one\n"
-        "site could together read them.",
+        "site could together read them. Such a plan's keys serve many calls.",
+    )
+    reuse_keys: bool = _setting(
+        False,
+        _flag,
+        "Whether a sum's key may serve many calls. The site can then encrypt ahead of time, and a\n"
+        "server that breaks the protocol once can read all of those calls' uploads.",
     )
     python_functions: tuple[str, ...] = _setting(
         (),
@@ -172,6 +178,9 @@ class ServerPolicy(_Checked):
     )
     uploads: int = _setting(
         2, _whole(1), "How many large uploads arrive at once. More is faster, and takes memory."
+    )
+    reuse_keys: bool = _setting(
+        False, _flag, "Whether to ask for keys that last. Sites decline unless they set it too."
     )
     keepalive: float = _setting(
         20, _seconds(0.1), "The seconds between pings, and that a party has to answer each."
