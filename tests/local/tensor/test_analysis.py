@@ -22,7 +22,7 @@ FAMILIES = {
 }
 
 
-def violation(values, claimed, epsilon):
+def violation(values, claimed):
     """Holds values to the contract of Range, and returns the clause that they break."""
     if values.dtype != claimed.dtype or not claimed.fits(values.dtype, values.shape):
         return "type"
@@ -34,7 +34,7 @@ def violation(values, claimed, epsilon):
         return "step" if any(int(a) % int(b) for a, b in zip(x, step, strict=True)) else None
     x = abs(x.astype(f64))
     rest = np.fmod(x, step)
-    slack = 6 * float(max(np.finfo(values.dtype).eps, epsilon)) * x
+    slack = 6 * float(np.finfo(values.dtype).eps) * x
     allowed = np.where(np.frexp(step)[0] == 0.5, 0, slack)
     return "step" if np.any(np.minimum(rest, step - rest) > allowed) else None
 
@@ -54,7 +54,7 @@ def check_soundness(family, seed):
             continue
         runs += 1
         for index, result, claim in zip(program.outputs, results, claims, strict=True):
-            broken = violation(result, claim, 0.0)
+            broken = violation(result, claim)
             assert not broken, (
                 f"seed {seed}: v{index} = {result!r} breaks the {broken} of {claim}\n"
                 f"{program.pretty()}\n{case.ranges}\n{inputs}"
