@@ -1,5 +1,7 @@
 """The federated computations of a process. Each takes the clients' data first."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
@@ -183,9 +185,10 @@ def roll_call(holding: Holding) -> Any:
 
     @fc.federated_computation(fc.FederatedType((), fc.CLIENTS), holding.type)
     def roll_call(data: Any, held: Any) -> Any:
-        counts = fc.federated_sum(fc.federated_map(count, holding.fetch(held)))
-        probe = fc.federated_sum(fc.federated_value(np.uint32(0), fc.CLIENTS))
-        return counts, fc.federated_broadcast(probe)
+        site = holding.fetch(held)
+        # The probe is a sum of the sites' own values, since no policy hides a constant's.
+        probe = fc.federated_broadcast(fc.federated_sum(site["age"]))
+        return fc.federated_sum(fc.federated_map(count, site)), probe
 
     return roll_call
 

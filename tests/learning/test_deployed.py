@@ -152,6 +152,7 @@ def test_per_site_scores_come_only_from_sites_that_allow_them(deployment, tmp_pa
     deployment.set_policy("A", "C", "keyholder", min_clients=1)
     deployment.restart("A", "C", "keyholder")
     report = score()
-    assert list(report.scores["server"]) == ["A", "C"] and list(report.failures["server"]) == ["B"]
+    assert list(report.failures["server"]) == ["B"], report
+    assert list(report.scores["server"]) == ["A", "C"]
     expected = evaluate(initial(), CLIENTS["C"])[0]["loss"]
     assert report.scores["server"]["C"]["loss"] == pytest.approx(expected)
