@@ -12,7 +12,6 @@ from typing import Any
 import attrs
 import distributed
 
-import fedcomp
 from fedcomp.compiler.plan import Plan, Role
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import CohortError, ExecutionError, InvalidValueError, TypeMismatchError
@@ -23,7 +22,7 @@ from fedcomp.executors.dask import division, tasks
 from fedcomp.executors.dask.arguments import Unloaded
 from fedcomp.executors.dask.enrolment import Enrolment
 from fedcomp.executors.dask.groups import ClusterCall, ClusterGroup
-from fedcomp.executors.dask.messages import Briefing, client_name
+from fedcomp.executors.dask.messages import VERSION, Briefing, client_name
 from fedcomp.executors.dask.shipping import pack_plan
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.federating import FederatingExecutor
@@ -124,7 +123,7 @@ class DaskExecutorFactory(ExecutorFactory):
     def _briefing(self, call: str, plan: Plan, count: int, enrolment: Enrolment | None) -> Briefing:
         batch = 0 if is_recording() else batch_size(plan)
         return Briefing(
-            fedcomp.__version__,
+            VERSION,
             self._id,
             call,
             pack_plan(division.movable_view(plan)),

@@ -182,7 +182,7 @@ class ClusterGroup(Group):
         if isinstance(given, Unloaded):
             packed = []
             for index in indices:
-                packed.append(packer.pack(rows[index]))
+                packed.append(packer.pack(rows[index], f"{given.label}[{index}]"))
                 label = f"{given.label}[{index}], the data of {client_name(index)},"
                 labels += [label] * (len(packer.lazy) - len(labels))
             return PackedRows(given.label, packed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from fedcomp.executors.dask.division import Sum
 from fedcomp.executors.dask.enrolment import ClientKeys
 from fedcomp.executors.protocol import Payload
 from fedcomp.executors.transcript import Message
+
+# By name, because the package itself stands above this one, with the public API.
+VERSION: str = importlib.import_module("fedcomp").__version__
 
 
 def client_name(index: int) -> str:

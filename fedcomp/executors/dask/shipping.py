@@ -82,7 +82,7 @@ class Packer:
     def __init__(self) -> None:
         self.lazy: list[Any] = []
 
-    def pack(self, value: Any) -> bytes:
+    def pack(self, value: Any, label: str) -> bytes:
         lazy, stream = self.lazy, io.BytesIO()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -92,7 +92,13 @@ class Packer:
                 lazy.append(obj)
                 return len(lazy) - 1
 
-        Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        try:
+            Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        except (TypeError, pickle.PicklingError) as error:
+            raise InvalidValueError(
+                f"{label} cannot be sent to a worker: {error}. Pass lists and arrays, or a "
+                "delayed call that makes the value there."
+            ) from None
         return stream.getvalue()
 
 

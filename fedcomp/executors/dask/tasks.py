@@ -12,14 +12,13 @@ from typing import Any
 import cloudpickle
 import distributed
 
-import fedcomp
 from fedcomp.compiler.plan import Plan
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.cancellation import Cancelled, cancelled_by
 from fedcomp.core.errors import ExecutionError, FedcompError
 from fedcomp.executors.context import local_context
 from fedcomp.executors.dask.clients import GroupRound, state_of
-from fedcomp.executors.dask.messages import Answer, Assignment, Briefing, Failure, State
+from fedcomp.executors.dask.messages import VERSION, Answer, Assignment, Briefing, Failure, State
 from fedcomp.executors.dask.shipping import unpack_plan
 from fedcomp.executors.party import Toolbox
 from fedcomp.executors.transcript import record
@@ -90,9 +89,9 @@ def one_round(
 def _run(
     briefing: Briefing, assignment: Assignment, state: State | None, loaded: Sequence[Any]
 ) -> tuple[Answer, State | None]:
-    if briefing.version != fedcomp.__version__:
+    if briefing.version != VERSION:
         raise ExecutionError(
-            f"A worker has fedcomp {fedcomp.__version__}, and the driver {briefing.version}. "
+            f"A worker has fedcomp {VERSION}, and the driver {briefing.version}. "
             "Install the same release on every machine."
         )
     if state and state.digest != assignment.expected:

@@ -1,5 +1,6 @@
 """Shorthands for tests on a cluster."""
 
+import contextlib
 import time
 
 import fedcomp as fc
@@ -16,8 +17,10 @@ def eventually(condition, seconds=60):
         time.sleep(0.02)
 
 
-def task_keys(client):
-    return set(client.cluster.scheduler.tasks)
+def assert_scheduler_comes_to_hold(client, keys=frozenset()):
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: set(client.cluster.scheduler.tasks) == keys, 15)
+    assert set(client.cluster.scheduler.tasks) == keys, client.cluster.scheduler.tasks
 
 
 def notes_of(caught):

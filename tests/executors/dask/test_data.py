@@ -12,7 +12,11 @@ import pytest
 import fedcomp as fc
 from fedcomp.crypto import bfv, sealing
 from fedcomp.executors.dask import division, shipping
-from tests.executors.dask.cluster import eventually, notes_of, on_dask, task_keys
+from tests.executors.dask.cluster import (
+    assert_scheduler_comes_to_hold,
+    notes_of,
+    on_dask,
+)
 from tests.processes import output_of
 from tests.programs import at_clients, count_over, over_clients, total, weighted_mean
 
@@ -40,7 +44,8 @@ def test_loaded_data_never_comes_to_the_driver(client):
         data = [*futures, dask.delayed(Homebound)(4), [8, 8], dask.array.full(2, 16, dtype="i4")]
         assert list(add(data)) == [31, 31]
         assert list(add(futures)) == [3, 3]
-    eventually(lambda: task_keys(client) == {future.key for future in futures})
+    assert_scheduler_comes_to_hold(client, {future.key for future in futures})
+    client.cancel(futures)
 
 
 def test_futures_within_structs_beside_plain_arguments(client):
@@ -58,6 +63,8 @@ def test_a_future_in_the_wrong_place(client):
             count_over([1.0], one)
         with pytest.raises(fc.TypeMismatchError, match="values is .* takes a list"):
             total(dask.delayed(list)([1]))
+        with pytest.raises(fc.InvalidValueError, match=r"values\[1\] cannot be sent"):
+            total([one, (value for value in [1])])
         with pytest.raises(fc.CohortError, match="values has 2, another argument has 1"):
             weighted_mean([one, one], [1])
         with pytest.raises(fc.InvalidValueError, match="a Dask context has no sites"):
@@ -99,7 +106,7 @@ def test_errors_name_the_client(client):
         ):
             with pytest.raises(fc.ExecutionError, match="cannot drop out"):
                 call()
-    eventually(lambda: not task_keys(client))
+    assert_scheduler_comes_to_hold(client)
 
 
 def test_a_failure_leaves_nothing_in_the_workers_logs(client):
@@ -136,7 +143,7 @@ def test_workers_get_none_of_the_key_holders_secrets(client, monkeypatch):
     sent, submit = [], client.submit
 
     def noting(task, *arguments, **options):
-        sent.append(shipping.Packer().pack(arguments))
+        sent.append(shipping.Packer().pack(arguments, "A task"))
         return submit(task, *arguments, **options)
 
     monkeypatch.setattr(client, "submit", noting)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fedcomp as fc
-from tests.executors.dask.cluster import eventually, on_dask, task_keys
+from tests.executors.dask.cluster import assert_scheduler_comes_to_hold, eventually, on_dask
 from tests.programs import at_clients, over_clients, total
 
 
@@ -100,6 +100,7 @@ def test_data_that_cannot_be_made_again_is_an_error(client):
     client.cancel(gone)
     with on_dask(client), pytest.raises(fc.ExecutionError, match="data of client1, was cancelled"):
         total([kept, gone])
+    kept.release()  # The traceback would hold it until the next collection.
 
 
 def test_cancelling_stops_a_running_task_and_frees_every_future(client, tmp_path):
@@ -119,6 +120,6 @@ def test_cancelling_stops_a_running_task_and_frees_every_future(client, tmp_path
 
     with on_dask(client, clients_per_task=1000) as context:
         asyncio.run(cancel(context))
-        eventually(lambda: not task_keys(client))
+        assert_scheduler_comes_to_hold(client)
         assert total([1, 2, 3]) == 6  # Each worker has one thread, so the slow tasks have ended.
     assert len(list(tmp_path.iterdir())) < 1000

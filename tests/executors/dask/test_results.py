@@ -10,7 +10,7 @@ import fedcomp as fc
 from fedcomp import learning
 from fedcomp.executors.dask import groups
 from fedcomp.executors.protocol import PartialSum
-from tests.executors.dask.cluster import eventually, on_dask, task_keys
+from tests.executors.dask.cluster import assert_scheduler_comes_to_hold, on_dask
 from tests.programs import (
     IN_DEGREES,
     at_clients,
@@ -50,7 +50,7 @@ def test_two_rounds_with_a_result_at_the_clients(client, count):
     values = np.arange(count, dtype=np.float32)
     with on_dask(client, clients_per_task=40):
         assert centre(values) == (list(values - values.mean()), values.var() * count)
-    eventually(lambda: not task_keys(client))
+    assert_scheduler_comes_to_hold(client)
 
 
 def test_clients_run_on_every_worker_and_not_in_the_driver(client):
