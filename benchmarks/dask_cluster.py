@@ -1,0 +1,196 @@
+"""Measures CPU time and memory on a local Dask cluster, and scales them to larger runs.
+
+Run from the repository's root: python -m benchmarks.dask_cluster
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import dask
+import distributed
+import numpy as np
+import psutil
+
+import fedcomp as fc
+from benchmarks.measure import describe_machine, in_new_process
+from fedcomp.core.formatting import format_bytes, format_table
+
+MILLION, BILLION = 10**6, 10**9
+MODEL_CLIENTS, MODEL_TASKS = 100, 10
+CLIENTS_A_TASK = 1000
+ENCRYPTED_COUNT = fc.Encryption()
+ENCRYPTED_UPDATES = fc.Encryption(bounds={"updates": fc.Bounds(-8, 8, step=2**-18)})
+
+
+@fc.numpy_computation
+def exceeds(reading: Any, limit: Any) -> Any:
+    return (reading > limit).astype(np.int32)
+
+
+@fc.federated_computation(
+    fc.FederatedType(np.float32, fc.CLIENTS), fc.FederatedType(np.float32, fc.SERVER)
+)
+def count_over(readings: Any, threshold: Any) -> Any:
+    limit = fc.federated_broadcast(threshold)
+    return fc.federated_sum(fc.federated_map(exceeds, (readings, limit)))
+
+
+def sum_of(values: int) -> Any:
+    spec = fc.FederatedType((np.float32, [values]), fc.CLIENTS)
+    return fc.federated_computation(lambda updates: fc.federated_sum(updates), spec)
+
+
+@dataclasses.dataclass
+class Cost:
+    """The driver's process also runs Dask's scheduler. Memory is the peak above the start."""
+
+    driver_cpu: float
+    workers_cpu: float
+    driver_bytes: int
+    worker_bytes: int
+
+
+def cost_of(client: Any, work: Callable[[], None]) -> Cost:
+    processes = [psutil.Process(pid) for pid in (os.getpid(), *client.run(os.getpid).values())]
+
+    def cpu() -> Any:
+        return np.array([sum(process.cpu_times()[:2]) for process in processes])
+
+    def memory() -> Any:
+        return np.array([process.memory_info().rss for process in processes])
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            np.maximum(peak, memory(), out=peak)
+
+    start, peak, before, done = memory(), memory(), cpu(), threading.Event()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        work()
+    finally:
+        done.set()
+        watcher.join()
+    used, grown = cpu() - before, peak - start
+    return Cost(used[0], used[1:].sum(), int(grown[0]), int(grown[1:].max()))
+
+
+def count(client: Any, clients: int, policy: fc.Encryption | None) -> Cost:
+    readings = np.random.default_rng(0).uniform(50, 90, clients).astype(np.float32)
+
+    def work() -> None:
+        assert count_over(readings, 70) == (readings > 70).sum()
+
+    with fc.dask_context(client, policy and fc.fhe_pipeline(policy)):
+        return cost_of(client, work)
+
+
+def add_updates(client: Any, clients: int, values: int, clients_per_task: int) -> Cost:
+    add = sum_of(values)
+    updates = [dask.delayed(np.full)(values, i % 4, np.float32) for i in range(clients)]
+
+    def work() -> None:
+        assert (add(updates) == sum(i % 4 for i in range(clients))).all()
+
+    pipeline = fc.fhe_pipeline(ENCRYPTED_UPDATES)
+    with fc.dask_context(client, pipeline, clients_per_task=clients_per_task):
+        return cost_of(client, work)
+
+
+def upload_bytes(computation: Any, policy: fc.Encryption, clients: int) -> int:
+    return int(fc.explain(computation, policy, num_clients=clients).aggregates[0].upload_bytes)
+
+
+def estimates(counted: Cost, few_tasks: Cost, many_tasks: Cost) -> list[tuple[str, ...]]:
+    """Costs are taken as linear in an upload's bytes, which grow with the cohort."""
+    growth = upload_bytes(count_over, ENCRYPTED_COUNT, MILLION) / upload_bytes(
+        count_over, ENCRYPTED_COUNT, 4096
+    )
+    clients = MILLION / 4096
+    measured_bytes = upload_bytes(sum_of(MILLION), ENCRYPTED_UPDATES, 8)
+    a_task = max(0.0, many_tasks.driver_cpu - few_tasks.driver_cpu) / 6
+    a_call = max(0.0, few_tasks.driver_cpu - 2 * a_task)
+
+    def sums(label: str, clients: int, values: int, tasks: int) -> tuple[str, ...]:
+        upload = upload_bytes(sum_of(MILLION), ENCRYPTED_UPDATES, clients) * values // MILLION
+        scale = upload / measured_bytes
+        return (
+            label,
+            duration(few_tasks.workers_cpu / 8 * clients * scale),
+            duration((a_call + a_task * tasks) * scale),
+            format_bytes(upload),
+            format_bytes(int(few_tasks.worker_bytes * scale)),
+            format_bytes(int(few_tasks.driver_bytes * scale)),
+        )
+
+    return [
+        ("estimate", "workers' CPU", "driver's CPU", "upload", "a worker", "driver"),
+        (
+            "encrypted count, 1,000,000 clients",
+            duration(counted.workers_cpu * clients * growth),
+            duration(counted.driver_cpu * clients),
+            format_bytes(upload_bytes(count_over, ENCRYPTED_COUNT, MILLION)),
+            "",
+            "",
+        ),
+        sums("1,000,000 clients x 1M values", MILLION, MILLION, MILLION // CLIENTS_A_TASK),
+        sums(f"{MODEL_CLIENTS} clients x 1,000M values", MODEL_CLIENTS, BILLION, MODEL_TASKS),
+    ]
+
+
+def duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
+    return f"{seconds / size:.3g} {unit}"
+
+
+def on_new_cluster(case: Callable[..., Cost], *arguments: Any) -> Cost:
+    with (
+        distributed.LocalCluster(
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address="127.0.0.1:0",
+            n_workers=2,
+            threads_per_worker=1,
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        add_updates(client, 8, 10, 1)  # Every process does its imports.
+        return case(client, *arguments)
+
+
+COUNTED = "encrypted count, 4,096 clients"
+FEW_TASKS, MANY_TASKS = "encrypted sum, 8 x 1M, 2 tasks", "encrypted sum, 8 x 1M, 8 tasks"
+CASES: dict[str, tuple[Any, ...]] = {
+    "clear count, 1,000,000 clients": (count, MILLION, None),
+    COUNTED: (count, 4096, ENCRYPTED_COUNT),
+    FEW_TASKS: (add_updates, 8, MILLION, 4),
+    MANY_TASKS: (add_updates, 8, MILLION, 1),
+    "encrypted sum, 20 x 50,000": (add_updates, 20, 50_000, 2),
+    "encrypted sum, 200 x 50,000": (add_updates, 200, 50_000, 2),
+}
+
+
+def main() -> None:
+    if sys.argv[1:]:
+        return print(json.dumps(dataclasses.asdict(on_new_cluster(*CASES[sys.argv[1]]))))
+    print(describe_machine())
+    # A process keeps the memory that it has used, which would hide the next case's peak.
+    costs = {label: Cost(**in_new_process("benchmarks.dask_cluster", label)) for label in CASES}
+    rows = [("measured", "workers' CPU", "driver's CPU", "a worker", "driver")]
+    for label, cost in costs.items():
+        times = map(duration, (cost.workers_cpu, cost.driver_cpu))
+        rows.append((label, *times, *map(format_bytes, (cost.worker_bytes, cost.driver_bytes))))
+    print(format_table(rows, right={1, 2, 3, 4}), end="\n\n")
+    scaled = estimates(costs[COUNTED], costs[FEW_TASKS], costs[MANY_TASKS])
+    print(format_table(scaled, right={1, 2, 3, 4, 5}))
+
+
+if __name__ == "__main__":
+    main()
