@@ -38,6 +38,7 @@ footer { margin-top: 2rem; }
 .figures, .parties { display: grid; gap: .4rem 1.5rem; }
 .figures { grid-template-columns: repeat(auto-fill, minmax(200px, 1fr)); }
 .parties { grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); font-size: 14px; }
+.parties > :first-child { grid-column: 1 / -1; }
 .parties ul { margin: 0; padding-left: 1.2rem; }
 figure { margin: 0; break-inside: avoid; }
 svg { width: 100%; height: auto; overflow: visible; }
@@ -115,8 +116,8 @@ def _who_saw_what(content: Content) -> str:
     )
     limits = (
         f"Every sum held uploads from {rules['min_clients']} sites or more, and a site with "
-        f"fewer usable rows than {rules['min_rows'] or 'its own limit'} sent nothing. Counts under "
-        f"{rules['min_cell']} are hidden from this page, not from the server."
+        f"fewer usable rows than {rules['min_rows'] or 'its own limit'} sent nothing. Categories, "
+        f"groups and bins under {rules['min_cell']} are hidden from this page, not from the server."
     )
     return (
         f"<h2>Who saw what</h2><p>{presentation.traffic(content)} {limits}</p>"

@@ -85,11 +85,11 @@ def _padded(known: Range) -> Range:
     slack = _KERNEL_ULPS * float(info.eps) * np.maximum(np.abs(low), np.abs(high))
     slack = np.where(known.step > slack, 0, slack + float(info.smallest_normal))
     with np.errstate(over="ignore"):
-        ends = (
+        least, most = (
             np.clip(end, info.min, info.max).astype(known.dtype)
             for end in (low - slack, high + slack)
         )
-        return Range(*ends, known.step)
+        return Range(least, most, known.step)
 
 
 def labels_of(flow: Flow) -> dict[Var, str]:

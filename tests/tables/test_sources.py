@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -200,3 +201,13 @@ def test_a_view_survives_json_and_any_damage_is_a_clear_error():
     assert refused > 0.8 * len(texts)
     with pytest.raises(fc.InvalidValueError, match="views of version 1"):
         opened.describe('{"version": 2}')
+
+
+def test_the_references_schema_is_valid(tmp_path):
+    page = (Path(__file__).absolute().parents[2] / "docs" / "analytics.md").read_text("utf-8")
+    schema = load_schema(written(tmp_path, page.split("```toml")[1].split("```")[0], "s.toml"))
+    path = written(tmp_path, "Alter;Geschlecht;chol\n50;w;k.A.\n60;m;200,5\n")
+    document = {key: value for key, value in schema.document.items() if key != "names"}
+    assert levels(path, "sex", document, site="zurich") == [0, 1]
+    assert levels(path, "cp", document, site="zurich") == [None, None]
+    assert numbers(path, "chol", document, site="zurich") == [None, 200.5]

@@ -7,9 +7,9 @@ import functools
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-import fedcomp
 from fedcomp.core.errors import InvalidValueError, TracingError, TypeMismatchError, located
 from fedcomp.core.location import Location
 from fedcomp.core.types import SequenceType, TensorType, Type, leaf_types
@@ -24,7 +24,7 @@ _LIBRARIES = tuple(
     for folder in (
         _TENSORFLOW,
         os.path.join(os.path.dirname(_TENSORFLOW), "keras"),
-        os.path.dirname(fedcomp.__file__),
+        str(Path(__file__).parents[2]),
     )
 )
 
