@@ -31,6 +31,7 @@ python_library(
         ("tables", [":core"], []),
         ("executors", [":tables", ":wire"], []),
         ("analytics", [":api"], []),
+        ("circuits", [":api"], []),
         ("learning", [":api"], []),
         ("cli", [":analytics"], ["fedcomp/__main__.py"]),
     ]
@@ -87,9 +88,10 @@ python_library(
         ("executors", "medium", [":api"]),
         ("executors/dask", "medium", [":api"]),
         ("executors/remote", "large", [":cli"]),
+        ("circuits", "medium", [":circuits"]),
         ("analytics", "medium", [":cli"]),
         ("learning", "large", [":cli", ":learning"]),
         ("cli", "large", [":cli"]),
-        ("project", "large", [":cli", ":learning"]),
+        ("project", "large", [":circuits", ":cli", ":learning"]),
     ]
 ]

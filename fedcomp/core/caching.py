@@ -15,7 +15,7 @@ class BoundedCache(Generic[K, V]):
     """Keeps the `size` entries used last. Thread-safe."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self._entries: OrderedDict[K, V] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -29,7 +29,7 @@ class BoundedCache(Generic[K, V]):
         """Stores `value` unless the key has one already, and returns the one that it then has."""
         with self._lock:
             value = self._entries.setdefault(key, value)
-            while len(self._entries) > self._size:
+            while len(self._entries) > self.size:
                 self._entries.popitem(last=False)
             return value
 

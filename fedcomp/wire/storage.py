@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import secrets
 import stat
 from collections.abc import Iterable
 from typing import Any
 
 from fedcomp.core.errors import FormatError, TypeMismatchError
+from fedcomp.core.files import replacing
 from fedcomp.local.python import trust
 
 
@@ -25,10 +24,8 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
             f"save takes an object and then a path, not a {type(path).__name__}."
         )
     data = documents.encode(obj)
-    try:
-        _replace(os.path.realpath(path), data)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    with replacing(path) as file:
+        file.write(data)
 
 
 def load(path: str | os.PathLike[str], *, allow_python: Iterable[str] = ()) -> Any:
@@ -53,28 +50,3 @@ def load(path: str | os.PathLike[str], *, allow_python: Iterable[str] = ()) -> A
         raise FormatError(f"Cannot load {os.fspath(path)}. {error.message}") from None
     trust([allow_python] if isinstance(allow_python, str) else allow_python)
     return found
-
-
-def _replace(target: str, data: bytes) -> None:
-    mode = os.stat(target).st_mode if os.path.exists(target) else None
-    if mode is not None and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
-        # Renaming over a device or a pipe would destroy it.
-        with open(target, "wb") as stream:
-            stream.write(data)
-        return
-    draft = os.path.join(os.path.dirname(target), f".fedcomp-{secrets.token_hex(8)}.tmp")
-    permissions = 0o666 if mode is None else stat.S_IMODE(mode)
-    try:
-        with open(
-            draft, "xb", opener=lambda name, flags: os.open(name, flags, permissions)
-        ) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if mode is not None:
-            os.chmod(draft, permissions)  # The umask may have narrowed them.
-        os.replace(draft, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise

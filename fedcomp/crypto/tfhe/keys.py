@@ -20,6 +20,7 @@ from fedcomp.crypto.tfhe.runtime.envelope import Kind
 from fedcomp.crypto.tfhe.runtime.worker import ConcreteError, Resident, Worker
 
 SEED_BYTES = 32
+_SECRET_MAGIC = b"FCK\x01"
 
 
 class _SecretKey:
@@ -83,6 +84,12 @@ class KeyHolderHalf:
         payload = hashlib.sha256(specs).digest() + keys
         return cls(key, seed, specs, envelope.seal(Kind.EVALUATION_KEYS, key.key_id, payload))
 
+    @property
+    def secret(self) -> bytes:
+        """All that a client needs, for `ClientHalf.from_secret`."""
+        body = self.seed + self.client_specs
+        return _SECRET_MAGIC + hashlib.sha256(body).digest() + body
+
     def decrypt(self, result: bytes) -> list[Array]:
         return self._key.decrypt(result)
 
@@ -97,6 +104,13 @@ class ClientHalf:
     def __init__(self, worker: Worker, circuit: Circuit, client_specs: bytes, seed: bytes) -> None:
         self._key = _SecretKey(worker, circuit, client_specs, seed)
         self.key_id = self._key.key_id
+
+    @classmethod
+    def from_secret(cls, worker: Worker, circuit: Circuit, secret: bytes) -> ClientHalf:
+        body = secret[len(_SECRET_MAGIC) + hashlib.sha256().digest_size :]
+        if secret != _SECRET_MAGIC + hashlib.sha256(body).digest() + body:
+            raise CryptoError("The circuit's secret key is damaged, or these bytes are not one.")
+        return cls(worker, circuit, body[SEED_BYTES:], body[:SEED_BYTES])
 
     def encrypt(self, values: Sequence[Any]) -> bytes:
         """Takes the values of the "client" and "public" operands, in order."""

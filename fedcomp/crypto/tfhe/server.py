@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from fedcomp.core.errors import CohortError, CryptoError, InvalidValueError
 from fedcomp.core.values import Array
-from fedcomp.crypto.tfhe import archive
 from fedcomp.crypto.tfhe.circuit import Circuit
 from fedcomp.crypto.tfhe.runtime import envelope, executable
 from fedcomp.crypto.tfhe.runtime.envelope import Kind
@@ -29,22 +27,12 @@ class ServerHalf:
     def create(cls, worker: Worker, circuit: Circuit) -> ServerHalf:
         return cls(Executable(worker, circuit))
 
-    @classmethod
-    def load(cls, worker: Worker, path: str | os.PathLike[str]) -> ServerHalf:
-        """Compiles the saved programs afresh: no native code is ever read from a file."""
-        circuit, evaluation_keys = archive.read(path)
-        half = cls.create(worker, circuit)
-        if evaluation_keys is not None:
-            half.load_keys(evaluation_keys)
-        return half
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a zip of the programs and any evaluation keys, but of no operand's value."""
-        sealed = None
+    def evaluation_keys(self) -> bytes | None:
+        """Returns what `load_keys` was last given."""
         if keys := self._keys:
             payload = self._specs_digest + keys[1].blobs[0]
-            sealed = envelope.seal(Kind.EVALUATION_KEYS, keys[0], payload)
-        archive.write(path, self.circuit, sealed)
+            return envelope.seal(Kind.EVALUATION_KEYS, keys[0], payload)
+        return None
 
     @property
     def key_id(self) -> bytes | None:

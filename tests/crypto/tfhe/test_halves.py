@@ -1,18 +1,15 @@
-"""Keys, ciphertexts and archives: whole, damaged, and meant for someone else."""
-
-import json
-import zipfile
+"""Keys and ciphertexts: whole, damaged, and meant for someone else."""
 
 import numpy as np
 import pytest
 
-from fedcomp.core.errors import CohortError, CryptoError, ExecutionError, FormatError
+from fedcomp.core.errors import CohortError, CryptoError, ExecutionError
 from fedcomp.crypto import tfhe
 from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS
 from fedcomp.crypto.tfhe.runtime import envelope, mlir
 from fedcomp.crypto.tfhe.runtime.envelope import Kind
 from fedcomp.crypto.tfhe.runtime.worker import Resident
-from tests.crypto.tfhe.support import Federation, operand, run_python, spec_of, threshold_count
+from tests.crypto.tfhe.support import Federation, operand, spec_of, threshold_count
 
 
 @pytest.fixture(scope="module")
@@ -176,46 +173,6 @@ def test_real_noise_after_bootstraps_is_within_it_too(worker, secret_worker):
         < noise_in(federation, secret_worker, [[np.ones(40, int), np.zeros(40, int)]], [15])
         < 0.5 / 6
     )
-
-
-def test_a_saved_circuit_runs_in_a_new_process(counting, tmp_path):
-    counting.server.save(tmp_path / "server.zip")
-    for number, reading in enumerate([68.0, 71.5, 75.0]):
-        (tmp_path / f"{number}.upload").write_bytes(counting.client.encrypt([reading]))
-    code = """if True:
-        from pathlib import Path
-        from fedcomp.crypto import tfhe
-        evaluation = tfhe.ServerHalf.load(tfhe.Worker(), "server.zip").start([70.0])
-        for path in Path().glob("*.upload"):
-            evaluation.add(path.read_bytes())
-        Path("result").write_bytes(evaluation.finish([]))
-    """
-    done = run_python(code, cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
-    assert counting.holder.decrypt((tmp_path / "result").read_bytes()) == [2]
-
-
-def test_an_archive_holds_no_code_and_a_bad_one_is_refused(scaling, worker, tmp_path):
-    path = tmp_path / "server.zip"
-    scaling.server.save(path)
-    whole = path.read_bytes()
-    with zipfile.ZipFile(path) as archive:
-        assert archive.namelist() == ["circuit.json", "evaluation.keys"]
-        manifest = json.loads(archive.read("circuit.json"))
-    for bad in (b"", whole[: len(whole) // 2], whole.replace(b"multiply", b"subtract")):
-        path.write_bytes(bad)
-        with pytest.raises(FormatError, match="damaged"):
-            tfhe.ServerHalf.load(worker, path)
-    for name, content, reason in [
-        ("sharedlib.so", {}, "not a saved circuit"),
-        ("circuit.json", manifest | {"version": 2}, "format"),
-        ("circuit.json", manifest | {"capacity": 7}, "damaged"),
-        ("circuit.json", manifest | {"spec": {"class": "Popen", "fields": {}}}, "damaged"),
-    ]:
-        with zipfile.ZipFile(path, "w") as archive:
-            archive.writestr(name, json.dumps(content))
-        with pytest.raises(FormatError, match=reason):
-            tfhe.ServerHalf.load(worker, path)
 
 
 def test_a_missing_linker_is_named(counting, worker, monkeypatch, tmp_path):

@@ -1,0 +1,9 @@
+"""One compiled circuit as an object, for parties that carry its bytes themselves.
+
+docs/circuit-objects.md documents these names.
+"""
+
+from fedcomp.circuits.halves import Client, Keys, Server, generate_keys
+from fedcomp.circuits.simulation import simulate_unencrypted
+
+__all__ = ["Client", "Keys", "Server", "generate_keys", "simulate_unencrypted"]
