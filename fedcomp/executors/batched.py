@@ -118,7 +118,7 @@ async def run_in_batches(
     }
     batches, clients, size = [], dict[str, Executor](), batch_size(plan)
     for start in range(0, len(names), size):
-        batches.append(_Batch(range(len(names))[start : start + size], inputs, pool))
+        batches.append(Batch(range(len(names))[start : start + size], inputs, pool))
         clients.update(dict.fromkeys(names[start : start + size], batches[-1]))
     values = {**request.values, **{name: SiteData(name) for name in inputs}}
     reply = await attrs.evolve(federation, clients=clients).execute(
@@ -131,21 +131,21 @@ async def run_in_batches(
     return attrs.evolve(reply, results=results)
 
 
-class _Batch(Group):
+class Batch(Group):
     """The clients at `indices` of the `inputs`. `stored` gets the leaves of each result."""
 
     def __init__(self, indices: range, inputs: Mapping[str, Payload], pool: ThreadPool) -> None:
         self._indices, self._inputs, self._pool = indices, inputs, pool
-        self._values: dict[str, Array | Rows] = {}
+        self.values: dict[str, Array | Rows] = {}
         self.stored: dict[int, list[Array]] = {}
 
     async def execute(self, request: Request) -> Reply:
-        return await self._pool.run(lambda: self._perform(request))
+        return await self._pool.run(lambda: self.perform(request))
 
     async def release(self, name: str) -> None:
-        self._values.clear()
+        self.values.clear()
 
-    def _perform(self, request: Request) -> Reply:
+    def perform(self, request: Request) -> Reply:
         plan, sent = request.call.plan, dict[str, Payload]()
         for action in plan.rounds[request.round].phases[Phase.CLIENTS]:
             raise_if_cancelled()
@@ -156,15 +156,13 @@ class _Batch(Group):
                 assert isinstance(slot, int)
                 self.stored[slot] = [self._rows(value) for value in self._operands(action)]
             else:
-                self._values.update(
-                    zip(action.results, self._results(action, request), strict=True)
-                )
+                self.values.update(zip(action.results, self._results(action, request), strict=True))
             for name in plan.last_uses.get(id(action), ()):
-                self._values.pop(name, None)
+                self.values.pop(name, None)
         return Reply(sent)
 
     def _operands(self, action: Action) -> list[Any]:
-        return [self._values[arg.id] if isinstance(arg, Ref) else arg for arg in action.args]
+        return [self.values[arg.id] if isinstance(arg, Ref) else arg for arg in action.args]
 
     def _rows(self, value: Array | Rows) -> Array:
         if isinstance(value, Rows):

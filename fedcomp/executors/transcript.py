@@ -116,11 +116,13 @@ def note_message(sender: str, receiver: str, round: int, values: Mapping[str, Pa
     if found:
         encrypted = not any(is_clear for _, _, is_clear in found)
         contents = tuple(dict.fromkeys(kind for kind, _, _ in found))
-        message = Message(
-            sender, receiver, sum(size for _, size, _ in found), encrypted, round, contents
-        )
-        for transcript in _open.get():
-            transcript._messages.append(message)
+        nbytes = sum(size for _, size, _ in found)
+        add_to_transcripts([Message(sender, receiver, nbytes, encrypted, round, contents)])
+
+
+def add_to_transcripts(messages: Sequence[Message]) -> None:
+    for transcript in _open.get():
+        transcript._messages.extend(messages)
 
 
 def _items(payload: Payload) -> Iterator[tuple[str, int, bool]]:

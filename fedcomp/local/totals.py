@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fedcomp.core.errors import ResultOverflowError
+from fedcomp.core.errors import ResultOverflowError, TypeMismatchError
 from fedcomp.core.types import TensorType
 from fedcomp.core.values import Array
 
@@ -27,6 +27,17 @@ class Total:
         if self._high is not None:
             self._high += (rows >> np.array(32, rows.dtype)).astype(np.int64).sum(0)
             rows = (rows & np.array(2**32 - 1, rows.dtype)).astype(np.int64)
+        self._add_low(rows)
+
+    def merge(self, other: Total) -> None:
+        """Both stay wide, so that a part of a sum never overflows or rounds by itself."""
+        if other._result != self._result:
+            raise TypeMismatchError(f"A partial sum should be {self._result}, not {other._result}.")
+        if self._high is not None and other._high is not None:
+            self._high += other._high
+        self._add_low(other._low[np.newaxis])
+
+    def _add_low(self, rows: Array) -> None:
         try:
             with np.errstate(over="raise", invalid="ignore"):
                 self._low += rows[0] if len(rows) == 1 else rows.sum(0, self._low.dtype)

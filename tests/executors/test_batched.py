@@ -9,14 +9,14 @@ from tests.programs import at_clients, at_server, count_over, over_clients, tota
 @pytest.fixture
 def batches(monkeypatch):
     """Makes batches small, and lists the sizes of those that run."""
-    sizes, perform = [], batched._Batch._perform
+    sizes, perform = [], batched.Batch.perform
 
     def noting(batch, request):
         sizes.append(len(request.clients))
         return perform(batch, request)
 
     monkeypatch.setattr(batched, "_ELEMENTS_AT_ONCE", 120)
-    monkeypatch.setattr(batched._Batch, "_perform", noting)
+    monkeypatch.setattr(batched.Batch, "perform", noting)
     return sizes
 
 

@@ -72,24 +72,9 @@ def start_serving(frame: Frame, program: Program) -> list[Aggregator]:
     return [_Serving(program)]
 
 
-class _PartialTotal(Total):
-    """Stays wide when merged, so that a part of a sum never overflows or rounds by itself."""
-
-    def merge(self, other: _PartialTotal) -> None:
-        if other._result != self._result:
-            raise TypeMismatchError(f"A partial sum should be {self._result}, not {other._result}.")
-        if self._high is not None and other._high is not None:
-            self._high += other._high
-        try:
-            with np.errstate(over="raise", invalid="ignore"):
-                self._low += other._low
-        except FloatingPointError:
-            raise self._overflow() from None
-
-
 class _Sum(Aggregator):
     def __init__(self, totals: Type) -> None:
-        self._totals = [_PartialTotal(spec) for spec in tensor_types(leaf_types(totals), "A sum")]
+        self._totals = [Total(spec) for spec in tensor_types(leaf_types(totals), "A sum")]
 
     def add(self, client: str, operands: Sequence[Leaf]) -> None:
         for total, value in zip(self._totals, operands, strict=True):
@@ -101,10 +86,10 @@ class _Sum(Aggregator):
         for total, rows in zip(self._totals, operands, strict=True):
             total.add_rows(rows.array)
 
-    def partial(self) -> list[_PartialTotal]:
+    def partial(self) -> list[Total]:
         return self._totals
 
-    def merge(self, count: int, totals: Sequence[_PartialTotal]) -> None:
+    def merge(self, count: int, totals: Sequence[Total]) -> None:
         for total, other in zip(self._totals, totals, strict=True):
             total.merge(other)
 

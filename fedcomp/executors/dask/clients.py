@@ -14,7 +14,7 @@ from fedcomp.compiler.plan import Phase, Plan, Role, slots
 from fedcomp.core.structural import digest_of
 from fedcomp.core.types import FederatedType, member_of
 from fedcomp.core.values import Leaf, to_leaves
-from fedcomp.executors.batched import _Batch
+from fedcomp.executors.batched import Batch
 from fedcomp.executors.commands import Frame, command_for
 from fedcomp.executors.commands.registry import Aggregator, own_part
 from fedcomp.executors.dask.division import UNSEAL_KEY, Sum
@@ -133,10 +133,10 @@ class GroupRound:
                 self._keep(slot, [party.store.read(result, action.target)])
 
     def _run_batch(self, positions: range, values: _Values) -> _Values:
-        batch = _Batch(positions, self._given, ThreadPool())
-        batch._values.update(values)
+        batch = Batch(positions, self._given, ThreadPool())
+        batch.values.update(values)
         try:
-            reply = batch._perform(self._request)
+            reply = batch.perform(self._request)
         except Exception:
             # One by one, the error comes again with its client's name.
             for offset, position in enumerate(positions):
@@ -145,7 +145,7 @@ class GroupRound:
         self._fold([""] * len(positions), reply.values)
         for slot, leaves in batch.stored.items():
             self._keep(slot, StackedRows(len(positions), leaves))
-        return batch._values
+        return batch.values
 
     def _fold(self, names: Sequence[str], uploads: Mapping[str, Payload]) -> None:
         rest = dict(uploads)

@@ -144,8 +144,7 @@ class ClusterGroup(Group):
         self._digest = answer.digest
         for slot, rows in answer.stored.items():
             call.stored.setdefault(slot, []).extend(rows)
-        for recording in transcript._open.get():
-            recording._messages.extend(answer.messages)
+        transcript.add_to_transcripts(answer.messages)
         return Reply(answer.uploads)
 
     async def release(self, name: str) -> None:

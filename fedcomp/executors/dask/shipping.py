@@ -42,7 +42,7 @@ class _PlanPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in _LOCKS:
             return _LOCKS[kind], ()
         if isinstance(obj, BoundedCache):
-            return BoundedCache, (obj._size,)
+            return BoundedCache, (obj.size,)
         if str(kind.__module__).startswith("fedcomp.") and (cached := _cached_names(kind)):
             # A cache may not survive the move: a plan's `last_uses` is keyed by object ids.
             make, arguments, *rest = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
