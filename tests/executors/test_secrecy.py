@@ -24,7 +24,7 @@ def test_the_spies_do_see_values_sent_in_the_clear():
         WIDE_SUM(VALUES)
     assert clear_values_in(spies.received["server"]) == VALUES
     assert np.int64(VALUES[0]).tobytes() in bytes_in(spies.received["server"])
-    assert [(m.sender, m.nbytes, m.encrypted) for m in transcript] == [
+    assert sorted((m.sender, m.nbytes, m.encrypted) for m in transcript) == [
         (f"client{index}", 8, False) for index in range(3)
     ]
 
