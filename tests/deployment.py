@@ -10,8 +10,10 @@ The processes can import `tests.*`. A command takes `--kit`, `deployment.kit("se
 the parties takes a few seconds, so share one deployment between a module's tests.
 """
 
+import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -31,9 +33,12 @@ _POLICIES = {"server": policy.ServerPolicy, "keyholder": policy.KeyHolderPolicy}
 
 
 def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """Below the ports that the system hands out, since it is free while no server listens."""
+    while True:
+        port = 12_000 + secrets.randbelow(20_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return f"127.0.0.1:{port}"
 
 
 def environment(**extra):

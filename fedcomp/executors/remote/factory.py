@@ -10,7 +10,7 @@ import re
 import threading
 import warnings
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from typing import Self
 
 import attrs
@@ -43,6 +43,7 @@ from fedcomp.executors.protocol import (
     Reply,
     Request,
     SiteData,
+    input_id,
 )
 from fedcomp.executors.remote.attendance import Attendance
 from fedcomp.executors.remote.messages import Task
@@ -123,9 +124,9 @@ class RemoteExecutorFactory(ExecutorFactory):
 class _Server(Executor):
     def __init__(self, kit: Kit, policy: ServerPolicy, say: Callable[[str], None]) -> None:
         self._kit, self._roster, self._policy = kit, kit.roster, policy
-        self._in_use: set[str] = set()
+        self._in_use: dict[str, Collection[str]] = {}  # Calls and results, with who has each.
         self._pool, self._toolbox = ThreadPool(keep_calls_local), Toolbox()
-        self._hub = Hub(kit, policy, lambda: self._in_use)
+        self._hub = Hub(kit, policy, self._held_by)
         self._courier = Courier(self._hub, kit.roster, self._pool, reuse_keys=policy.reuse_keys)
         self._attendance = Attendance(self._hub, kit.roster, policy.wait, say)
         self._calls: set[asyncio.Timeout] = set()
@@ -139,24 +140,26 @@ class _Server(Executor):
         values = {name: self._checked(value) for name, value in request.values.items()}
         if plan.turns[Role.CLIENT]:  # A plan that cannot travel should fail before the wait.
             await self._courier.encoded(plan.views[Role.CLIENT])
-        names = [*sites] * plan.needs_clients + [KEYHOLDER_NAME] * bool(plan.turns[Role.KEYHOLDER])
+        lacking = self._lacking(sites, [values[input_id(index)] for index in plan.inputs_used])
+        names = [site for site in sites if plan.needs_clients and site not in lacking]
+        names += [KEYHOLDER_NAME] * bool(plan.turns[Role.KEYHOLDER])
         least = max(plan.min_clients, self._policy.quorum) if plan.needs_clients else 0
         if least > len(sites):
             raise CohortError(
                 f"The call has {counted(len(sites), 'site')} to ask, and needs at least {least} "
                 f"({'min_clients' if least == plan.min_clients else 'the quorum'})."
             )
-        self._in_use.add(request.call.id)
+        self._in_use[request.call.id] = names
         try:
             async with self._serving():
-                federation = self._federation(
-                    request.call, await self._attendance.gather(names, least)
-                )
+                absent = await self._attendance.gather(names, least)
+                federation = self._federation(request.call, {**absent, **lacking})
                 reply = await federation.execute(attrs.evolve(request, values=values))
-            results = {index: self._lease(value) for index, value in reply.results.items()}
+            cohort = frozenset(sites) - reply.dropouts.keys()
+            results = {index: self._lease(value, cohort) for index, value in reply.results.items()}
             return attrs.evolve(reply, results=results)
         finally:
-            self._in_use.discard(request.call.id)
+            self._in_use.pop(request.call.id, None)
 
     async def release(self, name: str) -> None:
         self._release(name)
@@ -260,17 +263,30 @@ class _Server(Executor):
             )
         return attrs.evolve(value, name=check_data_name(value.name))
 
-    def _lease(self, value: Payload) -> Payload:
+    def _lacking(self, sites: Collection[str], values: Iterable[Payload]) -> dict[str, str]:
+        """A dropout may have stored its result, which must not rejoin the others' unannounced."""
+        return {
+            site: f"{site} was not in the call that made an argument of this one."
+            for value in values
+            if isinstance(value, SiteData)
+            for site in sites
+            if site not in self._in_use.get(value.name, sites)
+        }
+
+    def _held_by(self, party: str) -> list[str]:
+        return [name for name, holders in self._in_use.items() if party in holders]
+
+    def _lease(self, value: Payload, holders: Collection[str]) -> Payload:
         if not isinstance(value, SiteData):
             return value
         result, loop = _Result(value.name, sites=value.sites), background_loop()
-        self._in_use.add(value.name)
+        self._in_use[value.name] = holders
         weakref.finalize(
             result, loop.call_soon_threadsafe, self._release, value.name
         ).atexit = False
         return result
 
     def _release(self, name: str) -> None:
-        self._in_use.discard(name)
+        self._in_use.pop(name, None)
         for site in self._roster.sites:
             self._hub.release(site, name)

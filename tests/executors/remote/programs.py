@@ -28,10 +28,12 @@ def _mark():
 
 
 @fc.python_computation(np.int64, np.int64, np.int64, result=np.int64)
-def sleep_at(value, chosen, milliseconds):
+def hang_at(value, chosen, _):
+    """Until the test removes the marker."""
     if value == chosen:
         _mark()
-        time.sleep(milliseconds / 1000)
+        while Path(os.environ["MARKER"]).exists():
+            time.sleep(0.05)
     return value
 
 
@@ -60,16 +62,25 @@ def unlisted(value, chosen, _):
     return value
 
 
-LISTED = [f"{__name__}:{f}" for f in ("sleep_at", "hold_gil_at", "raise_at", "misshape_at")]
+LISTED = [f"{__name__}:{f}" for f in ("hang_at", "hold_gil_at", "raise_at", "misshape_at")]
 
 
-def sum_after(function):
+def sum_after(function, aggregate=fc.federated_sum):
     @fc.federated_computation(at_clients, at_server, at_server)
     def summed(values, chosen, amount):
         shared = (fc.federated_broadcast(chosen), fc.federated_broadcast(amount))
-        return fc.federated_sum(fc.federated_map(function, (values, *shared)))
+        return aggregate(fc.federated_map(function, (values, *shared)))
 
     return summed
+
+
+def mean(values):
+    return fc.federated_mean(fc.federated_map(_as_float, values))
+
+
+@fc.numpy_computation
+def _as_float(value):
+    return value.astype(np.float64)
 
 
 @fc.federated_computation(at_clients)
@@ -93,7 +104,7 @@ def doubled(values):
 
 
 @fc.numpy_computation
-def _subtract(left, right):
+def subtract(left, right):
     return left - right
 
 
@@ -101,7 +112,7 @@ def _subtract(left, right):
 def total_of_gaps(values):
     """Takes two rounds at each site."""
     first = fc.federated_broadcast(fc.federated_sum(values))
-    return fc.federated_sum(fc.federated_map(_subtract, (first, values)))
+    return fc.federated_sum(fc.federated_map(subtract, (first, values)))
 
 
 @fc.numpy_computation

@@ -8,20 +8,21 @@ import select
 import socket
 import socketserver
 import threading
-import time
 
 import numpy as np
 import pytest
 
 import fedcomp as fc
 from fedcomp.executors.eager import EagerExecutor
+from fedcomp.executors.remote import attendance
 from fedcomp.executors.remote.parties.site import Site
 from fedcomp.executors.remote.proxies import KeyHolderProxy
-from fedcomp.executors.remote.transport import framing
+from fedcomp.executors.remote.transport import framing, hub
 from fedcomp.executors.remote.transport.agent import Agent
 from tests.deployment import free_address, wait_until
 from tests.executors.remote import programs
 from tests.executors.remote.programs import VALUES, doubled, expected, total
+from tests.executors.remote.timing import gather, hurry
 
 X = fc.SiteData("x")
 
@@ -37,6 +38,13 @@ def held(parties):
     return {len(parties.stewards[site].results.names) for site in VALUES}
 
 
+class Deaf(Agent):
+    """Stays connected, and never takes a task."""
+
+    async def _work(self, stub, ticket):
+        pass
+
+
 def test_the_server_shows_whom_it_waits_for(parties):
     lines = []
 
@@ -46,16 +54,19 @@ def test_the_server_shows_whom_it_waits_for(parties):
             threading.Thread(target=parties.join, args=["D"]).start()
 
     parties.join("keyholder", "A", "B", "C")
-    with parties.context(fc.fhe_pipeline(), progress=progress):
+    with parties.context(fc.fhe_pipeline(), progress=progress) as context:
+        gather(context, *parties.stewards)
         assert total(X) == expected()
     assert lines[0].startswith(f"Waiting at {parties.address} for D (4 of 5 parties are here)")
     assert lines[-1] == "All 5 parties are here."
 
 
-def test_an_absent_site_is_waited_for_once_and_named_each_time(parties):
+def test_an_absent_site_is_waited_for_once_and_named_each_time(parties, monkeypatch):
+    monkeypatch.setattr(attendance, "_QUIET_SECONDS", -1)
     lines = []
     parties.join("keyholder", "A", "B", "C")
-    with parties.context(fc.fhe_pipeline(), wait=1.7, progress=lines.append):
+    with parties.context(fc.fhe_pipeline(), wait=1, progress=lines.append) as context:
+        gather(context, *parties.stewards)
         for _ in range(2):
             with pytest.warns(fc.DropoutWarning, match="D did not connect"), fc.record() as sent:
                 assert total(X) == expected("A", "B", "C")
@@ -65,10 +76,11 @@ def test_an_absent_site_is_waited_for_once_and_named_each_time(parties):
 
 def test_too_few_parties_are_an_error_that_names_them(parties):
     parties.join("A", "B", "C")
-    with parties.context(fc.fhe_pipeline(), wait=0.6, quorum=4):
+    with parties.context(fc.fhe_pipeline(), wait=0.1, quorum=4) as context:
         with pytest.raises(fc.DeadlineError, match="keyholder did not connect"):
             total(X)
         parties.join("keyholder")
+        gather(context, *parties.stewards)
         with pytest.raises(fc.CohortError, match=r"(?s)at least 4 \(the quorum\).*D did not"):
             total(X)
     with (
@@ -110,6 +122,65 @@ def test_results_outlast_a_broken_connection_unless_released_meanwhile(parties, 
     assert total(kept) == 2 * expected()
 
 
+def test_a_site_left_out_of_a_call_is_left_out_of_its_results(parties):
+    """D stores its result, and is cut off before it can answer or be told to forget it."""
+
+    @fc.federated_computation(programs.at_clients)
+    def both(values):
+        return fc.federated_sum(values), doubled(values)
+
+    class CutOff(Agent):
+        async def _upload(self, stream, packed, reply):
+            parties._running["D"].cancel()
+            await asyncio.Event().wait()
+
+    parties.join("D", agent=CutOff)
+    parties.join()
+    with parties.context(fc.fhe_pipeline()) as context:
+        with pytest.warns(fc.DropoutWarning, match="D lost its connection"):
+            first, kept = both(X)
+        parties.disconnect("D")
+        parties.connect("D")
+        gather(context, "D")
+        with pytest.warns(fc.DropoutWarning, match="D was not in the call that made"):
+            assert total(kept) == 2 * first == 2 * expected("A", "B", "C")
+        wait_until(lambda: not parties.stewards["D"].results.names, "D keeps its result")
+        assert total(X) == expected()
+
+
+def test_an_argument_changed_in_place_is_sent_as_it_now_is(parties, monkeypatch):
+    """The error's traceback keeps alive the task that D never took."""
+
+    @fc.federated_computation(programs.at_clients, programs.at_server)
+    def total_below(values, top):
+        gaps = fc.federated_map(programs.subtract, (fc.federated_broadcast(top), values))
+        return fc.federated_sum(gaps)
+
+    parties.join("D", agent=Deaf)
+    parties.join()
+    hurry(monkeypatch, "D", timeout=0.05)
+    top = np.array(0, np.int64)
+    gc.disable()
+    try:
+        with parties.context(fc.fhe_pipeline()):
+            for _ in range(3):
+                top += 10**10
+                with pytest.warns(fc.DropoutWarning, match="D did not answer"):
+                    assert total_below(X, top) == 3 * top - expected("A", "B", "C")
+    finally:
+        gc.enable()
+
+
+def test_a_key_holder_that_hangs_fails_the_call(parties):
+    parties.join("keyholder", agent=Deaf)
+    parties.join()
+    with (
+        parties.context(fc.fhe_pipeline(), timeout=0.05),
+        pytest.raises(fc.DeadlineError, match="keyholder did not answer within 0.05 seconds"),
+    ):
+        total(X)
+
+
 def test_a_call_survives_a_connection_that_breaks_between_its_rounds(parties, context, monkeypatch):
     original = KeyHolderProxy.execute
 
@@ -120,6 +191,7 @@ def test_a_call_survives_a_connection_that_breaks_between_its_rounds(parties, co
         return await original(self, request)
 
     monkeypatch.setattr(KeyHolderProxy, "execute", execute)
+    monkeypatch.setattr(hub, "_REJOIN_SECONDS", 60)
     assert programs.total_of_gaps(X) == 3 * expected()
 
 
@@ -128,11 +200,11 @@ def test_many_calls_leave_nothing_behind(parties, context):
     for _ in range(10):
         state = doubled(state)
     assert total(state) == 2**10 * expected()
-    hub = context.executor_factory._server._hub
+    server = gather(context)
     wait_until(lambda: held(parties) == {1}, "old results were never released")
     wait_until(lambda: not any(s._calls for s in parties.stewards.values()), "calls stay open")
-    assert not hub._tickets
-    assert not any(session.jobs for session in hub._sessions.values())
+    assert not server._tickets
+    assert not any(session.jobs for session in server._sessions.values())
 
 
 def test_calls_can_overlap(context):
@@ -184,7 +256,7 @@ def test_a_second_server_cannot_share_the_port(parties, context):
 
 
 def test_sites_work_at_once_while_the_server_holds_two_uploads(parties, monkeypatch):
-    """No site answers until all have computed, and folding is slower than arriving."""
+    """No site answers until all have computed, and no upload is folded until two are in."""
     computed, holding, most = threading.Barrier(len(VALUES)), 0, 0
     read_blobs, execute_now = framing.read_blobs, EagerExecutor.execute_now
 
@@ -205,7 +277,7 @@ def test_sites_work_at_once_while_the_server_holds_two_uploads(parties, monkeypa
         nonlocal holding
         reply = execute_now(self, request)
         if request.phase.name == "FOLD":
-            time.sleep(0.1)
+            wait_until(lambda: most >= 2, "the uploads came one at a time")
             holding -= 1
         return reply
 

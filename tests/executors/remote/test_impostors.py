@@ -26,6 +26,7 @@ from fedcomp.wire.schema.transport_pb2_grpc import FederationStub
 from tests.deployment import wait_until
 from tests.executors.remote import programs
 from tests.executors.remote.programs import VALUES, expected, total
+from tests.executors.remote.timing import gather, hurry
 
 X = fc.SiteData("x")
 ABC = fc.SiteData("x", sites=["A", "B", "C"])
@@ -122,17 +123,38 @@ def test_a_certificate_that_expires_while_connected_stops_working(parties, monke
             assert total(X) == expected("A", "B", "C")
 
 
+@pytest.mark.parametrize(("expired", "checker"), [("keyholder", "A"), ("D", "keyholder")])
+def test_parties_check_each_others_expiry_whatever_the_server_does(parties, expired, checker):
+    """Only `checker` reads the true date, as if the others had set their clocks back."""
+    own = kit_of(parties, expired)
+    short = own.keys.certify(expired, own.certificate.role, expiry_in(40))
+    install(parties, replaced(own.roster, short), ["server", "keyholder", *VALUES])
+    kit = kit_of(parties, checker)
+    kit.roster.by_name[expired] = attrs.evolve(short, expires=short.starts)
+    parties.join(checker, kit=kit)
+    parties.join()
+    with (
+        parties.context(fc.fhe_pipeline(), quorum=4),
+        pytest.raises((fc.CohortError, fc.ExecutionError), match="declined"),
+    ):
+        total(X)
+    assert f"certificate of {expired} expired" in parties.log(checker)
+    assert parties.audit(checker, "released") == parties.audit("keyholder", "opened") == []
+
+
 def test_a_removed_site_is_shut_out_and_an_old_roster_is_named(parties):
     old = kit_of(parties, "D")
     roster = Roster(old.roster.address, [p for p in old.roster.parties if p.name != "D"])
     install(parties, roster, ["server", "keyholder", "A", "B"])
     parties.join()
-    with parties.context(fc.fhe_pipeline(), wait=1):
+    with parties.context(fc.fhe_pipeline(), wait=0) as context:
+        server = gather(context, "keyholder", "A", "B")
+        wait_until(lambda: "C" in server.refused, "C never tried")
         with pytest.raises(fc.CohortError, match="C was turned away.*roster is not the server's"):
             total(X)
         assert try_to_join(old, roster=roster.fingerprint) is grpc.StatusCode.UNAVAILABLE
         wait_until(lambda: "its roster has D's certificate" in parties.log("D"), "D has no hint")
-    assert "roster is not the server's" in parties.log("C")
+        wait_until(lambda: "roster is not the server's" in parties.log("C"), "C has no hint")
 
 
 def test_no_site_joins_a_server_outside_its_roster(parties):
@@ -255,13 +277,14 @@ def test_a_doubled_upload_is_not_counted(parties):
     assert left_out(parties, "D broke the protocol") == expected("A", "B", "C")
 
 
-def test_an_upload_that_stalls_gives_up_its_place(parties):
+def test_an_upload_that_stalls_gives_up_its_place(parties, monkeypatch):
     class Stalls(Agent):
         async def _upload(self, stream, packed, reply):
             await stream.write(packed.header)
             await asyncio.Event().wait()
 
-    parties.set_policy("server", keepalive=0.4, uploads=1)
+    parties.set_policy("server", uploads=1)
+    hurry(monkeypatch, "D", keepalive=0.1)
     parties.join("D", agent=Stalls)
     parties.join()
     found = left_out(parties, "upload of D stalled", programs.wide_total)

@@ -23,7 +23,7 @@ from fedcomp.executors.remote.trust.policy import (
 from fedcomp.executors.remote.trust.roster import Roster, check_address
 
 ADDRESS = "127.0.0.1:8443"
-FIRST_FORMAT = Path(__file__).parent / "test_kit_v1"
+FIRST_FORMAT = Path(__file__).parent / "fixtures" / "kit_v1"
 
 
 @pytest.fixture

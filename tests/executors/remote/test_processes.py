@@ -7,25 +7,27 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 
 import fedcomp as fc
+from fedcomp.compiler.plan import Role
+from fedcomp.executors.commands import Frame, circuits
+from fedcomp.executors.party import Party
 from fedcomp.executors.remote.proxies import KeyHolderProxy, SiteProxy
-from fedcomp.executors.remote.transport import framing
 from fedcomp.executors.remote.transport.hub import Hub
 from fedcomp.executors.remote.trust.kit import Kit
+from fedcomp.wire.schema import transport_pb2 as pb
 from tests.deployment import PATIENCE, ROOT, Deployment, environment, wait_until
 from tests.executors.remote import programs
 from tests.executors.remote.programs import VALUES, expected, sum_after, total
+from tests.executors.remote.timing import hurry
 
 HEART = ROOT.parent / "shared" / "data" / "heart"
 HOSPITALS = dict(zip(VALUES, ("cleveland", "hungarian", "switzerland", "va"), strict=True))
 READINGS = dict(zip(VALUES, (68.0, 71.5, 75.0, 70.0), strict=True))
 X = fc.SiteData("x")
-FOREVER = 3_600_000
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,8 @@ def running(tmp_path_factory):
     for site, own in data.items():
         own["reading"] = folder / f"{site}.csv"
         own["reading"].write_text(f"{READINGS[site]}\n")
+        own["ages"] = folder / f"{site}-ages.csv"
+        own["ages"].write_text("age\n" + "50\n" * (4 if site == "D" else 5))
         if HEART.exists():
             own["heart"] = HEART / f"processed.{HOSPITALS[site]}.data"
     with Deployment(folder, VALUES) as deployment:
@@ -49,13 +53,44 @@ def deployment(running):
     """Every party is running, whatever the last test did to it."""
     running.restart(*({"keyholder", *VALUES} - {*running.processes}))
     running.marker.unlink(missing_ok=True)
-    return running
+    yield running
+    running.marker.unlink(missing_ok=True)
 
 
 @pytest.fixture
 def context(deployment):
     with deployment.context(fc.fhe_pipeline()) as context:
         yield context
+
+
+@pytest.fixture
+def received(monkeypatch):
+    """Every message that gRPC hands the server, with its metadata."""
+    messages, join, work = [], Hub.Join, Hub.Work
+
+    class Recording:
+        def __init__(self, context):
+            self._context = context
+            messages.append(repr(context.invocation_metadata()).encode())
+
+        def __getattr__(self, name):
+            return getattr(self._context, name)
+
+        async def read(self):
+            if isinstance(frame := await self._context.read(), pb.Frame):
+                messages.append(frame.chunk or frame.SerializeToString())
+            return frame
+
+    async def recording_join(self, hello, context):
+        messages.append(hello.SerializeToString())
+        await join(self, hello, Recording(context))
+
+    async def recording_work(self, frames, context):
+        await work(self, frames, Recording(context))
+
+    monkeypatch.setattr(Hub, "Join", recording_join)
+    monkeypatch.setattr(Hub, "Work", recording_work)
+    return messages
 
 
 def without(site, call):
@@ -88,24 +123,9 @@ def test_a_sum_is_exact_and_recorded_as_encrypted(context):
 
 @pytest.mark.skipif(not HEART.exists(), reason="the heart files are not here")
 def test_the_heart_files_give_the_pooled_answers(deployment, tmp_path):
-    names = [
-        "age",
-        "sex",
-        "cp",
-        "trestbps",
-        "chol",
-        "fbs",
-        "restecg",
-        "thalach",
-        "exang",
-        "oldpeak",
-        "slope",
-        "ca",
-        "thal",
-        "num",
-    ]
+    names = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
     schema = tmp_path / "schema.toml"
-    schema.write_text(f"names = {json.dumps(names)}")
+    schema.write_text(f"names = {json.dumps(names.split())}")
     command = ["stats", "--kit", deployment.kit("server"), "--data", "heart", "--schema", schema]
     done = subprocess.run(
         [sys.executable, "-m", "fedcomp", *map(str, command), "--json"],
@@ -126,12 +146,65 @@ def test_the_heart_files_give_the_pooled_answers(deployment, tmp_path):
         assert found == pytest.approx(figures, abs=1e-6)
 
 
-def test_the_hidden_threshold_example_runs(deployment):
+def test_the_hidden_threshold_example_runs_and_its_key_crosses_sealed(
+    deployment, received, monkeypatch
+):
+    original, requests = SiteProxy.execute, {}
+
+    def execute(self, request):
+        requests[self.name] = request
+        return original(self, request)
+
+    monkeypatch.setattr(SiteProxy, "execute", execute)
     example = runpy.run_path(str(ROOT / "examples" / "hidden_threshold.py"))
     with deployment.context(fc.fhe_pipeline(example["policy"])), fc.record() as transcript:
         assert example["count_over"](fc.SiteData("reading"), 70.0) == 2
     assert all(m.encrypted for m in transcript if {m.sender, m.receiver} & {*VALUES})
     assert deployment.audit("keyholder", "opened")[-1]["scheme"] == "TFHE"
+
+    kit, request = Kit.load(deployment.kit("A"), "site"), requests["A"]
+    site = Party("A", Role.CLIENT, None, None, kit.identity, kit.roster.members)
+    [action] = [a for _, _, a in request.call.plan.actions() if a.command == "unseal_circuit_key"]
+    frame, (box, grant) = Frame(site, request), (request.values[ref.id] for ref in action.args)
+    secret = frame.unseal(circuits._context(frame, action.target), box, grant)
+    seed, everything = secret[4 : 4 + int.from_bytes(secret[:4])], b"".join(received)
+    assert len(seed) == 32
+    assert box.parts[0] in everything
+    assert seed not in everything
+
+
+def test_an_encrypted_maps_results_go_back_to_their_own_sites(deployment):
+    readings = fc.FederatedType(np.float32, fc.CLIENTS)
+    shift = fc.numpy_computation(lambda value: value - np.float32(60))
+    multiply = fc.numpy_computation(lambda left, right: left * right)
+
+    @fc.federated_computation(readings)
+    def shifted(values):
+        return fc.federated_map(shift, values)
+
+    @fc.federated_computation(readings, readings)
+    def dot(left, right):
+        return fc.federated_sum(fc.federated_map(multiply, (left, right)))
+
+    policy = fc.Encryption(maps="all", bounds={"values": fc.Bounds(64, 79.5, step=0.5)})
+    under_fhe, summed = fc.fhe_pipeline(policy), fc.fhe_pipeline()
+    with deployment.context(lambda c: (under_fhe if c == shifted else summed)(c)) as context:
+        assert "decrypt_at_client" in context.plan(shifted).commands
+        found = dot(shifted(fc.SiteData("reading")), fc.SiteData("reading"))
+    assert found == sum((value - 60) * value for value in READINGS.values())
+
+
+def test_a_site_with_too_few_rows_declines_without_saying_so(deployment, context):
+    rows = fc.to_type({"age": fc.TensorType(np.float64, [None])})
+    add_up = fc.numpy_computation(lambda table: table["age"].sum())
+
+    @fc.federated_computation(fc.FederatedType(rows, fc.CLIENTS))
+    def years(tables):
+        return fc.federated_sum(fc.federated_map(add_up, tables))
+
+    result, reason = without("D", lambda: years(fc.SiteData("ages")))
+    assert (result, "rows" in reason) == (3 * 5 * 50, False)
+    assert "min_rows of 5" in deployment.log("D")
 
 
 def test_a_hidden_sum_goes_sealed_to_the_sites(deployment):
@@ -143,17 +216,9 @@ def test_a_hidden_sum_goes_sealed_to_the_sites(deployment):
     assert opened == [2]
 
 
-def test_the_server_receives_no_value_key_or_error_text(deployment, context, monkeypatch):
-    received = bytearray()
-    original = framing.expect
-
-    def recording(frame, kind):
-        frame = original(frame, kind)
-        received.extend(frame.chunk or frame.SerializeToString())
-        return frame
-
-    monkeypatch.setattr(framing, "expect", recording)
-    result, reason = without("B", lambda: sum_after(programs.raise_at)(X, VALUES["B"], 0))
+def test_the_server_receives_no_value_key_or_error_text(deployment, context, received):
+    with fc.record() as transcript:
+        result, reason = without("B", lambda: sum_after(programs.raise_at)(X, VALUES["B"], 0))
     assert result == expected("A", "C", "D")
     assert reason == "The result leaves out B. B declined; its own log says why."
     assert f"KeyError at {programs.__file__}" in deployment.log("B")
@@ -166,8 +231,11 @@ def test_the_server_receives_no_value_key_or_error_text(deployment, context, mon
         keys = Kit.load(deployment.kit(name), "site" if name in VALUES else name).keys
         secrets += [keys.signing.private_bytes_raw(), keys.unsealing.private_bytes_raw()]
         secrets.append(keys.tls.private_numbers().private_value.to_bytes(32))
-    assert received.count(b"FCBFV") == 5  # The public key, three uploads and the masked sum.
-    assert [secret for secret in secrets if secret in received] == []
+    everything = b"".join(received)
+    assert [secret for secret in secrets if secret in everything] == []
+    # The public key, three uploads and the masked sum leave no room for a secret key of BFV.
+    assert everything.count(b"FCBFV") == 5
+    assert 0 < len(everything) - sum(m.nbytes for m in transcript if m.receiver == "server") < 4096
 
 
 def test_a_wrong_structure_is_explained_at_the_site_alone(deployment, context):
@@ -194,12 +262,12 @@ def test_a_plan_in_the_clear_is_refused_whatever_the_analyst_allows(deployment):
 
 
 def test_a_site_that_holds_the_gil_past_the_keepalive_stays_in(deployment):
-    with deployment.context(fc.fhe_pipeline(), keepalive=0.5):
-        assert sum_after(programs.hold_gil_at)(X, VALUES["A"], 2500) == expected()
+    with deployment.context(fc.fhe_pipeline(), keepalive=3):
+        assert sum_after(programs.hold_gil_at)(X, VALUES["A"], 7000) == expected()
 
 
 def test_a_frozen_site_is_dropped_by_the_keepalive(deployment):
-    with deployment.context(fc.fhe_pipeline(), keepalive=0.7):
+    with deployment.context(fc.fhe_pipeline(), keepalive=3):
         assert total(X) == expected()
         deployment.processes["D"].send_signal(signal.SIGSTOP)
         try:
@@ -211,21 +279,31 @@ def test_a_frozen_site_is_dropped_by_the_keepalive(deployment):
         assert total(X) == expected()
 
 
-def test_a_hung_site_is_left_out_and_its_late_reply_enters_no_later_call(deployment):
-    with deployment.context(fc.fhe_pipeline(), timeout=2):
-        result, reason = without("B", lambda: sum_after(programs.sleep_at)(X, VALUES["B"], 2300))
-        assert result == expected("A", "C", "D")
-        assert "B did not answer within 2 seconds" in reason
-        kept = programs.doubled(X)
-        deadline = time.monotonic() + 0.6  # B's function returns meanwhile.
-        while time.monotonic() < deadline:
-            assert total(kept) == 2 * expected()
+def test_a_hung_site_is_left_out_and_its_late_reply_enters_no_later_call(
+    deployment, context, monkeypatch
+):
+    averaged = sum_after(programs.hang_at, programs.mean)
+    with monkeypatch.context() as patch:
+        hurry(patch, "B", timeout=1)
+        result, reason = without("B", lambda: averaged(X, VALUES["B"], 0))
+        assert result == expected("A", "C", "D") / 3
+        assert "B did not answer within 1 seconds" in reason
+        with pytest.raises(fc.CohortError, match=r"(?s)at least 3.*B did not answer"):
+            averaged(fc.SiteData("x", sites=["A", "B", "C"]), VALUES["B"], 0)
+    kept, original = programs.doubled(X), SiteProxy.execute
+
+    def execute(self, request):
+        deployment.marker.unlink(missing_ok=True)  # So B's function returns during this call.
+        return original(self, request)
+
+    monkeypatch.setattr(SiteProxy, "execute", execute)
+    assert averaged(kept, 0, 0) == 2 * expected() / 4
 
 
 def test_cancelling_a_call_reaches_the_site(deployment, context):
     async def cancel_midway():
-        slow = sum_after(programs.sleep_at)
-        call = asyncio.create_task(context.run(slow, X, VALUES["C"], 1500))
+        slow = sum_after(programs.hang_at)
+        call = asyncio.create_task(context.run(slow, X, VALUES["C"], 0))
         await asyncio.to_thread(wait_until, deployment.marker.exists, "C never began")
         call.cancel()
         await asyncio.wait([call])
@@ -239,7 +317,7 @@ def test_cancelling_a_call_reaches_the_site(deployment, context):
 
 def test_a_site_killed_before_its_upload_is_left_out_and_rejoins(deployment, context):
     killer = once_marked(deployment, lambda: deployment.kill("A"))
-    result, reason = without("A", lambda: sum_after(programs.sleep_at)(X, VALUES["A"], FOREVER))
+    result, reason = without("A", lambda: sum_after(programs.hang_at)(X, VALUES["A"], 0))
     killer.join()
     assert result == expected("B", "C", "D")
     assert "A lost its connection" in reason
@@ -321,21 +399,24 @@ def test_a_killed_key_holder_fails_the_call_and_a_new_one_serves(deployment, mon
 _SERVER = """
 import sys
 import fedcomp as fc
-from tests.executors.remote.programs import VALUES, sleep_at, sum_after
+from tests.executors.remote.programs import hang_at, sum_after
 
 fc.set_default_context(fc.remote_context(sys.argv[1], fc.fhe_pipeline()))
-print(sum_after(sleep_at)(fc.SiteData("x"), VALUES["B"], int(sys.argv[2])))
+print(sum_after(hang_at)(fc.SiteData("x"), int(sys.argv[2]), 0))
 """
 
 
 def test_a_killed_server_can_be_run_again(deployment):
     command = [sys.executable, "-c", _SERVER, str(deployment.kit("server"))]
-    with subprocess.Popen([*command, "1000"], env=environment()) as first:
+    with subprocess.Popen([*command, str(VALUES["B"])], env=environment()) as first:
         try:
             wait_until(deployment.marker.exists, "B never began")
         finally:
             first.kill()
-    again = subprocess.run([*command, "0"], env=environment(), capture_output=True, timeout=120)
+    deployment.marker.unlink()
+    again = subprocess.run(
+        [*command, "0"], env=environment(), capture_output=True, timeout=PATIENCE
+    )
     assert (again.returncode, int(again.stdout)) == (0, expected())
     assert b"Traceback" not in again.stderr
 
@@ -352,7 +433,7 @@ def test_sigterm_stops_every_party_cleanly_even_at_work(deployment, context):
     codes = {}
     stopper = once_marked(deployment, lambda: codes.update(deployment.stop()))
     with pytest.raises((fc.ExecutionError, fc.CohortError)):
-        sum_after(programs.sleep_at)(X, VALUES["A"], FOREVER)
+        sum_after(programs.hang_at)(X, VALUES["A"], 0)
     stopper.join()
     assert codes == dict.fromkeys(["keyholder", *VALUES], 0)
     for name in codes:

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import sys
-import time
+import threading
+from types import SimpleNamespace
 
 import attrs
 import numpy as np
@@ -12,9 +13,10 @@ import pytest
 import fedcomp as fc
 from fedcomp.compiler.lower import lower
 from fedcomp.compiler.plan import Action, Phase, Placeholder, Ref, Role, Round
-from fedcomp.executors.protocol import Opaque
+from fedcomp.executors.protocol import Bundle, Opaque
 from fedcomp.executors.remote.messages import Refusal, Task
 from fedcomp.executors.remote.parties import review, vetting
+from fedcomp.executors.remote.parties import site as site_module
 from fedcomp.executors.remote.proxies import Courier
 from fedcomp.executors.remote.trust.kit import AUDIT_LOG
 from fedcomp.executors.remote.trust.policy import SitePolicy
@@ -22,6 +24,7 @@ from fedcomp.executors.threads import run_blocking
 from fedcomp.local.composite import Routine
 from fedcomp.local.python import PythonProgram
 from fedcomp.wire import encode_plan
+from tests.deployment import PATIENCE
 from tests.executors.remote import programs
 from tests.executors.remote.programs import doubled, expected, total
 
@@ -202,6 +205,21 @@ def test_a_result_cannot_shadow_a_data_set_or_replace_a_result(parties, site):
     assert "begun already" in refusal_of(parties, "A", task)
 
 
+def test_the_server_cannot_stand_in_for_a_sites_data(parties, site):
+    """Zeros for all sites but one would turn any approved sum into that site's value."""
+    zero = Bundle([np.array(0, np.int64)])
+    assert "in place of this site's" in refusal_of(parties, "A", first_task(view(doubled), zero))
+    assert parties.audit("A", "accepted") == []
+
+
+def test_a_site_that_may_send_in_the_clear_decrypts_no_circuits_result():
+    """All sites share a circuit's key, so the result could be another site's upload."""
+    plan = view(doubled, maps="all", bounds={"values": fc.Bounds(0, 7)})
+    vetting.check_site_plan(plan, attrs.evolve(LENIENT, allow_clear=False))
+    with pytest.raises(fc.PrivacyError, match="another site's value"):
+        vetting.check_site_plan(plan, LENIENT)
+
+
 def test_a_misstated_cohort_is_refused(parties, site):
     assert "roster has 4" in refusal_of(parties, "A", first_task(view(total), invited=2**20))
     assert "min_clients is 3" in refusal_of(parties, "A", first_task(view(total), invited=2))
@@ -254,6 +272,17 @@ def test_kept_plans_are_few(parties, site, monkeypatch):
     assert review.find_plan(site.kit, plan.digest.hex()[:8]) == plan
 
 
+def test_a_plan_is_kept_each_time_that_it_runs(parties, site, monkeypatch):
+    first, second = (attrs.evolve(view(doubled), min_clients=least) for least in (3, 4))
+    for limit in (review._KEPT_BYTES, 1):
+        monkeypatch.setattr(review, "_KEPT_BYTES", limit)
+        for plan in (first, second, first):
+            assert not run_blocking(site.handle(first_task(plan))).refusal
+            assert review.find_plan(site.kit, "last") == plan
+        for path in review.kept_plans(site.kit):
+            path.unlink()
+
+
 def test_nothing_is_released_that_cannot_be_recorded(parties):
     site = parties.steward("A")
     (parties.kit("A") / AUDIT_LOG).unlink()
@@ -264,20 +293,18 @@ def test_nothing_is_released_that_cannot_be_recorded(parties):
         parties.stop("A")
 
 
-def test_padding_delays_answers_and_refusals_alike(parties):
-    parties.set_policy("A", pad_seconds=0.2)
-    site = parties.steward("A")
+def test_padding_delays_answers_and_refusals_alike(parties, monkeypatch):
+    clock, waits = iter([0, 3, 100, 114]), []
 
-    async def timed(task):
-        started = time.monotonic()
-        answer = await site.handle(task)
-        return bool(answer.refusal), time.monotonic() - started >= 0.199
+    async def sleep(seconds):
+        waits.append(seconds)
 
-    async def both():
-        tasks = [first_task(view(doubled)), first_task(view(doubled), fc.SiteData("y"))]
-        return await asyncio.gather(*map(timed, tasks))
-
-    assert run_blocking(both()) == [(False, True), (True, True)]
+    monkeypatch.setattr(site_module, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(site_module, "asyncio", SimpleNamespace(sleep=sleep))
+    parties.set_policy("A", pad_seconds=10)
+    assert not run_blocking(parties.steward("A").handle(first_task(view(doubled)))).refusal
+    assert refusal_of(parties, "A", first_task(view(doubled), fc.SiteData("y")))
+    assert waits == [7, 6]
 
 
 @pytest.mark.parametrize(
@@ -313,6 +340,24 @@ def test_the_key_holder_wants_each_named_site_to_have_signed(parties, monkeypatc
     assert len(parties.audit("keyholder", "opened")) == 3
 
 
+def test_an_opening_that_fails_is_spent_and_allows_no_second_try(parties, monkeypatch):
+    """Each try would tell the server something about the key, at no cost in openings."""
+    original, answers = Courier.ask, []
+
+    async def ask(self, name, task, *rest):
+        if task.receipts:
+            damaged = {n: Opaque(v.kind, (v.parts[0][:-1],)) for n, v in task.values.items()}
+            answers.append(await original(self, name, attrs.evolve(task, values=damaged), *rest))
+        return await original(self, name, task, *rest)
+
+    monkeypatch.setattr(Courier, "ask", ask)
+    parties.join()
+    with parties.context(fc.fhe_pipeline()), pytest.raises(fc.ExecutionError, match="declined"):
+        total(X)
+    assert [answer.refusal for answer in answers] == [Refusal.DECLINED]
+    assert len(parties.audit("keyholder", "opened")) == 1
+
+
 def test_an_opening_is_answered_once_and_its_call_never_begins_again(parties, monkeypatch):
     original, tasks = Courier.ask, []
 
@@ -339,6 +384,33 @@ def test_an_opening_is_answered_once_and_its_call_never_begins_again(parties, mo
     parties.stop("keyholder")
     parties.steward("keyholder")
     assert "with this id already" in refusal_of(parties, "keyholder", tasks[0])
+
+
+def test_a_second_request_cannot_overtake_the_record_of_an_opening(parties, monkeypatch):
+    parties.join()
+    log, original = parties.stewards["keyholder"].audit, Courier.ask
+    append, writing, overtaken, answers = log.append, threading.Event(), threading.Event(), []
+
+    def slow_and_full(event, **details):
+        if event != "opened":
+            return append(event, **details)
+        writing.set()
+        overtaken.wait(PATIENCE)
+        raise OSError("No space left on device")
+
+    async def ask(self, name, task, *rest):
+        first = asyncio.create_task(original(self, name, task, *rest))
+        if task.receipts:
+            await asyncio.to_thread(writing.wait, PATIENCE)
+            answers.append(await original(self, name, task, *rest))
+            overtaken.set()
+        return await first
+
+    monkeypatch.setattr(log, "append", slow_and_full)
+    monkeypatch.setattr(Courier, "ask", ask)
+    with parties.context(fc.fhe_pipeline()), pytest.raises(fc.ExecutionError, match="declined"):
+        total(X)
+    assert [(answer.refusal, answer.values) for answer in answers] == [(Refusal.DECLINED, {})]
 
 
 def test_the_key_holder_has_its_own_min_clients(parties):

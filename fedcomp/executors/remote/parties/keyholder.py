@@ -33,7 +33,7 @@ class KeyHolder(Steward):
         if call in self._spent_calls:
             raise CryptoError("An aggregate was opened for a call with this id already.")
 
-    def _vet(self, plan: Plan, encoded: bytes) -> None:
+    def _vet(self, plan: Plan) -> None:
         vetting.check_keyholder_plan(plan)
 
     async def _answer(self, task: Task) -> Answer:
@@ -64,6 +64,7 @@ class KeyHolder(Steward):
             is_stale = is_sum and receipt.round != task.round
             if is_stale or not receipt.is_valid(self.kit.roster.members, task.call):
                 raise CryptoError(f"{receipt.site[:64]!r} is named, but did not sign for this sum.")
+        self._check_certificates(*cohort)
         if len(set(cohort)) != len(cohort):
             raise CryptoError("A site is named twice with one aggregate.")
         if call.cohort not in ((), cohort):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
+import threading
+import time
 from pathlib import Path
 
 from fedcomp.compiler.chains import MapSpec, SumSpec
@@ -20,18 +23,19 @@ from fedcomp.local.tensorflow import GraphProgram
 from fedcomp.wire import decode_plan
 
 _KEPT_PLANS, _KEPT_BYTES = 1000, 2**28
+_keeping = threading.Lock()
 
 
 def keep_plan(kit: Kit, plan: Plan, encoded: bytes) -> None:
     """The oldest go first, so that a server cannot fill the disk with plans."""
     path = kit.folder / PLANS / f"{plan.digest.hex()}.plan"
-    path.parent.mkdir(exist_ok=True)
-    if path.exists():
-        path.touch()
-    elif len(encoded) <= _KEPT_BYTES:
-        files.write_file(path, encoded, files.PRIVATE)
+    with _keeping:
+        path.parent.mkdir(exist_ok=True)
+        if is_new := not path.exists():
+            files.write_file(path, encoded, files.PRIVATE)
+        os.utime(path, ns=(time.time_ns(),) * 2)  # A file system's own clock is coarser.
         total = 0
-        for index, kept in enumerate(kept_plans(kit)):
+        for index, kept in enumerate(kept_plans(kit) if is_new else ()):
             total += kept.stat().st_size
             if kept != path and (index >= _KEPT_PLANS or total > _KEPT_BYTES):
                 kept.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from fedcomp.core.types import Type
 from fedcomp.core.values import Leaf
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.party import Party, Store
-from fedcomp.executors.protocol import Opaque, Payload, Reply, Request, SiteData
+from fedcomp.executors.protocol import KEYHOLDER_NAME, Opaque, Payload, Reply, Request, SiteData
 from fedcomp.executors.remote.messages import Answer, Task
 from fedcomp.executors.remote.parties import review, vetting
 from fedcomp.executors.remote.parties.steward import Say, Steward
@@ -142,8 +142,10 @@ class Site(Steward):
             raise ExecutionError("A call with this id has begun already.")
         self._seen.add(call)
 
-    def _vet(self, plan: Plan, encoded: bytes) -> None:
+    def _note(self, plan: Plan, encoded: bytes) -> None:
         review.keep_plan(self.kit, plan, encoded)
+
+    def _vet(self, plan: Plan) -> None:
         try:
             vetting.check_site_plan(plan, self.policy)
         except PrivacyError as error:
@@ -160,6 +162,9 @@ class Site(Steward):
             )
         if call.reuses_keys and not self.policy.reuse_keys:
             raise PrivacyError("The server asks for keys that last, and reuse_keys is false.")
+        if call.info.plan.commands & {"encrypt_sum", "encrypt_for_circuit"}:
+            self._check_certificates(KEYHOLDER_NAME)
+        vetting.check_arguments(call.info.plan, task.values)
         self.results.begin(task.call)
         data = [_logged(value) for value in task.values.values() if isinstance(value, SiteData)]
         where = {"call": task.call, "round": task.round, "plan": call.fingerprint}

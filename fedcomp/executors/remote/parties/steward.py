@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import contextlib
 import hashlib
 import re
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -19,7 +20,7 @@ from fedcomp.executors.context import keep_calls_local
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.layers import ThreadedExecutor
 from fedcomp.executors.party import Party, Store, Toolbox
-from fedcomp.executors.protocol import CallInfo, Executor, Payload, Request
+from fedcomp.executors.protocol import SERVER_NAME, CallInfo, Executor, Payload, Request
 from fedcomp.executors.remote.messages import Answer, Refusal, Task
 from fedcomp.executors.remote.trust.audit import AuditLog, Entry
 from fedcomp.executors.remote.trust.kit import AUDIT_LOG, Kit
@@ -68,6 +69,7 @@ class Steward(abc.ABC):
         self.pool = ThreadPool(keep_calls_local)
         self._party = Party(kit.name, self.role, Toolbox(), store, kit.identity, kit.roster.members)
         self._calls: dict[str, OpenCall] = {}
+        self._at_work: set[str] = set()
         self._plans: BoundedCache[bytes, Plan] = BoundedCache(_CACHED_PLANS)
         self.audit = AuditLog(kit.folder / AUDIT_LOG, self._replay)
         self.audit.append("started", roster=kit.roster.fingerprint, policy=attrs.asdict(policy))
@@ -87,10 +89,9 @@ class Steward(abc.ABC):
     async def handle(self, task: Task) -> Answer:
         """Whatever goes wrong is a refusal, and its reason stays here."""
         try:
-            for party in (self.kit.certificate, self.kit.roster.by_name["server"]):
-                if objection := party.objection():
-                    raise ExecutionError(objection)
-            return await self._answer(task)
+            self._check_certificates(self.kit.name, SERVER_NAME)
+            with self._alone_in(task.call):
+                return await self._answer(task)
         except Exception as error:
             return await self.decline(task, error)
         except asyncio.CancelledError:
@@ -100,8 +101,8 @@ class Steward(abc.ABC):
 
     async def decline(self, task: Task, error: Exception) -> Answer:
         reason, call = _reason(error), task.call[:32]
-        if call in self._calls:
-            await self.release(call)
+        if task.call in self._calls:
+            await self.release(task.call)
         self.say(f"Declined{f' call {call[:8]}' if call else ''}: {reason}")
         try:
             await self._record("declined", call=call, round=task.round, reason=reason)
@@ -119,6 +120,22 @@ class Steward(abc.ABC):
         for call in [call for call in self._calls if call not in names]:
             await self.release(call)
 
+    def _check_certificates(self, *names: str) -> None:
+        for name in names:
+            if objection := self.kit.roster.by_name[name].objection():
+                raise ExecutionError(objection)
+
+    @contextlib.contextmanager
+    def _alone_in(self, call: str) -> Iterator[None]:
+        """A second task could otherwise act while the first is still checked or recorded."""
+        if call and call in self._at_work:
+            raise ExecutionError("Another task of this call is under way.")
+        self._at_work.add(call)
+        try:
+            yield
+        finally:
+            self._at_work.discard(call)
+
     async def _call_of(self, task: Task) -> OpenCall:
         if task.plan is None:
             if task.call not in self._calls:
@@ -131,6 +148,8 @@ class Steward(abc.ABC):
                 f"The call asks {task.invited} sites, and the roster has "
                 f"{len(self.kit.roster.sites)}."
             )
+        if task.call in self._calls:
+            raise ExecutionError("A call with this id has begun already.")
         self._check_unused(task.call)
         encoded = task.plan
         plan = await self.pool.run(lambda: self._accept(encoded))
@@ -140,17 +159,20 @@ class Steward(abc.ABC):
         eager = self._eager(attrs.evolve(self._party, known_roster=scope))
         executor = ThreadedExecutor(eager, self.pool)
         call = OpenCall(CallInfo(task.call, plan, task.invited), executor, task.reuse_keys)
-        if self._calls.setdefault(task.call, call) is not call:
-            raise ExecutionError("A call with this id has begun already.")
+        self._calls[task.call] = call
         return call
 
     def _accept(self, encoded: bytes) -> Plan:
-        def decode_and_vet() -> Plan:
-            plan = decode_plan(encoded)
-            self._vet(plan, encoded)
-            return plan
+        key = hashlib.sha256(encoded).digest()
+        vetted = self._plans.get(key)
+        plan = vetted or decode_plan(encoded)
+        self._note(plan, encoded)
+        if not vetted:
+            self._vet(plan)
+        return self._plans.put(key, plan)
 
-        return self._plans.get_or_make(hashlib.sha256(encoded).digest(), decode_and_vet)
+    def _note(self, plan: Plan, encoded: bytes) -> None:  # noqa: B027
+        """Sees each plan that comes, whether it is then accepted or not."""
 
     async def _perform(self, call: OpenCall, task: Task) -> Mapping[str, Payload]:
         request = Request(call.info, task.values, task.round, self.phase, call.cohort)
@@ -170,7 +192,7 @@ class Steward(abc.ABC):
     def _check_unused(self, call: str) -> None: ...
 
     @abc.abstractmethod
-    def _vet(self, plan: Plan, encoded: bytes) -> None: ...
+    def _vet(self, plan: Plan) -> None: ...
 
     @abc.abstractmethod
     async def _answer(self, task: Task) -> Answer: ...

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from fedcomp.compiler.chains import MapSpec, SumSpec
-from fedcomp.compiler.plan import Action, Operand, Placeholder, Plan, Ref, Role
+from fedcomp.compiler.plan import Action, Operand, Placeholder, Plan, Ref, Role, slots
 from fedcomp.core.errors import PrivacyError
-from fedcomp.core.types import Type
+from fedcomp.core.types import FederatedType, Type
+from fedcomp.executors.protocol import Bundle, Payload, input_id
 from fedcomp.executors.remote.trust.policy import SitePolicy
 from fedcomp.executors.remote.trust.scope import has_circuit
 from fedcomp.local.program import Program
@@ -128,6 +129,12 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
         raise PrivacyError("The plan would send values in the clear, and allow_clear is false.")
     if has_circuit(plan) and not policy.encrypted_maps:
         raise PrivacyError("The plan has an encrypted map, and encrypted_maps is false.")
+    if policy.allow_clear and "decrypt_at_client" in plan.commands:
+        # Whatever this plan sends: a later one could send what it stores.
+        raise PrivacyError(
+            "The plan has this site decrypt under a key that every site uses, and allow_clear is "
+            "true, so the server could have it pass on another site's value."
+        )
     if sent and max(plan.min_clients, 1) < policy.min_clients:
         raise PrivacyError(
             f"The plan's min_clients is {max(plan.min_clients, 1)}, and this site's is "
@@ -141,6 +148,17 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
     for _, _, action in plan.actions():  # Last, since it loads TensorFlow.
         if isinstance(action.target, Program):
             check_operations(action.target)
+
+
+def check_arguments(plan: Plan, values: Mapping[str, Payload]) -> None:
+    """Zeros for every site but one would turn an approved sum into that site's value."""
+    shared = {
+        input_id(index)
+        for index, slot in enumerate(slots(plan.parameter))
+        if isinstance(slot, FederatedType) and slot.all_equal
+    }
+    if any(isinstance(value, Bundle) and name not in shared for name, value in values.items()):
+        raise PrivacyError("The server sent a value of its own in place of this site's data.")
 
 
 def check_keyholder_plan(plan: Plan) -> None:

@@ -101,9 +101,8 @@ class Agent:
                             task.add_done_callback(tasks.discard)
                         case "release":
                             await self._steward.release(order.release)
-                        case "goodbye":
+                        case "goodbye":  # Hanging up first would make the server log an error.
                             await self._steward.keep_only(())
-                            return
             finally:
                 if has_joined:
                     self._last_joined = time.monotonic()

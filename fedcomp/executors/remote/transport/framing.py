@@ -32,17 +32,20 @@ class _Encoded:
 
 
 class LeafEncoder:
-    """Encodes a leaf once for all who are being sent it, so a broadcast takes no copy for each."""
+    """Encodes a leaf once for all who are being sent it, so a broadcast takes no copy for each.
+
+    Calls share nothing: between two, the caller may have changed its array in place.
+    """
 
     def __init__(self) -> None:
-        self._in_use: weakref.WeakValueDictionary[int, _Encoded] = weakref.WeakValueDictionary()
+        self._in_use = weakref.WeakValueDictionary[tuple[str, int], _Encoded]()
         self._lock = threading.Lock()
 
-    def encode(self, leaf: Leaf) -> _Encoded:
+    def encode(self, call: str, leaf: Leaf) -> _Encoded:
         with self._lock:
-            found = self._in_use.get(id(leaf))
+            found = self._in_use.get((call, id(leaf)))
             if found is None:
-                found = self._in_use[id(leaf)] = _Encoded(leaf, encode_leaf(leaf))
+                found = self._in_use[call, id(leaf)] = _Encoded(leaf, encode_leaf(leaf))
             return found
 
 
@@ -51,6 +54,7 @@ class Packed:
     header: pb.Frame = attrs.field(factory=pb.Frame)
     blobs: list[bytes] = attrs.field(factory=list)
     _encoder: LeafEncoder = attrs.field(factory=LeafEncoder)
+    _call: str = ""
     _held: list[_Encoded] = attrs.field(factory=list)
 
     @property
@@ -95,7 +99,7 @@ class Packed:
         return pb.Payload.Opaque(kind=value.kind, parts=[self.add(part) for part in value.parts])
 
     def _leaf(self, leaf: Leaf) -> int:
-        self._held.append(self._encoder.encode(leaf))
+        self._held.append(self._encoder.encode(self._call, leaf))
         return self.add(self._held[-1].data)
 
 
@@ -105,7 +109,7 @@ def is_large(sizes: Sequence[int]) -> bool:
 
 
 def pack_task(task: Task, encoder: LeafEncoder | None = None) -> Packed:
-    packed, data = Packed(encoder=encoder or LeafEncoder()), task.describe
+    packed, data = Packed(encoder=encoder or LeafEncoder(), call=task.call), task.describe
     header = pb.Task(
         call=task.call,
         round=task.round,

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 import attrs
@@ -44,9 +44,9 @@ class _Job:
 
 
 class Hub:
-    """All of it runs on one event loop. `keep` lists the calls and results that are in use."""
+    """All of it runs on one event loop. `keep` lists a party's calls and results still in use."""
 
-    def __init__(self, kit: Kit, policy: ServerPolicy, keep: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, kit: Kit, policy: ServerPolicy, keep: Callable[[str], list[str]]) -> None:
         self.address = policy.listen or kit.roster.address
         self.refused: dict[str, str] = {}
         self.joins: dict[str, int] = {}
@@ -184,7 +184,7 @@ class Hub:
         self.refused.pop(name, None)
         self.joins[name] = self.joins.get(name, 0) + 1
         try:
-            order: pb.Order | None = pb.Order(welcome=pb.Order.Welcome(keep=self._keep()))
+            order: pb.Order | None = pb.Order(welcome=pb.Order.Welcome(keep=self._keep(name)))
             while order is not None:
                 await context.write(order)
                 if order.goodbye:
