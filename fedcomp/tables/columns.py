@@ -19,6 +19,7 @@ from fedcomp.tables.spelling import (
     level_of,
     loosely,
     matching_names,
+    proven_mark,
     tidy,
     to_number,
 )
@@ -85,7 +86,8 @@ class Reader:
                 text = tidy(str(cells.values[index]))
                 is_word[index] = not is_missing(text) and text.casefold() not in codes
             numbers, words = distinct[cells.codes], is_word[cells.codes]
-        if numeric_codes := [number for number in map(to_number, codes) if number is not None]:
+        readings = (to_number(code, proven_mark(code) or ".") for code in codes)
+        if numeric_codes := [number for number in readings if number is not None]:
             numbers = np.where(np.isin(numbers, numeric_codes), np.nan, numbers)
         return numbers, words
 

@@ -73,11 +73,15 @@ def _separator(lines: list[str], names: Sequence[str]) -> str:
             return 0
         lengths = collections.Counter(len(row) for row in rows if len(row) > 1)
         # A true separator also splits a row of names, which decimal commas do not.
-        has_names = any(len(row) > 1 and not any(map(is_number, row)) for row in rows[:30])
-        return max(lengths.values(), default=0) + has_names
+        has_names = any(len(row) > 1 and all(map(_is_name, row)) for row in rows[:30])
+        return max(lengths.values(), default=0) + has_names + lengths[len(names)]
 
     best = max(_SEPARATORS, key=agreeing_rows)
     return best if agreeing_rows(best) else ","
+
+
+def _is_name(cell: str) -> bool:
+    return not any(map(is_number, re.split(r"[\t;|]", cell)))
 
 
 def _records(path: Path, lines: Iterable[str], separator: str) -> Iterator[Record]:
@@ -106,8 +110,8 @@ def _read(path: Path, encoding: str, names: Sequence[str], decimal: str | None) 
         records = _records(path, itertools.chain(head, file), separator)
         layout = find_layout(records, names, str(path), "line")
     mark = decimal or (min(layout.marks) if len(layout.marks) == 1 else None)
-    # With no proof either way, 1.234 is a fraction, except among semicolons. 1,234 is unclear.
-    quick_mark = mark or ("." if separator != ";" and not layout.marks else None)
+    # With no proof either way, 1.234 is a fraction only among commas. 1,234 is unclear.
+    quick_mark = mark or ("." if separator == "," and not layout.marks else None)
     parse = functools.partial(_parse, path, encoding, separator, layout)
     frame = parse(list(layout.names), decimal=quick_mark or ".", na_values=_MISSING_SPELLINGS)
     kinds = "iuf" if quick_mark else "iu"

@@ -15,7 +15,7 @@ import numpy as np
 from fedcomp.core.errors import FormatError
 from fedcomp.core.formatting import counted
 from fedcomp.core.values import Array
-from fedcomp.tables.spelling import is_missing, is_number, name_key, proven_mark, tidy
+from fedcomp.tables.spelling import is_missing, is_number, name_key, proven_mark, tidy, to_number
 
 Row: TypeAlias = Sequence[str]
 # The line that a record starts on, and its cells.
@@ -56,7 +56,8 @@ def find_layout(records: Iterator[Record], names: Sequence[str], origin: str, un
         )
     if at is None:
         header = list(names)
-        skipped = sum(1 for _ in itertools.takewhile(lambda r: _is_title(r, len(names)), sample))
+        # If every row is too short, they are not titles, and the first is reported below.
+        skipped = next((i for i, row in enumerate(sample) if not _is_title(row, len(names))), 0)
     else:
         header, skipped = sample[at], at + 1
     named = {index: name for index, name in enumerate(header) if name}
@@ -157,9 +158,26 @@ def _is_data(sample: list[list[str]], index: int) -> bool:
     row = sample[index]
     if cells := _numeric_below(sample, index):
         # "Na" above numbers is sodium, so a missing mark alone proves nothing.
-        return all(is_number(cell) or (is_missing(cell) and cell != "Na") for cell in cells)
+        values = sum(is_number(c) or (is_missing(c.strip("-–—")) and c != "Na") for c in cells)
+        return values == len(cells) or (2 * values >= len(cells) and _fits_in(sample, index))
     recurs = any(cell in _below(sample, index, column) for column, cell in enumerate(row))
     return recurs or all(is_number(cell) for cell in row if cell)
+
+
+def _fits_in(sample: list[list[str]], index: int) -> bool:
+    """Whether a number of the row is like those below it, and is not one of 1, 2, 3 as names."""
+    own = {column: _number(cell) for column, cell in enumerate(sample[index]) if is_number(cell)}
+    if len(own) > 2 and all(b - a == 1 for a, b in itertools.pairwise(own.values())):
+        return False
+    for column, number in own.items():
+        below = [_number(cell) for cell in _below(sample, index, column) if is_number(cell)]
+        if below and min(below) <= number <= max(below):
+            return True
+    return False
+
+
+def _number(cell: str) -> float:
+    return to_number(cell, proven_mark(cell) or ".") or 0.0
 
 
 def _refuse_totals(totals: dict[str, list[int]], lines: Sequence[int], place: str) -> None:

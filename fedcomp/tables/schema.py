@@ -159,7 +159,7 @@ def _rule(value: Any, what: str, keys: tuple[str, ...]) -> ColumnRule:
         kind = given
     rule = ColumnRule(
         kind,
-        check.text(own["label"], f"{what}.label") if "label" in own else None,
+        tidy(check.text(own["label"], f"{what}.label")) if "label" in own else None,
         check.text(own["from"], f"{what}.from") if "from" in own else None,
         _codes(own.get("missing", []), f"{what}.missing"),
         levels,
@@ -194,4 +194,6 @@ def load_schema(source: Schema | Mapping[str, Any] | str | os.PathLike[str] | No
         document = check.parse_json(text, str(source)) if is_json else tomllib.loads(text)
     except (UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise InvalidValueError(f"{source} is not a schema in TOML or JSON: {error}") from None
+    if not text.strip():
+        raise InvalidValueError(f"{source} is empty, so it is no schema.")
     return Schema(document, str(source))

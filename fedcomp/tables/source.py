@@ -145,7 +145,9 @@ class _TableSource(DataSource):
             if len(reader.table) < self._min_rows:
                 columns = None
             elif request.names_only:
-                columns = [{"name": name, "type": TEXT} for name in reader.names()]
+                asked = request.columns
+                names = reader.names() if asked is None else filter(reader.has, asked)
+                columns = [{"name": name, "type": TEXT} for name in names]
             else:
                 columns = reader.describe(request.columns, self._min_rows)
         return json.dumps({"version": VERSION, "columns": columns})

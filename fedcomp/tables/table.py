@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,8 +38,9 @@ def _plain(item: Any) -> str | float:
         return ""
     if isinstance(item, (bool, np.bool_)):
         return str(item)
-    if isinstance(item, (float, np.floating)):
-        return "" if np.isnan(item) else float(item)
+    if isinstance(item, (float, np.floating, decimal.Decimal)):
+        number = float(item if isinstance(item, float) else str(item))
+        return "" if np.isnan(number) else number
     return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
 
 
@@ -116,8 +118,24 @@ class Table:
         return np.array(numbers, np.float64)
 
 
+def _as_written(values: Array) -> Array:
+    """Widens float32 to the decimals that it stands for, or 0.1 would count as over 0.1."""
+    wide = values.astype(np.float64)
+    is_plain = np.isfinite(wide) & (wide != 0)
+    sizes = np.floor(np.log10(np.abs(np.where(is_plain, wide, 1))))
+    for digits in (6, 7):
+        places = digits - 1 - sizes
+        up, down = 10 ** np.maximum(places, 0), 10 ** np.maximum(-places, 0)
+        rounded = np.rint(wide * up / down) * down / up
+        if np.array_equal(rounded.astype(np.float32), values, equal_nan=True):
+            return np.asarray(rounded)
+    return wide
+
+
 def column_of(name: str, series: pd.Series[Any]) -> Column:
     numbers = None
+    if getattr(series.dtype, "numpy_dtype", series.dtype) == np.float32:
+        series = pd.Series(_as_written(series.to_numpy(np.float32, na_value=np.nan)))
     if series.dtype.kind in "iuf":
         is_whole = series.dtype.kind in "iu" and not series.hasnans
         numbers = series.to_numpy() if is_whole else series.to_numpy(np.float64, na_value=np.nan)

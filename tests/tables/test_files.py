@@ -1,3 +1,4 @@
+import decimal
 import io
 import sys
 
@@ -89,11 +90,15 @@ def test_dataframes_parquet_and_workbooks_give_the_clean_files_values(tmp_path):
         ('x,y\n1,"secret\n3,4\n', "line 2: a quotation mark is not closed"),
         ("x;y\n1,234;1\n2,345;2\n", "line 2 .*decimals or thousands"),
         ("x;y\n1.234;1\n987;2\n", "line 2, .*decimals or thousands"),
+        ("x\ty\n1.234\t1\n987\t2\n", "line 2, .*decimals or thousands"),
         ("x;y\n1,5;1\n2.5;2\n", "line 3, .*points and decimal commas are mixed"),
         ("x,y\n1,2\ninf,3\n", "line 3, .*infinite"),
         ("id,x\na,1\nb,2\nTotal,3\n", "line 4 looks like a row of totals"),
         ("id,x\na,1\nSubtotal,1\nb,2\nc,3\nd,4\n", "line 3 looks like a row of totals"),
         ("1,secret\n3,b\n5,c\n", "line 1: found no header"),
+        ("secret,63,k.A.,145\na,50,200,130\nb,70,210,150\n", "found no header"),
+        ("secret,-\na,5\nb,6\n", "found no header"),
+        ("secret;233;2,3;0\na;286;1,5;2\nb;250;3,5;0\n", "found no header"),
         ("secret,a\nb,a\nc,d\n", "found no header"),
         ("x,X\n1,2\n", "2 columns that could be 'x'"),
         ("xx,y\n1,2\n", "no column 'x'. Did you mean 'xx'"),
@@ -143,6 +148,34 @@ def test_decimals_are_read_to_the_last_bit(tmp_path):
 def test_names_serve_a_file_with_or_without_a_header(tmp_path, top):
     values = numbers(written(tmp_path, top + "?,2\n3,4\n"), "x", {"names": ["x", "y"]})
     assert values == ([2, 4] if top == "y,x\n" else [None, 3])
+
+
+def test_names_serve_a_file_with_decimal_commas_and_never_lose_its_rows(tmp_path):
+    schema = {"names": ["age", "x", "num"]}
+    assert numbers(written(tmp_path, "63;2,3;0\n67;1,5;2\n"), "x", schema) == [2.3, 1.5]
+    with pytest.raises(fc.FormatError, match="line 1: 1 cell"):
+        numbers(written(tmp_path, "63 2.3 0\n67 1.5 2\n"), "x", schema)
+
+
+@pytest.mark.parametrize("header", ["0,1,2,x", "2019,2021,age,x"])
+def test_numbers_can_be_names(tmp_path, header):
+    assert numbers(written(tmp_path, f"{header}\n0,1,2,3\n1,0,2,4\n"), "x") == [3, 4]
+
+
+def test_a_missing_code_can_have_a_decimal_comma(tmp_path):
+    path = written(tmp_path, "x;y\n99,9;1\n1,5;2\n")
+    assert numbers(path, "x", {"missing": ["99,9"]}) == [None, 1.5]
+
+
+def test_float32_and_decimal_columns_give_the_numbers_that_were_written(tmp_path):
+    values = [0.1, -9.9, None, 0, 123456.7]
+    frame = pd.DataFrame({"x": pd.array(values, "Float32"), "note": "1,5"})
+    frame.assign(y=decimal.Decimal("1.234")).to_parquet(tmp_path / "a.parquet")
+    for data in (tmp_path / "a.parquet", frame.astype({"x": "float32"})):
+        assert numbers(data, "x") == values
+    assert numbers(tmp_path / "a.parquet", "y") == [1.234] * 5
+    thirds = pd.DataFrame({"x": [1 / 3, 2 / 3]}, dtype="float32")
+    assert numbers(thirds, "x") == thirds.x.tolist()
 
 
 def workbook(path, *sheets):
