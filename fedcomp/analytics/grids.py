@@ -25,3 +25,10 @@ def multiples(low: float, high: float, step: Fraction) -> list[float]:
 
 def cover(low: float, high: float, points: int, digits: Sequence[int] = (1, 2, 5)) -> list[float]:
     return multiples(low, high, round_step(high - low, points - 3, digits))
+
+
+def two_digit_numbers(usual: float) -> list[float]:
+    """Zero, and the 720 numbers of two significant digits in the eight decades about `usual`."""
+    middle = math.floor(math.log10(usual))
+    powers = range(middle - 5, middle + 3)
+    return [0.0, *(float(f"{digits}e{power}") for power in powers for digits in range(10, 100))]

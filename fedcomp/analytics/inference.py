@@ -17,8 +17,8 @@ CONFIDENCE = 0.95
 def has_scipy(session: Session) -> bool:
     if importlib.util.find_spec("scipy") is None:
         session.note(
-            "P-values and intervals are left out: they need fedcomp's 'stats' extra. In a clone "
-            'of fedcomp, run: pip install ".[stats]"'
+            "Tests between groups, and a linear model's intervals and p-values, are left out: they "
+            "need fedcomp's 'stats' extra. In a clone of fedcomp, run: pip install \".[stats]\""
         )
         return False
     return True

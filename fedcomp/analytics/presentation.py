@@ -95,7 +95,8 @@ def _mean(entry: Content, scale: float | None) -> str:
 def _median(entry: Content, scale: float | None) -> str:
     if entry["median"] is None:
         return "" if entry["count"] == 0 else HIDDEN
-    if scale and 0 < (spread := entry["q3"] - entry["q1"]) < scale / 10:
+    # An outlier's standard deviation would round the quartiles away.
+    if scale and 0 < (spread := entry["q3"] - entry["q1"] or abs(entry["median"])) < scale / 10:
         scale = spread
     median, q1, q3 = (_quantile(entry[key], scale) for key in ("median", "q1", "q3"))
     return f"{median} [{q1}, {q3}]"

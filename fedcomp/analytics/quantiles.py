@@ -90,7 +90,7 @@ def _interpolate(brackets: list[_Bracket], n: int) -> Quartiles:
 
 
 def usual_range(quartiles: Quartiles | None, mean: float, std: float) -> tuple[float, float]:
-    """Where nearly all values lie. Nobody learns the extremes, which are single patients'."""
+    """Where nearly all values lie, found without the extremes, which are single patients'."""
     low, high = mean - 4 * std, mean + 4 * std
     if quartiles and (reach := 3 * (quartiles.q3 - quartiles.q1)):
         return max(low, quartiles.q1 - reach), min(high, quartiles.q3 + reach)
@@ -132,4 +132,9 @@ def merged_bins(edges: list[float], counts: list[int], min_cell: int) -> list[di
     while len(bins) > 1 and bins[-1]["count"] < min_cell:
         last = bins.pop()
         bins[-1].update(high=last["high"], count=bins[-1]["count"] + last["count"])
+    # A closed end would place the most extreme few patients within one step.
+    if counts[used[0]] < min_cell:
+        bins[0]["low"] = None
+    if counts[used[-1]] < min_cell:
+        bins[-1]["high"] = None
     return bins

@@ -14,9 +14,9 @@ from fedcomp.analytics import inference
 from fedcomp.analytics.counting import matches
 from fedcomp.analytics.expressions import Expression, Test
 from fedcomp.analytics.newton import Fit, Model
+from fedcomp.analytics.quantiles import find_quartiles
 from fedcomp.analytics.session import Session
-from fedcomp.analytics.suppression import is_small
-from fedcomp.analytics.survey import Survey
+from fedcomp.analytics.survey import Profile, Survey
 from fedcomp.analytics.variables import Variables, is_level, rare_levels_error
 from fedcomp.core.formatting import counted
 from fedcomp.tables.view import Block, Number, Site, Term
@@ -25,6 +25,8 @@ MAX_TERMS = 300
 MODELS = ("linear", "logistic")
 INTERCEPT = "intercept"
 SITE = "site"
+# A standard deviation of so many interquartile ranges comes from a few wild values.
+_EXTREME = 1000
 
 
 @attrs.frozen
@@ -55,6 +57,19 @@ class Formula:
         return [*own, *self.features]
 
 
+def _refuse_extremes(survey: Survey, profile: Profile, suspects: Mapping[int, str]) -> None:
+    """Beside a wild value the others are lost in rounding, which mimics separation."""
+    opened = np.zeros(survey.values.shape, np.bool_)
+    opened[0, list(suspects)] = True
+    for cell, found in find_quartiles(survey, profile, opened).items():
+        if 0 < _EXTREME * (found.q3 - found.q1) < profile.std[cell]:
+            raise fc.InvalidValueError(
+                f"{suspects[cell[1]]} has values so far from the rest that the model cannot be "
+                "fitted. If they are codes, list them under its `missing` in a schema. To find "
+                "their lines, give it `bounds`."
+            )
+
+
 class Regression:
     def __init__(self, session: Session, variables: Variables, formula: Formula) -> None:
         self._session, self._variables, self._formula = session, variables, formula
@@ -71,16 +86,21 @@ class Regression:
         for name, unit in self._per.items():
             if name not in names or variables[name].levels or not 0 < unit < math.inf:
                 raise fc.InvalidValueError("--per takes a numeric feature and a positive number.")
+        modelled = [*names, *in_label * isinstance(formula.label, str)]
         self._references = {
             name: variables.level(name, own)
-            for name in names
+            for name in modelled
             if (own := variables.schema.rule(name).reference)
         }
         for name, level in formula.reference.items():
             if name == SITE and formula.site_effects:
                 self._references[SITE] = str(level)
-            else:
+            elif variables[name].name in modelled:
                 self._references[variables[name].name] = variables.level(name, str(level))
+            else:
+                raise fc.InvalidValueError(
+                    f"--reference takes a feature, or a label that is a column. {name} is neither."
+                )
         self._names = names
 
     def grouping(self) -> Expression | str | None:
@@ -103,14 +123,10 @@ class Regression:
                 others = Expression((tuple(Test(label, "!=", own) for own in variable.levels),))
                 block = Block((self._variables.condition(others),))
                 view = self._variables.view([block], self._formula.columns)
-                if self._session.sum(matches, view, opens="the number of rows with another label")[
-                    0
-                ]:
+                opens = "the number of rows with another label"
+                if self._session.sum(matches, view, opens=opens)[0]:
                     raise rare_levels_error(label, self._session)
-            reference = self._variables.schema.rule(label).reference
-            is_reversed = (
-                reference and self._variables.level(label, reference) == variable.levels[1]
-            )
+            is_reversed = self._references.pop(variable.name, None) == variable.levels[1]
             label = Expression(((Test(variable.name, "==", variable.levels[not is_reversed]),),))
         self._outcome = label
         return self._variables.condition(label)
@@ -123,9 +139,8 @@ class Regression:
             columns += [_Column(name, None, Number(name))] * (levels is None)
         if self._formula.site_effects:
             view = self._variables.view([Block((label,))], self._formula.columns)
-            self._session.sum(
-                matches, view, opens="the number of rows whose label is 1"
-            )  # To learn who takes part.
+            # The first call shows which sites take part.
+            self._session.sum(matches, view, opens="the number of rows whose label is 1")
             sites = self._session.sites
             if self._references.get(SITE, sites[0]) not in sites:
                 raise fc.InvalidValueError(f"The reference site is one of: {', '.join(sites)}.")
@@ -159,7 +174,11 @@ class Regression:
         fit = (
             model.linear(profile.mean[0, -1], profile.std[0, -1]) if is_linear else model.logistic()
         )
-        is_rare = is_binary & (is_small(zeros, self._min_cell) | is_small(ones, self._min_cell))
+        troubled = [chosen[term - 1] for term in (*model.collinear, *fit.separating)]
+        _refuse_extremes(
+            survey, profile, {i: columns[i].name for i in troubled if not is_binary[i]}
+        )
+        is_rare = profile.is_nearly_constant(session.rows, self._min_cell)[0]
         used = [columns[index] for index in chosen]
         report = self._terms(used, model, fit, [False, *is_rare[chosen]], is_linear)
         return {
@@ -223,6 +242,20 @@ class Regression:
             raise fc.InvalidValueError("Every feature is the same in all the complete rows.")
         return chosen
 
+    def _separation(self, causes: list[_Column], columns: list[_Column]) -> str:
+        names, advice = [], "Drop it, or merge its levels."
+        for variable in dict.fromkeys(cause.variable for cause in causes):
+            own = [cause.name for cause in causes if cause.variable == variable]
+            if 1 < len(own) == sum(column.variable == variable for column in columns):
+                # All the levels move together when it is their reference that separates.
+                own = [f"{variable} (perhaps only its reference, {self._references[variable]})"]
+                advice = "Drop it, merge its levels, or choose another --reference."
+            names += own
+        return (
+            f"Separation: {', '.join(names)} predicts the outcome perfectly for some or all rows, "
+            f"so no finite estimate exists. {advice}"
+        )
+
     def _terms(
         self, columns: list[_Column], model: Model, fit: Fit, is_rare: list[bool], is_linear: bool
     ) -> dict[str, Any]:
@@ -231,25 +264,23 @@ class Regression:
             others = ", ".join(names[cause] for cause in causes if cause)
             cause = f"is collinear with {others}" if others else "is constant"
             note(f"{names[term]} {cause}, so it is left out of the model.")
-        if fit.separating:
-            separation = (
-                f"Separation: {', '.join(names[term] for term in fit.separating)} predicts the "
-                "outcome perfectly for some or all rows, so no finite estimate exists. Drop it, "
-                "or merge its levels."
-            )
-            if np.isnan(fit.coefficients).all():
-                raise fc.InvalidValueError(separation)
-            note(separation)
+        # That a rare term separates would say that its few patients all had the same outcome.
+        named = [columns[term - 1] for term in fit.separating if not is_rare[term]]
+        if np.isnan(fit.coefficients).all():
+            raise fc.InvalidValueError(self._separation(named or columns, columns))
+        if named:
+            note(self._separation(named, columns))
         can_test = not is_linear or inference.has_scipy(self._session)
         terms = {}
         for index, name in enumerate(names):
             unit = self._per.get(name, 1)
             coef, se = fit.coefficients[index] * unit, fit.errors[index] * unit
             problem = "collinear" if index in model.collinear else None
-            problem = problem or ("separation" if np.isnan(coef) else None)
             if is_rare[index] and not problem:
                 coef, se, problem = math.nan, math.nan, "suppressed"
                 note(f"{name} is suppressed: it rests on under {self._min_cell} rows (--min-cell).")
+            if np.isnan(coef) and not problem:
+                problem = "suppressed" if fit.separating and not named else "separation"
             dof = fit.measures.get("dof")
             low, high, p = inference.wald(coef, se, dof) if can_test else [math.nan] * 3
             terms[name] = {"coef": coef, "se": se, "low": low, "high": high, "p": p}

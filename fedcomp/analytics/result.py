@@ -38,12 +38,15 @@ class Result(Mapping[str, Any]):
         return report.page(self._content)
 
     def to_csv(self) -> str:
-        """The tables, one under another. No cell can start a formula in a spreadsheet."""
+        """The tables, then their notes. No cell can start a formula in a spreadsheet."""
         out = io.StringIO()
         writer = csv.writer(out, quoting=csv.QUOTE_ALL)
-        for index, table in enumerate(presentation.tables(self._content)):
-            writer.writerows([[]] * bool(index))
-            writer.writerows([map(_inert, row) for row in (table.header, *table.rows)])
+        notes = [presentation.headline(self._content)]
+        for table in presentation.tables(self._content):
+            writer.writerows([map(_inert, row) for row in (table.header, *table.rows, [])])
+            notes.append(" ".join([f"{table.title}.", *table.notes]))
+        notes += [f"Warning: {text}" for text in self["warnings"]]
+        writer.writerows([_inert(note)] for note in notes)
         return out.getvalue()
 
     def to_text(self, warnings: bool = True) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import fedcomp as fc
 from fedcomp.analytics import correlations, inference
 from fedcomp.analytics.expressions import Expression
-from fedcomp.analytics.grids import cover
+from fedcomp.analytics.grids import cover, two_digit_numbers
 from fedcomp.analytics.quantiles import find_histograms, find_quartiles, usual_range
 from fedcomp.analytics.session import Array, Session
 from fedcomp.analytics.suppression import is_small, protect_line, protect_table
@@ -22,6 +22,8 @@ from fedcomp.tables.view import Block, Level, Number
 
 MAX_GROUPS = 20
 OTHER = "(other)"
+# The count, mean and standard deviation of a column with no more codes give each code's count.
+_FEW_CODES = 3
 
 
 def _groups(variables: Variables, by: Expression | str | None) -> dict[str, Block]:
@@ -69,8 +71,11 @@ class Summary:
         self._is_number = np.array([column.levels is None for column in columns])
         self._numeric = ~self._closed & self._is_number & (survey.values > 0)
         self._profile = survey.profile(self._numeric)
+        self._hidden_figures = self._closed | self._revealing_codes()
         is_large = survey.values >= 2 * self._rules.min_cell
-        self._quartiles = find_quartiles(survey, self._profile, self._numeric & is_large)
+        self._quartiles = find_quartiles(
+            survey, self._profile, self._numeric & is_large & ~self._hidden_figures
+        )
         if (self._numeric & ~is_large).any():
             session.note(
                 f"Quartiles of fewer than {2 * self._rules.min_cell} values are suppressed. "
@@ -91,6 +96,10 @@ class Summary:
         if closed[0]:
             return np.ones_like(closed)
         closed[1:] |= is_small(counts[1:], rules.min_cell)
+        # The total less the open groups is the closed ones together, which need enough sites too.
+        shown = np.flatnonzero(~closed & (counts > 0))[1:]
+        if counts[closed].any() and sites[closed].max() < rules.min_clients and len(shown):
+            closed[shown[np.argmin(counts[shown])]] = True
         closed[1:] = protect_line(counts[1:], closed[1:], rules.min_cell)
         if closed.any():
             self._session.note(
@@ -116,6 +125,24 @@ class Summary:
                 + advice
             )
         return self._close(values, sites, self._hidden_groups)
+
+    def _revealing_codes(self) -> Array:
+        """Finds where the figures of a column such as 0/1 would give a small cell away."""
+        revealing = np.zeros_like(self._closed)
+        if not self._groups and not self._complete:  # Plain statistics always have their means.
+            return revealing
+        for index in np.flatnonzero(self._numeric[0]):
+            codes, closed = self._profile.codes[:, index], self._closed[:, index]
+            codes = codes[:, codes[0] > 0]
+            if codes[0].sum() == self._survey.values[0, index] and len(codes[0]) <= _FEW_CODES:
+                hidden = protect_table(codes, closed, self._rules.min_cell)
+                revealing[:, index] = hidden.any(axis=1) & ~closed
+            if revealing[:, index].any():
+                self._session.note(
+                    f"Figures of {self._columns[index].name} are suppressed: they would give away "
+                    f"a count under {self._rules.min_cell}. --min-cell 1 shows them."
+                )
+        return revealing
 
     def table(self, histograms: bool) -> dict[str, Any]:
         survey = self._survey
@@ -146,12 +173,14 @@ class Summary:
     def _entry(self, cell: tuple[int, int]) -> dict[str, Any]:
         count, closed = self._survey.values[cell], self._closed[cell]
         entry = {"count": count, "missing": self._survey.rows[cell[0]] - count}
+        hidden = self._hidden_figures[cell]
         if self._is_number[cell[1]]:
-            entry |= {"mean": self._profile.mean[cell], "std": self._profile.std[cell]}
+            moments = {"mean": self._profile.mean[cell], "std": self._profile.std[cell]}
+            entry |= dict.fromkeys(moments) if hidden else moments
             found = self._quartiles.get(cell)
             keys = ("q1", "median", "q3", "quantile_error")
             entry |= dict(zip(keys, attrs.astuple(found) if found else [None] * 4, strict=True))
-        return {**(dict.fromkeys(entry) if closed else entry), "suppressed": closed}
+        return {**(dict.fromkeys(entry) if closed else entry), "suppressed": hidden}
 
     def _add_levels(self, entries: list[list[dict[str, Any]]], can_test: bool) -> dict[int, Any]:
         under, through = self._survey.count(
@@ -184,10 +213,18 @@ class Summary:
                 tests[index] = [inference.compare_shares(counts[1:])]
         return tests
 
+    def _rank_grid(self, index: int) -> list[float]:
+        """Even steps would tie most of a skewed column, such as a viral load."""
+        quartiles = self._quartiles[0, index]
+        usual = quartiles.q3 or self._profile.mean[0, index]
+        if not self._profile.negatives[0, index] and usual > 4 * quartiles.q1:
+            return two_digit_numbers(usual)
+        return cover(*self._ranges[index], EDGES)
+
     def _numeric_tests(self) -> dict[int, Any]:
         survey, profile = self._survey, self._profile
-        tested = np.flatnonzero(self._numeric[0] & ~self._closed.any(axis=0)).tolist()
-        grids = {i: cover(*self._ranges[i], EDGES) for i in tested if i in self._ranges}
+        tested = np.flatnonzero(self._numeric[0] & ~self._hidden_figures.any(axis=0)).tolist()
+        grids = {i: self._rank_grid(i) for i in tested if i in self._ranges}
         under, through = survey.count(
             {(b, i): edges for i, edges in grids.items() for b in range(1, len(survey.rows))},
             f"each group's numbers of values under up to {EDGES} cut points, for rank tests",

@@ -27,8 +27,20 @@ def protect_table(counts: Array, closed: Array, min_cell: int) -> Array:
 
     The counts of a `closed` block are not known, and stay hidden.
     """
-    counts = np.where(closed[:, None], min_cell, counts)
-    hidden = is_small(counts, min_cell) | closed[:, None]
+    hidden = np.ones(counts.shape, np.bool_)
+    if not closed[0]:
+        known = counts[~closed]
+        # Subtraction gives the closed groups' counts together, so they are one more group.
+        rest = [known[0] - known[1:].sum(axis=0)] * bool(closed.any())
+        hidden[~closed] = _protect(np.vstack([known, *rest]), min_cell)[: len(known)]
+    return hidden
+
+
+def _protect(counts: Array, min_cell: int) -> Array:
+    # Zeros under a small total would say which group its few patients are in.
+    hidden = is_small(counts, min_cell) | is_small(counts[0], min_cell)
+    for block, level in np.argwhere(hidden):
+        _hide_rectangle(counts, hidden, block, level)
     while True:
         before = hidden.sum()
         for block in range(len(counts)):
@@ -36,4 +48,20 @@ def protect_table(counts: Array, closed: Array, min_cell: int) -> Array:
         for level in range(counts.shape[1] if len(counts) > 1 else 0):
             hidden[:, level] = protect_line(counts[:, level], hidden[:, level], min_cell)
         if hidden.sum() == before:
-            return np.asarray(hidden)
+            return hidden
+
+
+def _hide_rectangle(counts: Array, hidden: Array, block: int, level: int) -> None:
+    """Hides three more corners, such that the cell could be one larger and every total the same.
+
+    Two hidden cells in each line are not enough: several lines together can still give one away.
+    """
+    is_total = (np.arange(len(counts)) == 0)[:, None] | (block == 0)
+    # Two of the other corners would have to be one smaller, which a zero cannot be.
+    fits = (counts[block] > 0) & (np.where(is_total, counts, counts[:, [level]]) > 0)
+    fits[block] = fits[:, level] = False
+    if fits.any():
+        price = np.where(hidden, 0, counts + counts.sum())
+        costs = np.where(fits, price + price[block] + price[:, [level]], np.inf)
+        other_block, other_level = divmod(int(np.argmin(costs)), counts.shape[1])
+        hidden[np.ix_([block, other_block], [level, other_level])] = True

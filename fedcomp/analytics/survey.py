@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import json
+import re
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedcomp.analytics.session import Array, Local, Session
+from fedcomp.analytics.suppression import is_small
 from fedcomp.tables.view import View
 
 EDGES = 768
@@ -69,6 +72,11 @@ class Profile:
     std: Array
     codes: Array
     negatives: Array
+
+    def is_nearly_constant(self, rows: int, min_cell: int) -> Array:
+        """Where all but a few of the rows have one code, as with a rare 1 among zeros."""
+        most = self.codes.max(axis=-1)
+        return np.logical_and(is_small(rows - most, min_cell), 2 * most >= rows)
 
 
 class Survey:
@@ -165,10 +173,11 @@ class Survey:
         variance = ((n - 1) * std**2 + n * mean**2) / others - mean_of_others**2
         if 0 < 2.5 * np.sqrt(max(variance - 1e-9 * mean_of_others**2, 0)) < mean_of_others:
             amount = f"{zeros:,} values" if zeros >= self.session.rules.min_cell else "a few values"
+            key = name if re.fullmatch(r"[\w-]+", name, re.A) else json.dumps(name)
             self.session.note(
                 f"{name} has a suspicious spike at zero: {amount} are 0, far below the rest. If 0 "
                 f"means not measured, the results are wrong: put missing = [0] under "
-                f"[columns.{name}] in a schema."
+                f"[columns.{key}] in a schema."
             )
 
 

@@ -110,6 +110,8 @@ def resolve(
     if not is_listed:
         found = [column["name"] for account in accounts.values() for column in account.values()]
         names = _distinct([*found, *schema.columns, *required])
+    if accounts:
+        _note_idle_rules(session, schema, names)
     absent: dict[str, list[str]] = {}
     variables, rules = [], {}
     for name in names:
@@ -138,6 +140,18 @@ def resolve(
     for site, own in absent.items():
         sites[site] = {**sites.get(site, {}), "absent": [*schema.at(site).absent, *own]}
     return Variables(Schema({**schema.with_rules(rules).document, "sites": sites}), (*variables,))
+
+
+def _note_idle_rules(session: Session, schema: Schema, used: Sequence[str]) -> None:
+    """A misspelt name would silently leave a column's missing codes in the analysis."""
+    overridden = (name for own in schema.sites.values() for name in own.get("columns", {}))
+    others = [n for n in _distinct([*schema.columns, *overridden]) if not matching_names(n, used)]
+    if others:
+        accounts = _accounts(session, View(schema, columns=tuple(others), names_only=True))
+        for name in others:
+            if not any(name_key(name) in account for account in accounts.values()):
+                hint = check.suggestion(name, used)
+                session.note(f"The schema has rules for {name!r}, which no site has.{hint}")
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

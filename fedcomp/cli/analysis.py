@@ -121,7 +121,9 @@ def run_analysis(arguments: argparse.Namespace, analyse: Callable[[Study], Resul
         else:
             study = Study(sites, min_rows=arguments.min_rows or MIN_ROWS, **options)
         result = analyse(study)
-    print(result.to_json() if arguments.json else result.to_text(warnings=False), flush=True)
+    shown = result.to_json() if arguments.json else result.to_text(warnings=False)
+    encoding = sys.stdout.encoding or "utf-8"  # It may lack the letters of a level's name.
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     for text in result["warnings"]:
         warnings.warn(text, stacklevel=1)
     if arguments.report:

@@ -119,8 +119,29 @@ def test_a_model_on_one_patient_each_from_two_hospitals_is_refused():
         ("age>200", ["dose"], {}, "the same in every complete row"),
         ("age", ["dose"], {"model": "logistic"}, "a label of 0 and 1"),
         ("age", ["arm"], {"per": {"arm": 2}}, "numeric feature"),
+        ("age", ["dose"], {"reference": {"arm": "low"}}, "arm is neither"),
     ],
 )
 def test_a_model_that_makes_no_sense_is_refused(label, features, options, message):
     with pytest.raises(fc.InvalidValueError, match=message):
         study(FRAME).regress(label, features, **options)
+
+
+def test_the_event_is_the_level_that_is_not_the_reference():
+    result = study(FRAME).regress("sex", ["age"], reference={"sex": "m"})
+    assert (result["label"], result["references"]) == ("sex==f", {})
+    assert_matches(result, logit(FRAME.sex == "f", FRAME[["age"]]))
+
+
+def test_a_reference_that_separates_is_named():
+    result = study(FRAME.assign(died=FRAME.died * (FRAME.arm != "high"))).regress(
+        "died", ["age", "arm"]
+    )
+    assert warned(result, "Separation: arm (perhaps only its reference, high)")
+
+
+def test_a_wild_value_is_not_taken_for_separation():
+    frame = FRAME.dropna().copy()
+    frame.loc[frame.died.idxmax(), "dose"] = 99_999_999
+    with pytest.raises(fc.InvalidValueError, match="dose has values so far from the rest"):
+        study(frame).regress("died", ["age", "dose"])

@@ -35,6 +35,11 @@ def test_users_text_stays_text_in_the_page_the_csv_and_the_terminal():
     assert "\x1b" not in f"{result}{result.to_html()}{result.to_csv()}"
 
 
+def test_the_csv_states_its_rows_and_warnings():
+    result = study(patients(), min_cell=200).count("dose>1")
+    assert "39 dropped" in result.to_csv() and "Warning: The count is suppressed" in result.to_csv()
+
+
 def test_odd_columns_still_make_a_page():
     frame = patients(60)[["age"]].assign(constant=1e9, empty=None, big=lambda own: own.age * 1e40)
     result = study(frame).stats(histograms=True, correlations=True)

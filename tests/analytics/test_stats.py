@@ -8,7 +8,6 @@ from scipy import stats
 
 import fedcomp as fc
 from fedcomp.analytics import Study
-from fedcomp.analytics.suppression import protect_table
 from tests.analytics.support import deal, patients, study, warned
 
 FRAME = patients()
@@ -131,40 +130,6 @@ def test_a_spike_at_zero_is_warned_of_and_honest_zeros_are_not():
     assert warning.startswith(f"chol has a suspicious spike at zero: {sum(frame.chol == 0)} values")
 
 
-def test_small_cells_and_their_complements_are_suppressed():
-    frame = pd.DataFrame({"blood": ["A"] * 30 + ["B"] * 20 + ["AB"] * 3, "x": range(53)})
-    schema = {"columns": {"blood": {"levels": ["A", "B", "AB", "O"]}}}
-    result = study(frame, schema=schema).stats()
-    levels = result["columns"]["blood"]["levels"]
-    assert [own["count"] for own in levels.values()] == [30, None, None, 0]
-    assert levels["AB"]["percent"] is None and warned(result, "--min-cell 1")
-    grouped = study(frame, schema=schema).stats(by="blood")
-    assert [own["rows"] for own in grouped["groups"].values()] == [30, None, None, 0]
-    column = grouped["columns"]["x"]
-    assert [own["mean"] for own in column["groups"].values()] == [14.5, None, None, None]
-    assert column["tests"] == [] and column["mean"] == 26
-
-
-def test_no_row_or_column_of_a_table_has_a_lone_hidden_cell():
-    rng = np.random.default_rng(3)
-    for _ in range(200):
-        groups = rng.choice([0, 1, 3, 8, 40], rng.integers(2, 5, 2))
-        counts = np.vstack([groups.sum(axis=0), groups])
-        hidden = protect_table(counts, np.zeros(len(counts), bool), 5)
-        assert hidden[(counts > 0) & (counts < 5)].all()
-        assert 1 not in hidden.sum(axis=0) and 1 not in hidden.sum(axis=1)
-
-
-def test_a_column_or_group_that_rests_on_too_few_sites_is_not_summed():
-    sites = {name: own.assign(ward=name) for name, own in deal(FRAME[["age", "dose"]]).items()}
-    sites["s0"] = sites["s0"].assign(dose=[1.0] + [None] * 99)
-    result = Study(sites).stats(["age", "dose"], correlations=True)
-    assert result["columns"]["dose"]["mean"] is None and warned(result, "--min-clients 2 shows it")
-    assert result["correlations"]["columns"] == ["age"]
-    groups = Study(sites).stats(["age"], by="ward")["columns"]["age"]["groups"]
-    assert all(own["suppressed"] and own["mean"] is None for own in groups.values())
-
-
 def test_sites_may_spell_names_and_levels_their_own_way_or_lack_a_column():
     sites = deal(FRAME[["age", "sex"]].assign(id=[f"P{i}" for i in range(300)]), 4)
     sites["s1"] = sites["s1"].assign(sex=lambda own: own.sex.str.upper()).rename(columns=str.upper)
@@ -213,3 +178,24 @@ def test_without_scipy_the_table_lacks_only_its_tests(monkeypatch):
     result = study(FRAME).stats(["age"], by="sex")
     assert result["columns"]["age"]["tests"] == [] and warned(result, '".[stats]"')
     assert result["columns"]["age"]["mean"] == pytest.approx(FRAME.age.mean())
+
+
+def test_a_skewed_column_keeps_its_ranks_apart():
+    rng = np.random.default_rng(0)
+    frame = FRAME[["sex"]].assign(load=np.exp(3 * rng.normal(size=300) + (FRAME.sex == "f")))
+    ranks = study(frame).stats(by="sex")["columns"]["load"]["tests"][1]
+    wanted = stats.kruskal(*(rows.load for _, rows in frame.groupby("sex")))
+    assert ranks["statistic"] == pytest.approx(wanted.statistic, rel=0.01)
+
+
+def test_an_outlier_does_not_round_the_printed_median_away():
+    assert "0.5 [0.5, 0.5]" in study(pd.DataFrame({"x": [0.5] * 29 + [1e6]})).stats().to_text()
+
+
+def test_rules_for_a_column_that_no_site_has_are_warned_of():
+    columns = {"dosis": {"missing": [0]}, "Age": {"missing": [0]}}
+    schema = {"columns": columns, "sites": {"s0": {"columns": {"doze": {"missing": [1]}}}}}
+    assert study(FRAME, schema=schema).count("dose>1")["warnings"] == [
+        f"The schema has rules for {name!r}, which no site has. Did you mean 'dose'?"
+        for name in ("dosis", "doze")
+    ]

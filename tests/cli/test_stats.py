@@ -1,6 +1,8 @@
+import io
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,6 +66,7 @@ def test_files_of_one_name_are_named_by_their_folders(capsys):
         (["d.csv"], "d.csv: No such file"),
         (["."], "not a regular file"),
         (["--schema", "a.csv"], "not a schema"),
+        (["--schema", "empty.toml"], "is empty"),
         (["--schema", "s.toml"], "overrides for 'zurich', which is not a site"),
         (["--csv", "a.csv"], "already in use"),
         (["--csv", "s.toml"], "not an earlier result"),
@@ -72,6 +75,7 @@ def test_files_of_one_name_are_named_by_their_folders(capsys):
 )
 def test_a_mistake_gets_a_message_and_harms_no_file(capsys, more, message):
     Path("s.toml").write_text("[sites.zurich]\n")
+    Path("empty.toml").touch()
     assert main(["stats", *FILES, *more]) == 1
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
@@ -96,6 +100,12 @@ def test_wrong_usage_exits_with_2(arguments):
     with pytest.raises(SystemExit) as caught:
         main(shlex.split(arguments))
     assert caught.value.code == 2
+
+
+def test_a_terminal_without_a_names_letters_gets_escapes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["count", "Zürich=a.csv", "b.csv", "c.csv", "--where", "x>0"]) == 0
+    assert rb"Z\xfcrich" in sys.stdout.buffer.getvalue()
 
 
 def test_a_csv_can_be_written_again():
