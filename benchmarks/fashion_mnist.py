@@ -26,9 +26,10 @@ CLIENTS = 8
 CONCENTRATION = 0.5
 LEAST_ACCURACY = 0.85
 LARGEST_GAP = 0.005
+METRICS = ("loss", "accuracy")
 
 
-@fc.learning.keras_trainer(batch_size=64, metrics=["loss", "accuracy"])
+@fc.learning.keras_trainer(batch_size=64, metrics=METRICS)
 def cnn() -> Any:
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
@@ -98,7 +99,7 @@ def main() -> int:
         training.clear()
         with measured() as usage, fc.local_context(compiler):
             process = fc.learning.federated_averaging(
-                train, weights, metrics=cnn.metric_names, optimizer=fc.learning.SGD(momentum=0.5)
+                train, weights, metrics=METRICS, optimizer=fc.learning.SGD(momentum=0.5)
             )
             state, history = fc.learning.fit(process, clients, options.rounds)
         accuracies.append(cnn.evaluate(state.weights, test)[0]["accuracy"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,17 +20,24 @@ _WEIGHTS = "weights/"
 def to_arrays(weights: Any, what: str) -> Arrays:
     """Copies a user's dict of arrays, in this machine's byte order."""
     if not isinstance(weights, Mapping) or not weights:
+        found = "empty" if isinstance(weights, Mapping) else f"a {type(weights).__name__}"
         raise fc.TypeMismatchError(
             f'{what} is a dict of names to arrays, such as {{"kernel": np.zeros(3)}}, '
-            f"with at least one entry; this is a {type(weights).__name__}."
+            f"with at least one entry; this is {found}."
         )
     arrays = {}
     for name, value in weights.items():
         if not isinstance(name, str) or not name or not name.isprintable():
             raise fc.TypeMismatchError(f"The names in {what} are printable text, not {name!r}.")
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            raise fc.TypeMismatchError(f"{name!r} in {what} is not an array of real numbers.")
+        try:
+            array = np.asarray(value)
+        except ValueError:  # Rows of different lengths.
+            array = np.array(None)
+        is_masked = isinstance(value, np.ma.MaskedArray) and value.mask.any()
+        if array.dtype.kind not in "biuf" or array.itemsize > 8 or is_masked:
+            raise fc.TypeMismatchError(
+                f"{name!r} in {what} is not an array of real numbers of up to 64 bits."
+            )
         arrays[name] = array.astype(array.dtype.newbyteorder("="), order="C")
     return arrays
 
@@ -52,6 +59,19 @@ def weights_in(variables: Mapping[str, Any]) -> Arrays:
         for key, value in variables.items()
         if key.startswith(_WEIGHTS)
     }
+
+
+def listed(name: str, value: Any) -> list[str]:
+    """One string stands for a list of it, and not of its letters."""
+    items = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not all(isinstance(item, str) for item in items):
+        raise fc.TypeMismatchError(f"`{name}` is a list of names, not {value!r}.")
+    return items
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, (bool, np.bool_)):
+        raise fc.TypeMismatchError(f"`{name}` is True or False, not {value!r}.")
 
 
 def check_whole(name: str, value: Any, least: int) -> None:

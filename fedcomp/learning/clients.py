@@ -49,6 +49,8 @@ class Clients:
             self.data = data
         elif isinstance(data, Mapping):
             self.data = {str(name): own for name, own in data.items()}
+            if len(self.data) < len(data):
+                raise fc.InvalidValueError("Two clients' names in client_data read the same.")
         elif isinstance(data, (Sequence, np.ndarray)) and not isinstance(data, (str, bytes)):
             self.data = {f"client{index}": own for index, own in enumerate(data)}
         else:
@@ -103,6 +105,11 @@ class Clients:
     def entries(self, names: list[str] | None) -> list[str]:
         """In a simulated call to `names`, whom each entry of a list at CLIENTS belongs to."""
         return (names or self.names) if isinstance(self.data, dict) else self._greeted[0]
+
+    def source_of(self, error: Exception) -> str | None:
+        """The client at which an error from `call` was raised, if it was at one."""
+        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith("(at ")]
+        return next((name for note in notes for name in self.names if note == f"(at {name})"), None)
 
     def call(
         self, computation: Any, names: list[str] | None, *args: Any, reads_data: bool = True

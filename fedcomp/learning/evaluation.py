@@ -11,10 +11,10 @@ import attrs
 
 import fedcomp as fc
 from fedcomp.core.formatting import format_table, printable
-from fedcomp.learning.arrays import Arrays, check_whole, to_arrays, type_of
+from fedcomp.learning.arrays import Arrays, check_flag, check_whole, to_arrays, type_of
 from fedcomp.learning.clients import Clients
 from fedcomp.learning.files import VERSION, PathLike, replacing
-from fedcomp.learning.models import ModelKind, ModelLocator
+from fedcomp.learning.models import Model, ModelKind, ModelLocator
 from fedcomp.learning.recipe import MAX_EXAMPLES
 from fedcomp.learning.rounds import local_evaluation
 from fedcomp.learning.scores import (
@@ -84,6 +84,8 @@ def cross_site_evaluate(
     if not isinstance(locator, ModelLocator):
         raise fc.TypeMismatchError(f"Expected a ModelLocator, not a {type(locator).__name__}.")
     check_whole("max_examples", max_examples, 1)
+    if per_site is not None:
+        check_flag("per_site", per_site)
     clients = Clients(client_data, data_type)
     run = _Run(locator, evaluate, clients, metric_bounds(metrics, evaluate), max_examples)
     if per_site is None or per_site:
@@ -110,27 +112,47 @@ class _Run:
         for model in self.locator.get_model_names():
             try:
                 weights = self._weights(model)
-            except (fc.FedcompError, OSError) as error:
+            except Exception as error:  # A locator of the user's own can raise anything.
                 report.failures[model] = {ALL_SITES: _cause(error)}
                 continue
             computation = self._computation(weights)
-            for site, names in cohorts.items():
-                try:
-                    outcome = self.clients.call(computation, names, weights)
-                except Exception as error:  # In a simulation, whatever the user's function raised.
-                    is_refusal = isinstance(error, (fc.CohortError, fc.DropoutError))
-                    self.only_refusals &= is_refusal
-                    if is_refusal and not per_site and "declined" in str(error):
-                        error.add_note("A site declines a min_clients lower than its own.")
-                    report.failures.setdefault(model, {})[site] = _cause(error)
-                else:
-                    report.scores.setdefault(model, {})[site] = mean_scores(outcome.result)
-                    if outcome.dropouts:
-                        report.failures[model] = outcome.dropouts
+            for label, names in cohorts.items():
+                scores, failures = self._score(computation, weights, label, names)
+                if scores:
+                    report.scores.setdefault(model, {})[label] = scores
+                if failures:
+                    report.failures.setdefault(model, {}).update(failures)
         return report
+
+    def _score(
+        self, computation: Any, weights: Arrays, label: str, names: list[str] | None
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns one cohort's scores, if it has any, and the cause of each gap in them."""
+        failures: dict[str, str] = {}
+        while True:
+            try:
+                outcome = self.clients.call(computation, names, weights)
+                return mean_scores(outcome.result), {**failures, **outcome.dropouts}
+            except Exception as error:  # In a simulation, whatever the user's function raised.
+                is_refusal = isinstance(error, (fc.CohortError, fc.DropoutError))
+                self.only_refusals &= is_refusal
+                if is_refusal and label == ALL_SITES and "declined" in str(error):
+                    error.add_note("A site declines a min_clients lower than its own.")
+                # A deployed site that fails drops out, but a simulated one fails the whole call.
+                source = self.clients.source_of(error)
+                if source is None or source in failures:
+                    return {}, {**failures, label: _cause(error)}
+                failures[source] = _cause(error)
+                names = [name for name in names or self.clients.names if name != source]
+                if not names:
+                    return {}, failures
 
     def _weights(self, name: str) -> Arrays:
         model = self.locator.locate_model(name)
+        if not isinstance(model, Model):
+            raise fc.TypeMismatchError(
+                f"locate_model returns a fedcomp.learning.Model, not a {type(model).__name__}."
+            )
         if model.kind != ModelKind.WEIGHTS:
             raise fc.InvalidValueError(
                 f"The model {name!r} is a {model.kind}. Add it to its base model, and save that."

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import io
 import json
+import lzma
 import math
 import os
-import secrets
 import tokenize
 import zipfile
 import zlib
@@ -19,6 +18,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 import fedcomp as fc
+from fedcomp.core import files as core_files
 from fedcomp.core.errors import MissingFileError
 from fedcomp.learning.arrays import Array, Arrays
 
@@ -27,7 +27,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MANIFEST = "fedcomp.json"
 VERSION = 1
 # NumPy's own limit is too small for a record that names every weight of a large model.
-_MAX_HEADER_BYTES = 2**19
+MAX_HEADER_BYTES = 2**19
+_ENTRY = b"PK\x01\x02"
 _DAMAGE = (
     EOFError,
     NotImplementedError,
@@ -36,40 +37,24 @@ _DAMAGE = (
     SyntaxError,
     TypeError,
     ValueError,
+    lzma.LZMAError,
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
 )
 
 
-@contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """What is written takes the place of `path` whole, or not at all, even after a power cut."""
+def replacing(path: Path, mode: int | None = None) -> contextlib.AbstractContextManager[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Clears what a killed writer left. The caller must be the folder's only writer."""
-    for name in glob.glob(".*.partial", root_dir=folder):
-        (folder / name).unlink(missing_ok=True)
+    return core_files.replacing(path, mode)
 
 
 def write_archive(
-    path: Path, form: str, fields: Mapping[str, Any], arrays: Mapping[str, Array], mode: int = 0o666
+    path: Path,
+    form: str,
+    fields: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    mode: int | None = None,
 ) -> None:
     """Writes an .npz with a manifest. np.savez would take an array named "file" for its own."""
     manifest = json.dumps(
@@ -96,7 +81,12 @@ def read_archive(
             for name in names
             if name != MANIFEST
         }
-        # A zip file's checksums cover its members, but not the list of them.
+        if len(arrays) + (MANIFEST in names) != len(names):
+            raise ValueError("two arrays have one name")
+        # A zip file's checksums cover its members, but not the list of them. There, a damaged
+        # length makes one entry swallow those that follow.
+        if any(_ENTRY in member.comment + member.extra for member in archive.infolist()):
+            raise ValueError("an array is missing")
         if manifest is not None and list(arrays) != manifest.get("arrays"):
             raise ValueError("an array is missing")
     return manifest or {}, arrays
@@ -140,7 +130,7 @@ def _parse_array(path: Path, data: bytes) -> Array:
     stream, npy = io.BytesIO(data), np.lib.format
     version = npy.read_magic(stream)  # type: ignore[no-untyped-call]
     read_header: Any = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(stream, max_header_size=_MAX_HEADER_BYTES)
+    shape, _, dtype = read_header(stream, max_header_size=MAX_HEADER_BYTES)
     if dtype.hasobject:
         raise fc.FormatError(
             f"{path} holds pickled objects, which could run code, so it is not read. "
@@ -149,5 +139,5 @@ def _parse_array(path: Path, data: bytes) -> Array:
     if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
         raise ValueError("the data is not as long as the header says")
     load: Any = np.load
-    array: Array = load(io.BytesIO(data), allow_pickle=False, max_header_size=_MAX_HEADER_BYTES)
+    array: Array = load(io.BytesIO(data), allow_pickle=False, max_header_size=MAX_HEADER_BYTES)
     return array

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,15 @@ from fedcomp.core.errors import MissingFileError
 from fedcomp.core.extras import require_extra
 from fedcomp.learning.files import PathLike, replacing
 
-_BOOKKEEPING = {"round", "clients", "num_examples", "upload_bytes", "seconds", "delta"}
+_BOOKKEEPING = {
+    "round",
+    "clients",
+    "num_examples",
+    "upload_bytes",
+    "seconds",
+    "delta",
+    "noisy_rounds",
+}
 _COLUMNS = 3
 
 
@@ -28,6 +37,8 @@ def to_plain(value: Any) -> Any:
         value = np.asarray(value).tolist()
     if isinstance(value, (list, tuple)):
         return [to_plain(item) for item in value]
+    if not isinstance(value, int | float | str | None):
+        raise fc.TypeMismatchError(f"A score is a number, but this is of type {type(value)}.")
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -51,7 +62,7 @@ def read_metrics(path: PathLike) -> list[dict[str, Any]]:
     """Returns one dict a round. A last line that a kill cut short is left out."""
     if not Path(path).is_file():
         raise MissingFileError(f"There is no file {path}.")
-    history, lines = [], Path(path).read_bytes().split(b"\n")
+    history, lines = [], re.split(rb"\r\n?|\n", Path(path).read_bytes())
     for number, line in enumerate(lines, 1):
         try:
             metrics = json.loads(line)
@@ -59,7 +70,9 @@ def read_metrics(path: PathLike) -> list[dict[str, Any]]:
             if number == len(lines) or not line.strip():
                 continue
             metrics = None
-        if not isinstance(metrics, dict) or type(metrics.get("round")) is not int:
+        is_dict = isinstance(metrics, dict)
+        counts = (metrics.get("round"), metrics.get("noisy_rounds", 0)) if is_dict else (None,)
+        if any(type(count) is not int for count in counts):
             raise fc.FormatError(f"Line {number} of {path} is not a round's metrics. Delete it.")
         history.append(metrics)
     return history

@@ -14,7 +14,7 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.core.extras import require_extra
-from fedcomp.learning.arrays import Arrays, check_positive, check_whole
+from fedcomp.learning.arrays import Arrays, check_positive, check_whole, listed
 
 
 def keras_trainer(
@@ -42,7 +42,7 @@ def keras_trainer(
     check_whole("batch_size", batch_size, 1)
     if proximal != 0:
         check_positive("proximal", proximal)
-    names = (metrics,) if isinstance(metrics, str) else tuple(metrics)
+    names = tuple(listed("metrics", metrics))
 
     def decorate(build: Callable[[], Any]) -> KerasTrainer:
         if not callable(build) or hasattr(build, "compile"):

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import attrs
 import tqdm
 
 import fedcomp as fc
+from fedcomp.core.files import remove_partial_files
 from fedcomp.core.formatting import printable
 from fedcomp.learning import history as log
 from fedcomp.learning.arrays import check_whole
 from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
 from fedcomp.learning.clients import Clients
-from fedcomp.learning.files import PathLike, remove_partial_files
+from fedcomp.learning.files import PathLike
 from fedcomp.learning.models import save_model
+from fedcomp.learning.privacy import check_budget
 from fedcomp.learning.process import Process
 from fedcomp.learning.state import State
 
@@ -47,17 +50,21 @@ def fit(
         plot: Whether to draw the learning curve, as metrics.png in `directory`.
         progress: Whether to show a progress bar.
     """
+    if not isinstance(process, Process):
+        raise fc.TypeMismatchError(
+            f"`process` is what federated_averaging returns, not a {type(process).__name__}."
+        )
     check_whole("rounds", rounds, 1)
     if plot:
         log.require_plotting()
         if directory is None:
             raise fc.InvalidValueError("plot=True needs a `directory` for the picture.")
-    if process.privacy:
-        process.privacy.check_budget(rounds)
-    clients = Clients(client_data, process.data_type)
+    clients = Clients(client_data, process._data_type)
     with contextlib.ExitStack() as stack:
         folder = None if directory is None else stack.enter_context(_open(Path(directory)))
         state, history = folder.resume(process, rounds) if folder else (process.initialize(), [])
+        if (privacy := process._recipe.privacy) and state.round < rounds:
+            check_budget(privacy, state.noisy_rounds + rounds - state.round)
         bar = stack.enter_context(
             tqdm.tqdm(total=rounds, initial=state.round, unit="round", disable=not progress)
         )
@@ -112,13 +119,18 @@ class _Folder:
             if len(saved) > 1:
                 error.add_note(f"Or move it away, to go on from {saved[-2].name}.")
             raise
-        process.check_state(state)
+        process._recipe.check_state(state)
         if state.round > rounds:
             raise fc.InvalidValueError(
                 f"The run in {self.path} is at round {state.round}, past the {rounds} asked for."
             )
         for folder in (self.path, self._checkpoints, self._models):
             remove_partial_files(folder)
+        # A later round's model may be out already, so its share of the budget stays spent.
+        spent = max((metrics.get("noisy_rounds", 0) for metrics in history), default=0)
+        if spent > state.noisy_rounds:
+            state = attrs.evolve(state, noisy_rounds=spent)
+            save_checkpoint(saved[-1], state)
         history = [metrics for metrics in history if metrics["round"] <= state.round]
         log.write_metrics(self.metrics, history)
         self._save_model(state)

@@ -14,8 +14,16 @@ import attrs
 import numpy as np
 
 import fedcomp as fc
+from fedcomp.core.errors import MissingFileError
 from fedcomp.learning.arrays import Arrays, to_arrays
-from fedcomp.learning.files import PathLike, read_archive, read_array, replacing, write_archive
+from fedcomp.learning.files import (
+    MAX_HEADER_BYTES,
+    PathLike,
+    read_archive,
+    read_array,
+    replacing,
+    write_archive,
+)
 
 SERVER_MODEL = "server"
 # What NVIDIA FLARE calls the one array of a .npy model, so that code written for it carries over.
@@ -78,7 +86,15 @@ class NPModelLocator(ModelLocator):
                 f"The file of the model {name!r}, {path}, is outside {self.model_dir}. "
                 "Copy it there, or change model_dir."
             )
-        return _read_model(path)
+        try:
+            return _read_model(path)
+        except MissingFileError:
+            found = sorted(own.name for own in self.model_dir.glob("*.np[yz]") if own.is_file())
+            if not found:
+                raise
+            raise MissingFileError(
+                f"There is no file {path}. Set model_name to one of: {', '.join(found)}."
+            ) from None
 
 
 def _is_archive(path: Path) -> bool:
@@ -101,6 +117,13 @@ def _read_model(path: Path) -> Model:
         raise fc.FormatError(f"{path} does not hold a model: {error}") from None
 
 
+def _plain_number(value: Any) -> Any:
+    """A score is usually one of NumPy's scalars."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
 def save_model(
     path: PathLike,
     weights: Mapping[str, Any],
@@ -110,13 +133,14 @@ def save_model(
 ) -> None:
     """Writes atomically. Only .npz has room for a kind and for metadata, which must be JSON."""
     path, arrays = Path(path), to_arrays(weights, "`weights`")
-    fields = {"kind": ModelKind(kind), "metadata": dict(metadata or {})}
+    if kind not in list(ModelKind):
+        raise fc.InvalidValueError(f"`kind` is {' or '.join(ModelKind)}, not {kind!r}.")
     try:
-        json.dumps(fields, allow_nan=False)
+        text = json.dumps(dict(metadata or {}), allow_nan=False, default=_plain_number)
     except (TypeError, ValueError) as error:
         raise fc.InvalidValueError(f"`metadata` must be plain JSON values: {error}.") from None
     if _is_archive(path):
-        write_archive(path, _FORM, fields, arrays)
+        write_archive(path, _FORM, {"kind": kind, "metadata": json.loads(text)}, arrays)
         return
     if metadata or kind != ModelKind.WEIGHTS:
         raise fc.InvalidValueError("A .npy file has no room for a kind or metadata. Use .npz.")
@@ -124,6 +148,8 @@ def save_model(
         record = arrays[LONE_ARRAY]
     else:
         record = np.zeros((), [(name, own.dtype, own.shape) for name, own in arrays.items()])
+        if len(repr(record.dtype.descr).encode()) > MAX_HEADER_BYTES // 2:
+            raise fc.InvalidValueError("A .npy file has no room for so many names. Use .npz.")
         for name, own in arrays.items():
             record[name] = own
     with replacing(path) as file:

@@ -1,24 +1,21 @@
-"""Central differential privacy for a whole client, with exact noise on a grid of integers."""
+"""Central differential privacy for a whole client: its parameters, and its budget."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 
 import fedcomp as fc
 from fedcomp.core.extras import require_extra
-from fedcomp.learning.arrays import Array, check_positive, check_whole
+from fedcomp.learning.arrays import check_positive, check_whole
 
-_GRID_BITS = 20
-# Covers the float64 rounding of the norm and of the scaling, for any model that fits in memory.
-_MARGIN = 1 - 2.0**-20
-_NOISE_BATCH = 2**16
-# With the grid, keeps a noisy sum far below 2**53 steps, where float64 would round it.
-_MAX_MULTIPLIER = 2**20
+_RANGES = {
+    # Far beyond these, squares underflow or overflow, and the norm would be wrong.
+    "clip_norm": (1e-30, 1e30),
+    # With the grid, keeps a noisy sum far below 2**53 steps, where float64 would round it.
+    "noise_multiplier": (1e-30, 1e6),
+}
 
 
 @attrs.frozen
@@ -39,10 +36,13 @@ class DifferentialPrivacy:
             check_positive(name, getattr(self, name))
         if self.max_epsilon is not None:
             check_positive("max_epsilon", self.max_epsilon)
-        if self.delta >= 1 or self.noise_multiplier > _MAX_MULTIPLIER:
-            raise fc.InvalidValueError(
-                f"`delta` is less than 1, and `noise_multiplier` at most {_MAX_MULTIPLIER:,}."
-            )
+        if self.delta >= 1:
+            raise fc.InvalidValueError(f"`delta` is less than 1, not {self.delta!r}.")
+        for name, (least, most) in _RANGES.items():
+            if not least <= getattr(self, name) <= most:
+                raise fc.InvalidValueError(
+                    f"`{name}` is from {least:g} to {most:g}, not {getattr(self, name)!r}."
+                )
         for module in ("dp_accounting", "opendp"):
             require_extra("dp", module, "Differential privacy")
 
@@ -55,6 +55,11 @@ class DifferentialPrivacy:
         checked = cls(clip_norm, 1.0, delta, epsilon)
         import dp_accounting
 
+        if cls(clip_norm, _RANGES["noise_multiplier"][1], delta).epsilon(rounds) > epsilon:
+            raise fc.InvalidValueError(
+                f"No noise keeps {rounds} rounds within an epsilon of {epsilon:g} and a delta of "
+                f"{delta:g}. Raise either."
+            )
         multiplier = dp_accounting.calibrate_dp_mechanism(
             dp_accounting.rdp.RdpAccountant, lambda noise: _event(noise, rounds), epsilon, delta
         )
@@ -72,51 +77,18 @@ class DifferentialPrivacy:
             accountant.compose(_event(self.noise_multiplier, rounds))
         return float(accountant.get_epsilon(self.delta))
 
-    def check_budget(self, rounds: int) -> None:
-        if self.max_epsilon is not None and self.epsilon(rounds) > self.max_epsilon:
-            raise fc.PrivacyError(
-                f"Round {rounds} would bring epsilon to {self.epsilon(rounds):.4g}, past the "
-                f"max_epsilon of {self.max_epsilon:g}. Train for fewer rounds."
-            )
 
-    @property
-    def step(self) -> float:
-        return 2.0 ** (math.ceil(math.log2(self.clip_norm)) - _GRID_BITS)
-
-    @property
-    def bounds(self) -> fc.Bounds:
-        reach = self.step * 2**_GRID_BITS
-        return fc.Bounds(-reach, reach, step=self.step)
-
-    def clip(self, update: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-        """Returns the update on the grid and within the norm, and whether it was scaled down."""
-        norm = np.sqrt(sum(np.sum(part * part) for part in update.values()))
-        limit = self.clip_norm * _MARGIN
-        scale = limit / np.maximum(norm, limit) / self.step
-        # Toward zero: rounding to the nearest step could take the norm past the limit again.
-        clipped = {name: np.trunc(part * scale) * self.step for name, part in update.items()}
-        return clipped, norm > self.clip_norm
-
-    def noise(self, shape: tuple[int, ...]) -> Array:
-        """Whole steps from OpenDP's exact sampler, so no float's low bits can give the sum away."""
-        from opendp import domains, measurements, metrics, mod
-
-        mod.enable_features("contrib")
-        mechanism = measurements.make_gaussian(
-            domains.vector_domain(domains.atom_domain(T="i64")),
-            metrics.l2_distance(T="i64"),
-            scale=float(self.noise_multiplier * self.clip_norm / self.step),
+def check_budget(privacy: DifferentialPrivacy, rounds: int) -> None:
+    if privacy.max_epsilon is not None and privacy.epsilon(rounds) > privacy.max_epsilon:
+        raise fc.PrivacyError(
+            f"{rounds} noisy rounds would bring epsilon to {privacy.epsilon(rounds):.4g}, past the "
+            f"max_epsilon of {privacy.max_epsilon:g}. Train for fewer rounds."
         )
-        steps = np.zeros(math.prod(shape), np.int64)
-        for start in range(0, steps.size, _NOISE_BATCH):  # It answers with a Python list.
-            batch = steps[start : start + _NOISE_BATCH]
-            batch[:] = mechanism(batch)
-        return (steps * self.step).reshape(shape)
 
 
 def _event(noise_multiplier: float, rounds: int) -> Any:
     import dp_accounting
 
     return dp_accounting.SelfComposedDpEvent(
-        dp_accounting.GaussianDpEvent(noise_multiplier), int(rounds)
+        dp_accounting.GaussianDpEvent(float(noise_multiplier)), int(rounds)
     )

@@ -13,12 +13,12 @@ import attrs
 
 import fedcomp as fc
 from fedcomp.learning import rounds
-from fedcomp.learning.arrays import Arrays, check_whole, to_arrays, type_of, weights_in
+from fedcomp.learning.arrays import Arrays, check_flag, check_whole, listed, to_arrays, weights_in
 from fedcomp.learning.clients import Clients, greeting, warn_of_dropouts
 from fedcomp.learning.holding import Holding, InState, Nothing, OnDisk, as_arrays
 from fedcomp.learning.keras_models import KerasTrainer
 from fedcomp.learning.optimizers import SGD, Optimizer
-from fedcomp.learning.privacy import DifferentialPrivacy
+from fedcomp.learning.privacy import DifferentialPrivacy, check_budget
 from fedcomp.learning.recipe import MAX_EXAMPLES, Recipe, Role, assign_bounds, assign_roles
 from fedcomp.learning.scores import Metrics, mean_scores, metric_bounds
 from fedcomp.learning.state import State
@@ -67,8 +67,8 @@ def federated_averaging(
         raise fc.TypeMismatchError(f"`train` is a function, not a {type(train).__name__}.")
     if isinstance(train, KerasTrainer):
         initial_weights = train.initial_weights() if initial_weights is None else initial_weights
-        buffers = [*_listed(buffers), *train.buffers()]
-        frozen = [*_listed(frozen), *train.frozen()]
+        buffers = [*listed("buffers", buffers), *train.buffers()]
+        frozen = [*listed("frozen", frozen), *train.frozen()]
     if not isinstance(optimizer, Optimizer | None):
         raise fc.TypeMismatchError("`optimizer` is fedcomp.learning.SGD(...) or Adam(...).")
     if not isinstance(privacy, DifferentialPrivacy | None):
@@ -77,6 +77,7 @@ def federated_averaging(
         raise fc.InvalidValueError("With `privacy`, clip_norm bounds an update. Drop `bounds`.")
     check_whole("max_examples", max_examples, 1)
     check_whole("seed", seed, 0)
+    check_flag("hide_model", hide_model)
     if clients_per_round is not None:
         check_whole("clients_per_round", clients_per_round, 1)
     initial = to_arrays(initial_weights, "`initial_weights`")
@@ -94,10 +95,6 @@ def federated_averaging(
     return Process(train, recipe, data_type, clients_per_round, seed)
 
 
-def _listed(patterns: Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
-
-
 class Process:
     """Made by `federated_averaging`. It holds nothing that changes from round to round."""
 
@@ -109,8 +106,7 @@ class Process:
         clients_per_round: int | None,
         seed: int,
     ) -> None:
-        self.data_type = None if data_type is None else fc.to_type(data_type)
-        self.privacy = recipe.privacy
+        self._data_type = None if data_type is None else fc.to_type(data_type)
         self._train, self._recipe = train, recipe
         self._clients_per_round, self._seed = clients_per_round, seed
         # By whether the sites are deployed. A roll call reads no variables, only their age.
@@ -135,20 +131,27 @@ class Process:
 
     def next(self, state: State, client_data: Any) -> tuple[State, dict[str, Any]]:
         """Runs one round. If it raises, `state` is still good for another try."""
-        started, recipe, privacy = time.perf_counter(), self._recipe, self.privacy
-        self.check_state(state)
-        clients, round = Clients.of(client_data, self.data_type), state.round + 1
-        noise = {}
-        if privacy:
-            privacy.check_budget(round)
-            noise = {n: privacy.noise(recipe.initial[n].shape) for n in recipe.names(Role.STEPPED)}
+        started, recipe = time.perf_counter(), self._recipe
+        recipe.check_state(state)
+        clients, round = Clients.of(client_data, self._data_type), state.round + 1
         chosen = clients.sample(self._clients_per_round, self._seed, round)
+        private: dict[str, Any] = {}
+        budget: dict[str, Any] = {}
+        if (privacy := recipe.privacy) and (mechanism := recipe.mechanism):
+            noisy = state.noisy_rounds + 1
+            check_budget(privacy, noisy)
+            shapes = {name: recipe.initial[name].shape for name in recipe.names(Role.STEPPED)}
+            noise = {name: mechanism.noise(shape) for name, shape in shapes.items()}
+            private = {"noise": noise, "asked": len(chosen or clients.names)}
+            budget = {"epsilon": privacy.epsilon(noisy), "delta": float(privacy.delta)}
+            budget["noisy_rounds"] = noisy
+            state = attrs.evolve(state, noisy_rounds=noisy)
         holding = self._holding(clients)
         state = self._with_sites_up_to_date(state, clients)
         held = holding.argument(state, clients, chosen)
         computation = self._training(clients.type, holding)
         try:
-            outcome = clients.call(computation, chosen, state.variables, held, round, noise)
+            outcome = clients.call(computation, chosen, state.variables, held, round, private)
         except (fc.BoundsError, fc.CompileError, fc.TypeMismatchError) as error:
             if hint := self._hint(error):
                 error.add_note(hint)
@@ -161,7 +164,7 @@ class Process:
             "clients": count,
             "dropouts": list(outcome.dropouts),
             "clipped_fraction": int(totals["clipped"]) / (count * rounds.clip_limit(recipe)),
-            **({"epsilon": privacy.epsilon(round), "delta": privacy.delta} if privacy else {}),
+            **budget,
             "upload_bytes": outcome.upload_bytes,
             "seconds": time.perf_counter() - started,
         }
@@ -184,8 +187,8 @@ class Process:
 
         `evaluate(weights, data)` returns `(metrics, num_examples)`.
         """
-        self.check_state(state)
-        clients = Clients.of(client_data, self.data_type if data_type is None else data_type)
+        self._recipe.check_state(state)
+        clients = Clients.of(client_data, self._data_type if data_type is None else data_type)
         holding = self._holding(clients)
         bounds = tuple(metric_bounds(metrics, evaluate).items())
         computation = self._evaluation(evaluate, bounds, clients.type, holding)
@@ -197,7 +200,7 @@ class Process:
 
     def client_weights(self, state: State, client: int | str) -> Arrays:
         """In a simulation: the whole model as a client has it, by its name or its place."""
-        self.check_state(state)
+        self._recipe.check_state(state)
         name = client if isinstance(client, str) else f"client{client}"
         if state.round and self._recipe.at_sites and name not in state.sites:
             raise fc.InvalidValueError(
@@ -205,6 +208,9 @@ class Process:
                 f"have trained: {', '.join(state.sites) or 'none'}."
             )
         own = state.sites[name].variables if name in state.sites else self._recipe.at_sites
+        if self._recipe.hidden and state.sites:  # This client may have missed the last round.
+            latest = max(state.sites.values(), key=lambda site: site.round).variables
+            own = {**own, **{key: latest[key] for key in self._recipe.shared}}
         weights = weights_in({**state.variables, **own})
         return {key: weights[key] for key in self._recipe.initial}
 
@@ -212,9 +218,9 @@ class Process:
         """What `next` may call, by name: to explain, or for a site to approve."""
         recipe = self._recipe
         holding = self._holdings[deployed] if recipe.at_sites else self._nothing
-        data_type = self.data_type or fc.to_type(())
+        data_type = self._data_type or fc.to_type(())
         found = {"round": self._training(data_type, holding)}
-        if deployed and (recipe.at_sites or self._clients_per_round):
+        if deployed and (recipe.at_sites or recipe.privacy or self._clients_per_round):
             found["greeting"] = greeting()
         if recipe.hidden:
             found["roll_call"] = self._roll_call(self._ages[deployed])
@@ -227,28 +233,6 @@ class Process:
         """`fedcomp.explain` of one round."""
         policy = policy or fc.Encryption(hide_sums=self._recipe.hidden)
         return fc.explain(self.computations()["round"], policy, num_clients=num_clients)
-
-    def check_state(self, state: State) -> None:
-        """Raises unless this process can go on from `state`."""
-        if not isinstance(state, State):
-            raise fc.TypeMismatchError(
-                f"Expected a state from initialize() or next(), not a {type(state).__name__}."
-            )
-        for key, own in self._recipe.settings.items():
-            theirs = state.settings.get(key)
-            if theirs == own:
-                continue
-            if isinstance(own, dict) and isinstance(theirs, dict):
-                key = next(name for name in (*own, *theirs) if own.get(name) != theirs.get(name))
-                own, theirs = own.get(key), theirs.get(key)
-            raise fc.InvalidValueError(
-                f"The state is from a run with other settings: {key!r} was {theirs!r}, and is now "
-                f"{own!r}. Restore the setting, or start a new run."
-            )
-        if dict(type_of(state.variables).elements) != dict(
-            type_of(self._recipe.at_server).elements
-        ):
-            raise fc.InvalidValueError("The state's arrays do not match its own settings.")
 
     def _holding(self, clients: Clients) -> Holding:
         return self._holdings[clients.is_deployed] if self._recipe.at_sites else self._nothing
@@ -289,6 +273,12 @@ class Process:
             return (
                 "A client must report from 1 to max_examples examples. Leave out a client that "
                 "has none, or raise max_examples."
+            )
+        if isinstance(error, fc.BoundsError) and any(
+            f"field {name} is outside" in error.message for name in self._recipe.metrics
+        ):
+            return (
+                "A metric gets its own range from a dict, as in metrics={'loss': Bounds(0, 1e12)}."
             )
         if error.message.startswith("The result of"):
             return (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import fnmatch
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,15 +13,17 @@ import attrs
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.learning.arrays import Arrays, weight_key
+from fedcomp.learning.arrays import Arrays, listed, type_of, weight_key
+from fedcomp.learning.mechanism import Mechanism
 from fedcomp.learning.optimizers import Optimizer
 from fedcomp.learning.privacy import DifferentialPrivacy
+from fedcomp.learning.state import State
 
 # With the default max_examples, 40 bits a client: one plain modulus for any cohort in practice.
 DEFAULT_BOUNDS = fc.Bounds(-8, 8, step=2**-16, clip=True)
 MAX_EXAMPLES = 2**20
-# Batch normalisation's statistics, as Keras and PyTorch name them.
-_USUAL_BUFFERS = ("*moving_mean", "*moving_variance", "*running_mean", "*running_var")
+# Batch normalisation's statistics, as Keras and PyTorch name them. TensorFlow adds ":0".
+_USUAL_BUFFER = re.compile(r"(moving_mean|moving_variance|running_mean|running_var)(:\d+)?$")
 
 
 class Role(enum.StrEnum):
@@ -37,8 +40,8 @@ def _matches(name: str, pattern: str) -> bool:
 def _select(names: Iterable[str], patterns: str | Iterable[str], option: str) -> set[str]:
     """A pattern that matches nothing is an error: a misspelt `local` would send the layer away."""
     names, selected = list(names), set[str]()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = [name for name in names if isinstance(pattern, str) and _matches(name, pattern)]
+    for pattern in listed(option, patterns):
+        found = [name for name in names if _matches(name, pattern)]
         if not found:
             raise fc.InvalidValueError(
                 f"The pattern {pattern!r} in `{option}` matches none of: {', '.join(names)}."
@@ -58,7 +61,7 @@ def assign_roles(
     for name, array in weights.items():
         if array.dtype.kind == "b":
             chosen[Role.FROZEN].add(name)
-        elif array.dtype.kind != "f" or any(_matches(name, usual) for usual in _USUAL_BUFFERS):
+        elif array.dtype.kind != "f" or _USUAL_BUFFER.search(name):
             chosen[Role.AVERAGED].add(name)
     roles = {
         name: next((role for role in chosen if name in chosen[role]), Role.STEPPED)
@@ -104,8 +107,11 @@ class Recipe:
 
     def __attrs_post_init__(self) -> None:
         for name, array in self.initial.items():
-            if not np.isfinite(array).all():
-                raise fc.BoundsError(f"The initial weight {name!r} holds NaN or infinity.")
+            if self.roles[name] is not Role.FROZEN and not np.isfinite(array).all():
+                raise fc.BoundsError(
+                    f"The initial weight {name!r} holds NaN or infinity. If it is a constant, "
+                    "such as an attention mask, name it in `frozen`."
+                )
         for name, bounds in self.bounds.items():
             bounds.check_type(fc.TensorType(np.float64, self.initial[name].shape))
             self.weighted_bounds(name)
@@ -122,6 +128,11 @@ class Recipe:
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name, role in self.roles.items() if role in roles]
+
+    @property
+    def mechanism(self) -> Mechanism | None:
+        privacy = self.privacy
+        return Mechanism(privacy.clip_norm, privacy.noise_multiplier) if privacy else None
 
     def weighted_bounds(self, name: str) -> fc.Bounds:
         """The bounds of an update times its client's examples, which is what gets summed."""
@@ -172,3 +183,25 @@ class Recipe:
             "hide_model": self.hidden,
             "noise_multiplier": float(self.privacy.noise_multiplier) if self.privacy else None,
         }
+
+    def check_state(self, state: State) -> None:
+        """Raises unless a process with this recipe can go on from `state`."""
+        if not isinstance(state, State):
+            raise fc.TypeMismatchError(
+                f"Expected a state from initialize() or next(), not a {type(state).__name__}."
+            )
+        for key, own in self.settings.items():
+            theirs = state.settings.get(key)
+            if theirs == own:
+                continue
+            if isinstance(own, dict) and isinstance(theirs, dict):
+                key = next(name for name in (*own, *theirs) if own.get(name) != theirs.get(name))
+                own, theirs = own.get(key), theirs.get(key)
+            raise fc.InvalidValueError(
+                f"The state is from a run with other settings: {key!r} was {theirs!r}, and is now "
+                f"{own!r}. Restore the setting, or start a new run."
+            )
+        held = [(state.variables, self.at_server)]
+        held += [(site.variables, self.at_sites) for site in state.sites.values()]
+        if any(dict(type_of(a).elements) != dict(type_of(b).elements) for a, b in held):
+            raise fc.InvalidValueError("The state's arrays do not match its own settings.")

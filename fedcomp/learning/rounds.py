@@ -28,17 +28,17 @@ def training_round(
         returned["metrics"] = metrics_type(recipe.metrics)
     # The user's function goes in unwrapped, so that its own name is what a site's policy lists.
     local_train = fc.python_computation(train, weights_type, data_type, result=returned)
-    noised = recipe.names(Role.STEPPED) if recipe.privacy else []
-    noise_type = {name: (np.float64, recipe.initial[name].shape) for name in noised}
+    noise_type = {n: (np.float64, recipe.initial[n].shape) for n in recipe.names(Role.STEPPED)}
+    private_type = {"noise": noise_type, "asked": np.int64} if recipe.privacy else {}
 
     @fc.federated_computation(
         fc.FederatedType(data_type, fc.CLIENTS),
         fc.FederatedType(type_of(recipe.at_server), fc.SERVER),
         holding.type,
         fc.FederatedType(np.float64, fc.SERVER),
-        fc.FederatedType(noise_type, fc.SERVER),
+        fc.FederatedType(private_type, fc.SERVER),
     )
-    def federated_averaging(data: Any, model: Any, held: Any, round: Any, noise: Any) -> Any:
+    def federated_averaging(data: Any, model: Any, held: Any, round: Any, private: Any) -> Any:
         site = holding.fetch(held)
         before = _weights_at_clients(recipe, model, site)
         trained = fc.federated_map(local_train, (before, data))
@@ -51,7 +51,11 @@ def training_round(
             {"parts": parts, "totals": {**scores, "clipped": clipped, "clients": one}}
         )
         totals = sums["totals"]
-        divisor = totals["clients" if recipe.privacy else "num_examples"]
+        divisor, noise = totals["num_examples"], private
+        if recipe.privacy:
+            # Not by those who answered: a site's data can make it drop out, and the spread of the
+            # noise would then show that in the model. This way a dropout is an update of zero.
+            divisor, noise = private["asked"], private["noise"]
         kept = {weight_key(name): after[name] for name in recipe.names(Role.LOCAL)}
         if recipe.hidden:
             # The sums are only sent back, so under hide_sums the server never opens them.
@@ -118,15 +122,15 @@ def _contribution(recipe: Recipe, before: Any, after: Any, count: Any) -> tuple[
         return {n: after[n].astype(np.float64) - before[n].astype(np.float64) for n in stepped}
 
     update = fc.federated_map(subtract, (after, before))
-    if privacy := recipe.privacy:
+    if mechanism := recipe.mechanism:
 
         @fc.numpy_computation
         def clip_by_norm(update: Any) -> Any:
-            clipped, was_clipped = privacy.clip(update)
+            clipped, was_clipped = mechanism.clip(update)
             return clipped, was_clipped.astype(np.int64)
 
         parts, clipped = fc.federated_map(clip_by_norm, update)
-        return fc.bounded(parts, privacy.bounds), fc.bounded(clipped, fc.Bounds(0, 1))
+        return fc.bounded(parts, mechanism.bounds), fc.bounded(clipped, fc.Bounds(0, 1))
 
     @fc.numpy_computation
     def weigh(update: Any, limited: Any, after: Any, count: Any) -> Any:

@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import fedcomp as fc
+from fedcomp.learning.arrays import listed
 
 Metrics: TypeAlias = Iterable[str] | Mapping[str, fc.Bounds]
 
 _DEFAULT_BOUNDS = fc.Bounds(-(2**30), 2**30, step=2**-22)
 _RESERVED = frozenset(
     {"round", "clients", "dropouts", "num_examples", "clipped_fraction"}
-    | {"upload_bytes", "seconds", "epsilon", "delta"}
+    | {"upload_bytes", "seconds", "epsilon", "delta", "noisy_rounds"}
 )
 
 
@@ -23,7 +24,7 @@ def metric_bounds(metrics: Metrics | None, function: Any) -> dict[str, fc.Bounds
     if metrics is None:
         metrics = getattr(function, "metric_names", ())
     if not isinstance(metrics, Mapping):
-        metrics = dict.fromkeys([metrics] if isinstance(metrics, str) else metrics, _DEFAULT_BOUNDS)
+        metrics = dict.fromkeys(listed("metrics", metrics), _DEFAULT_BOUNDS)
     for name, bounds in metrics.items():
         if not isinstance(name, str) or not isinstance(bounds, fc.Bounds):
             raise fc.TypeMismatchError("`metrics` is a list of names, or maps names to Bounds.")

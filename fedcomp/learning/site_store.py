@@ -19,8 +19,9 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.core.errors import MissingFileError
+from fedcomp.core.files import remove_partial_files
 from fedcomp.learning.arrays import Arrays, weights_in
-from fedcomp.learning.files import PathLike, read_archive, remove_partial_files, write_archive
+from fedcomp.learning.files import PathLike, read_archive, write_archive
 
 VARIABLE = "FEDCOMP_SITE_STATE"
 KEPT_VERSIONS = 5

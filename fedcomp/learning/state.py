@@ -23,13 +23,15 @@ class State:
     """A run after `round` rounds. A round returns a new state and leaves the old one as it was.
 
     If sites hold variables, a simulation has them in `sites`. A deployment has only `lineage`,
-    which names the versions on the sites' own disks, newest first.
+    which names the versions on the sites' own disks, newest first. `noisy_rounds` is what the
+    privacy budget is charged for: more than `round`, once a round has had to be run again.
     """
 
     run: str
     settings: dict[str, Any]
     variables: Arrays
     round: int = 0
+    noisy_rounds: int = 0
     metrics: dict[str, Any] = attrs.field(factory=dict)
     sites: dict[str, SimulatedSite] = attrs.field(factory=dict)
     lineage: tuple[str, ...] = ()

@@ -31,13 +31,11 @@ def _residuals(weights, data):
 
 def train(weights, data):
     residuals, count = _residuals(weights, data), len(data["y"])
-    trained = {
-        "kernel": weights["kernel"] - np.float32(0.3) * (residuals @ data["x"]) / count,
-        "bias": np.float32(weights["bias"] - 0.3 * residuals.mean()),
-        "norm.running_var": (weights["norm.running_var"] + data["x"].var(0)) / 2,
-        "norm.batches": weights["norm.batches"] + count // 4,
-    }
-    return trained, count, {"loss": np.mean(residuals**2)}
+    weights["kernel"] -= np.float32(0.3) * (residuals @ data["x"]) / count
+    weights["bias"] = np.float32(weights["bias"] - 0.3 * residuals.mean())
+    weights["norm.running_var"] = (weights["norm.running_var"] + data["x"].var(0)) / 2
+    weights["norm.batches"] += count // 4
+    return weights, count, {"loss": np.mean(residuals**2)}
 
 
 def evaluate(weights, data):

@@ -129,6 +129,20 @@ def test_buffers_and_counters_are_averaged_and_never_stepped():
     np.testing.assert_array_equal(weights["count"], np.int64(103), strict=True)  # 102.75
 
 
+@pytest.mark.parametrize("name", ["bn/moving_variance:0", "bn.running_var"])
+def test_each_frameworks_variance_is_a_buffer(name):
+    start = {"w": np.ones(1), name: np.ones(1)}
+    update = dict.fromkeys(start, np.array([-0.75]))
+    state, _ = one_round([update] * 3, [1] * 3, start, optimizer=SGD(2.0))
+    assert state.weights == {"w": -0.5, name: 0.25}
+
+
+def test_a_frozen_mask_may_hold_infinity():
+    start = {"w": np.ones(1), "mask": np.array([-np.inf])}
+    state, _ = one_round([dict.fromkeys(start, np.ones(1))] * 3, [1] * 3, start, frozen="mask")
+    assert state.weights == {"w": 2, "mask": -np.inf}
+
+
 UPDATES = [np.array([0.5, -0.25]), np.array([0.125, 1.0]), np.array([-1.0, 0.0])]
 
 
@@ -264,6 +278,7 @@ def test_the_type_of_the_data_is_inferred(clients, expected):
     [
         ([], "no clients"),
         ("data", "not a str"),
+        ({1: 0.0, "1": 0.0}, "read the same"),
         ([object()], "give each an index"),
         ([{"x": 1}, {"y": 1}], "same fields"),
         ([np.zeros(2), np.zeros((2, 2))], "differ in type"),
@@ -285,6 +300,11 @@ def test_unusable_data_is_refused(clients, words):
         ({"bounds": fc.Bounds(-8, 8, step=2**-40)}, "lower max_examples"),
         ({"local": "*"}, "No weight is left"),
         ({"clients_per_round": 0.5}, "whole number"),
+        ({"local": None}, "list of names"),
+        ({"metrics": True}, "list of names"),
+        ({"hide_model": "no"}, "True or False"),
+        ({"initial_weights": {"w": [[1.0], [1.0, 2.0]]}}, "real numbers"),
+        ({"initial_weights": {"w": np.ma.array([1.0], mask=True)}}, "real numbers"),
         ({"optimizer": "adam"}, "SGD"),
         ({"metrics": ["round"]}, "Rename"),
         ({"initial_weights": [np.zeros(1)]}, "dict of names"),
@@ -300,6 +320,13 @@ def test_undeclared_metrics_get_a_hint():
     with pytest.raises(fc.TypeMismatchError) as caught:
         run(federated_averaging(train, initial()), client_data(), 1)
     assert "metrics=['loss']" in caught.value.__notes__[-1]
+
+
+def test_a_metric_out_of_range_gets_a_hint():
+    process = federated_averaging(lambda w, _: (w, 1, {"loss": 1e10}), {"w": 0.0}, metrics="loss")
+    with pytest.raises(fc.BoundsError) as caught:
+        run(process, [0], 1)
+    assert "metrics={'loss': Bounds" in caught.value.__notes__[-1]
 
 
 def test_importing_loads_no_framework():

@@ -108,15 +108,19 @@ def test_a_hidden_model_outlives_the_server_a_site_and_a_missed_round(deployment
     options = {"optimizer": SGD(0.7, momentum=0.9), "local": "bias", "data_type": DATA_TYPE}
     hidden, visible = linear(**options, hide_model=True), linear(**options)
     earlier = len(deployment.audit("A", "accepted"))
+    opened = len(deployment.audit("keyholder", "opened"))
     with context(deployment, hide_sums=True):
         state, _ = fit(hidden, ROWS, 1, directory=tmp_path, progress=False)
+        assert len(deployment.audit("keyholder", "opened")) - opened == 4
         hidden.next(state, ROWS)  # The sites save this round, and the server dies before it does.
     deployment.kill("C")
     with context(deployment, hide_sums=True):
         fit(hidden, fc.SiteData("rows", sites=["A", "B"]), 2, directory=tmp_path, progress=False)
     deployment.restart("C")
+    opened = len(deployment.audit("keyholder", "opened"))
     with context(deployment, hide_sums=True) as remote:
         state, _ = fit(hidden, ROWS, 3, directory=tmp_path, progress=False)
+        assert len(deployment.audit("keyholder", "opened")) - opened == 5
         plans = {entry["plan"] for entry in deployment.audit("A", "accepted")[earlier:]}
         scores = hidden.evaluate(state, evaluate, ROWS, metrics=["loss"])
     assert len(plans) == len(hidden.computations(deployed=True)) == 4

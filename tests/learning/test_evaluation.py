@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import fedcomp as fc
-from fedcomp.learning import ModelKind, NPModelLocator, cross_site_evaluate, save_model
+from fedcomp.learning import (
+    Model,
+    ModelKind,
+    ModelLocator,
+    NPModelLocator,
+    cross_site_evaluate,
+    save_model,
+)
 from tests.learning.support import (
     DATA_TYPE,
     Outage,
@@ -76,6 +83,37 @@ def test_an_aggregate_names_who_is_not_in_it(locator):
         report = score(locator, fc.SiteData("rows"), data_type=DATA_TYPE)
     assert report.scores["good"] == {"all sites": expected("good", *clients[:3])}
     assert list(report.failures["good"]) == ["D"]
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_an_aggregate_goes_on_without_sites_that_raise_down_to_min_clients(locator, registered):
+    a, b, c, d, e = clients = client_data((5, 6, 7, 8, 9))
+    data = fc.SiteData("rows") if registered else dict(zip("ABCDE", clients, strict=True))
+    b["y"][0] = d["y"][0] = np.nan
+    with encrypted(as_sites(clients) if registered else None):
+        report = score(locator, data, data_type=DATA_TYPE)
+        assert report.scores["good"] == {"all sites": expected("good", a, c, e)}
+        assert report.failures["good"] == {
+            site: f"RuntimeError: a label is missing (at {site})" for site in "BD"
+        }
+        e["y"][0] = np.nan
+        report = score(locator, data, data_type=DATA_TYPE)
+    assert not report.scores and list(report.failures["good"]) == ["B", "D", "E", "all sites"]
+
+
+def test_a_locator_of_your_own_fails_model_by_model():
+    class Store(ModelLocator):
+        def get_model_names(self):
+            return ["none", "unknown", "good"]
+
+        def locate_model(self, name):
+            return {"none": None, "good": Model(MODELS["good"])}[name]
+
+    clients = client_data()
+    report = score(Store(), clients, per_site=False)
+    assert report.scores == {"good": {"all sites": expected("good", *clients)}}
+    assert "not a NoneType" in report.failures["none"]["all sites"]
+    assert "KeyError" in report.failures["unknown"]["all sites"]
 
 
 def test_unusable_models_fail_alone(locator, tmp_path):

@@ -80,6 +80,17 @@ def test_a_site_that_missed_a_round_catches_up_exactly():
     assert_same(hidden, with_outage(linear(**OPTIONS)))
 
 
+def test_a_client_that_was_not_drawn_still_shows_the_latest_model():
+    options = {"local": "bias", "clients_per_round": 3}
+    hidden, visible = linear(**options, hide_model=True), linear(**options)
+    with encrypted(hide_sums=True):
+        state = run(hidden, client_data(), 2)
+    assert min(site.round for site in state.sites.values()) == 1
+    expected = run(visible, client_data(), 2)
+    for index in range(4):
+        assert_same(hidden.client_weights(state, index), visible.client_weights(expected, index))
+
+
 def test_a_model_that_no_site_has_is_an_error_and_not_a_fresh_start():
     process = linear(hide_model=True)
     with encrypted(hide_sums=True):

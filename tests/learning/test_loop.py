@@ -22,7 +22,8 @@ from tests.learning.test_loop import process
 
 def die_in_fourth_checkpoint(file, array, save=np.save, **options):
     save(file, array, **options)
-    if any(name.startswith(".round-000004") for name in os.listdir(sys.argv[1] + "/checkpoints")):
+    names = os.listdir(sys.argv[1] + "/checkpoints")
+    if "round-000003.npz" in names and any(name.endswith(".partial") for name in names):
         os.kill(os.getpid(), signal.SIGKILL)
 
 np.save = die_in_fourth_checkpoint
@@ -48,7 +49,7 @@ def assert_same_state(actual, expected):
 def test_a_kill_during_a_checkpoint_leaves_the_previous_one_and_resuming_is_exact(tmp_path):
     killed = run_python("-c", KILLED_RUN, tmp_path)
     assert killed.returncode == -signal.SIGKILL
-    assert len(list(tmp_path.glob("checkpoints/.round-000004*"))) == 1
+    assert len(list(tmp_path.glob("checkpoints/.*.partial"))) == 1
     third = load_checkpoint(tmp_path / "checkpoints/round-000003.npz")
     assert_same_state(third, run(process(), client_data(), 3))
 
@@ -77,6 +78,27 @@ def test_a_later_version_is_refused(tmp_path):
         archive.writestr("fedcomp.json", json.dumps({"format": "fedcomp checkpoint", "version": 2}))
     with pytest.raises(fc.FormatError, match="version 2.*Upgrade"):
         load_checkpoint(tmp_path / "later.npz")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"round": -1},
+        {"round": True},
+        {"noisy_rounds": None},
+        {"metrics": {"round": 2}},
+        {"settings": {}},
+        {"lineage": [7]},
+        {"sites": {"client0": "3"}},
+    ],
+)
+def test_an_edited_checkpoint_is_refused(tmp_path, change):
+    with zipfile.ZipFile(FIXTURE) as old, zipfile.ZipFile(tmp_path / "odd.npz", "w") as new:
+        new.writestr("fedcomp.json", json.dumps(json.loads(old.read("fedcomp.json")) | change))
+        for name in old.namelist()[1:]:
+            new.writestr(name, old.read(name))
+    with pytest.raises(fc.FormatError, match=f"no valid '{next(iter(change))}'"):
+        load_checkpoint(tmp_path / "odd.npz")
 
 
 def test_damage_is_an_error_or_changes_nothing(tmp_path):
@@ -117,6 +139,12 @@ def test_a_line_cut_short_is_written_again(tmp_path):
     assert quiet_fit(2, tmp_path, evaluate=evaluate)[1] == history
     assert log.read_text() == whole
     assert history[-1]["eval_size"] > 0 and history[-1]["eval_undefined"] is None
+
+
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r", b"\n\n"])
+def test_a_log_that_an_editor_saved_is_read(tmp_path, ending):
+    (tmp_path / "log").write_bytes(b'\xef\xbb\xbf{"round": 1}' + ending + b'{"round": 2}')
+    assert read_metrics(tmp_path / "log") == [{"round": 1}, {"round": 2}]
 
 
 def test_a_directory_is_not_overwritten_or_shared(tmp_path):

@@ -1,4 +1,6 @@
+import contextlib
 import io
+import zipfile
 
 import numpy as np
 import pytest
@@ -31,7 +33,9 @@ def test_the_defaults_find_a_lone_array_called_server(tmp_path, monkeypatch):
 
 def test_models_by_name_keep_their_weights_kind_and_metadata(tmp_path):
     save_model(tmp_path / "a.npy", WEIGHTS)
-    save_model(tmp_path / "old/b.npz", WEIGHTS, kind=ModelKind.WEIGHT_DIFF, metadata={"round": 2})
+    save_model(
+        tmp_path / "old/b.npz", WEIGHTS, kind=ModelKind.WEIGHT_DIFF, metadata={"round": np.int64(2)}
+    )
     np.savez_compressed(tmp_path / "c.npz", w=np.ones(2))
     locator = NPModelLocator(tmp_path, {"a": "a.npy", "b": "old/b.npz", "c": "c.npz"})
     a, b, c = map(locator.locate_model, locator.get_model_names())
@@ -46,6 +50,8 @@ def test_a_record_can_name_a_large_models_weights(tmp_path):
     weights = {f"encoder.layer.{index}.weight": np.ones(2) for index in range(1000)}
     save_model(tmp_path / "server.npy", weights)
     assert_same(locate(tmp_path, "server.npy").weights, weights)
+    with pytest.raises(ValueError, match="Use .npz"):
+        save_model(tmp_path / "server.npy", {name * 20: 1.0 for name in weights})
 
 
 def test_unknown_and_missing_models_are_told_apart(tmp_path):
@@ -53,6 +59,9 @@ def test_unknown_and_missing_models_are_told_apart(tmp_path):
     with pytest.raises(ValueError, match="no model named 'best'. There is: 'server'"):
         locator.locate_model("best")
     with pytest.raises(FileNotFoundError, match="no file .*server.npy"):
+        locator.locate_model("server")
+    save_model(tmp_path / "server.npz", WEIGHTS)
+    with pytest.raises(FileNotFoundError, match="model_name to one of: server.npz"):
         locator.locate_model("server")
     with pytest.raises(ValueError, match="ends in .npy or .npz"):
         locate(tmp_path, "model.pt")
@@ -103,6 +112,28 @@ def test_a_damaged_file_is_named(tmp_path, file, content):
     (tmp_path / file).write_bytes(content)
     with pytest.raises(fc.FormatError, match=file):
         locate(tmp_path, file)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_list_of_members_loses_no_array_unnoticed(tmp_path, save):
+    path, weights = tmp_path / "m.npz", {"a": np.arange(2.0), "b": np.ones(1)}
+    save(path, **weights)
+    whole = path.read_bytes()
+    for position in range(whole.index(b"PK\x01\x02"), len(whole)):
+        for bits in (0x06, 0x40):
+            path.write_bytes(
+                whole[:position] + bytes([whole[position] ^ bits]) + whole[position + 1 :]
+            )
+            with contextlib.suppress(fc.FormatError):
+                assert_same(locate(tmp_path, "m.npz").weights, weights)
+
+
+def test_two_arrays_of_one_name_are_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.npz", "w") as archive:
+        archive.writestr("w.npy", npy(np.zeros(1)))
+        archive.writestr("w", npy(np.ones(1)))
+    with pytest.raises(fc.FormatError, match="damaged"):
+        locate(tmp_path, "m.npz")
 
 
 @pytest.mark.parametrize(("file", "metadata"), [("m.npy", {"a": 1}), ("m.npz", {"a": object()})])

@@ -6,7 +6,8 @@ from scipy import optimize, stats
 
 import fedcomp as fc
 from fedcomp.learning import DifferentialPrivacy, NPModelLocator, federated_averaging, fit
-from tests.learning.support import encrypted, linear, run
+from fedcomp.learning.mechanism import Mechanism
+from tests.learning.support import Outage, as_sites, encrypted, linear, run
 
 
 def shift(weights, data):
@@ -28,16 +29,37 @@ def test_updates_are_clipped_as_a_whole_and_clients_weigh_the_same():
     assert metrics["clipped_fraction"] == 1 / 3
 
 
-@pytest.mark.parametrize("clip_norm", [1e-3, 0.3, 1.0, 1024.0])
+@pytest.mark.filterwarnings("ignore::fedcomp.DropoutWarning")
+@pytest.mark.parametrize("registered", [False, True])
+@pytest.mark.parametrize("drawn", [None, 4])
+def test_the_model_does_not_tell_a_dropout_from_an_update_of_zero(registered, drawn):
+    # With so little noise, every draw is zero steps.
+    privacy, outage = DifferentialPrivacy(1.0, 1e-12), Outage()
+    process = federated_averaging(
+        lambda weights, data: ({"w": weights["w"] + data["w"]}, 1),
+        {"w": np.zeros(())},
+        privacy=privacy,
+        clients_per_round=drawn,
+        data_type={"w": np.float64},
+    )
+    clients, outage.down = [{"w": np.array(0.5)}] * 5, {"B", "client1"}
+    with encrypted(as_sites(clients) if registered else None, outage):
+        state = run(process, fc.SiteData("rows") if registered else clients, 1)
+    asked = drawn or 5
+    assert (state.metrics["clients"], len(state.metrics["dropouts"])) == (asked - 1, 1)
+    assert state.weights["w"] == 0.5 * (asked - 1) / asked
+
+
+@pytest.mark.parametrize("clip_norm", [1e-30, 1e-3, np.float32(0.3), 1.0, 1024.0, 1e30])
 def test_rounding_never_takes_an_update_past_the_norm(clip_norm):
-    privacy, random = DifferentialPrivacy(clip_norm, 1.0), np.random.default_rng(0)
+    privacy, random = Mechanism(clip_norm, 1.0), np.random.default_rng(0)
     for size in (1, 2, 1000):
         for scale in (1 - 1e-9, 1, 1 + 1e-9, 1e6):
             update = random.normal(size=size)
             clipped, _ = privacy.clip({"w": update * (scale * clip_norm / np.linalg.norm(update))})
             steps = fc.bounded(clipped["w"], privacy.bounds) / privacy.step
             squared = sum(int(step) ** 2 for step in steps)
-            assert 0.999 < squared / (clip_norm / privacy.step) ** 2 <= 1
+            assert 0.999 < squared / (float(clip_norm) / privacy.step) ** 2 <= 1
 
 
 def test_the_noise_has_its_stated_size_is_on_the_grid_and_never_repeats():
@@ -48,7 +70,7 @@ def test_the_noise_has_its_stated_size_is_on_the_grid_and_never_repeats():
     assert stats.kstest(first, stats.norm(0, 1.5).cdf).pvalue > 1e-9
     assert abs(np.std([first, second]) / 1.5 - 1) < 0.05
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
-    assert not np.any(first % privacy.step)
+    assert not np.any(first % 2.0**-21)
 
 
 def test_the_noise_reaches_no_client_but_in_the_model():
@@ -78,11 +100,30 @@ def test_the_budget_holds_across_restarts(tmp_path):
     assert 1.99 < history[-1]["epsilon"] <= 2
     saved = NPModelLocator(tmp_path / "models", "server.npz").locate_model("server")
     assert saved.metadata["epsilon"] == history[-1]["epsilon"]
-    with pytest.raises(fc.PrivacyError, match="Round 4"):
+    with pytest.raises(fc.PrivacyError, match="4 noisy rounds"):
         process.next(state, [0])
     noisier = federated_averaging(unchanged, {"w": np.zeros(1)}, privacy=DifferentialPrivacy(1, 99))
     with pytest.raises(ValueError, match="noise_multiplier"):
         noisier.next(state, [0])
+
+
+def test_a_round_that_is_run_again_is_charged_again(tmp_path):
+    privacy = DifferentialPrivacy.for_budget(epsilon=2.0, rounds=4, clip_norm=1.0)
+    process = federated_averaging(unchanged, {"w": np.zeros(1)}, privacy=privacy)
+    fit(process, [0], 3, directory=tmp_path, progress=False)
+    (tmp_path / "checkpoints/round-000003.npz").unlink()
+    with pytest.raises(fc.PrivacyError, match="5 noisy rounds"):
+        fit(process, [0], 4, directory=tmp_path, progress=False)
+    _, history = fit(process, [0], 3, directory=tmp_path, progress=False)
+    assert [metrics["noisy_rounds"] for metrics in history] == [1, 2, 4]
+    saved = NPModelLocator(tmp_path / "models", "server.npz").locate_model("server")
+    assert saved.metadata["epsilon"] == history[-1]["epsilon"] == privacy.epsilon(4)
+    assert saved.metadata.keys() == {"run", "round", "epsilon", "delta"}
+
+
+def test_a_budget_that_no_noise_meets_is_refused():
+    with pytest.raises(fc.InvalidValueError, match="No noise"):
+        DifferentialPrivacy.for_budget(epsilon=0.01, rounds=100, clip_norm=1.0, delta=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +139,9 @@ def test_what_would_break_the_guarantee_is_refused(options, words):
         linear(privacy=DifferentialPrivacy(1, 1), **options)
 
 
-@pytest.mark.parametrize("arguments", [(0, 1), (1, 0), (1, math.nan), (1, 1, 1), (1, 1, 1e-5, -1)])
+@pytest.mark.parametrize(
+    "arguments", [(0, 1), (1e-200, 1), (1, 0), (1, math.nan), (1, 1, 1), (1, 1, 1e-5, -1)]
+)
 def test_unusable_parameters_are_refused(arguments):
     with pytest.raises(fc.InvalidValueError):
         DifferentialPrivacy(*arguments)
