@@ -22,18 +22,14 @@ def expected(*sites):
     return sum(VALUES[site] for site in sites or VALUES)
 
 
-def _mark():
-    """Tells the test that the function is running."""
-    Path(os.environ["MARKER"]).touch()
-
-
 @fc.python_computation(np.int64, np.int64, np.int64, result=np.int64)
 def hang_at(value, chosen, _):
-    """Until the test removes the marker."""
+    """Makes the marker, which tells the test that it runs, and waits until that is removed."""
     if value == chosen:
-        _mark()
-        while Path(os.environ["MARKER"]).exists():
-            time.sleep(0.05)
+        # By its link count, since the next test may make another marker of the same name.
+        with Path(os.environ["MARKER"]).open("w") as marker:
+            while os.fstat(marker.fileno()).st_nlink:
+                time.sleep(0.05)
     return value
 
 
@@ -58,7 +54,7 @@ def misshape_at(value, chosen, _):
 
 @fc.python_computation(np.int64, np.int64, np.int64, result=np.int64)
 def unlisted(value, chosen, _):
-    _mark()
+    Path(os.environ["MARKER"]).touch()
     return value
 
 

@@ -283,6 +283,7 @@ def test_a_hung_site_is_left_out_and_its_late_reply_enters_no_later_call(
     deployment, context, monkeypatch
 ):
     averaged = sum_after(programs.hang_at, programs.mean)
+    assert averaged(X, 0, 0) == expected() / 4
     with monkeypatch.context() as patch:
         hurry(patch, "B", timeout=1)
         result, reason = without("B", lambda: averaged(X, VALUES["B"], 0))
