@@ -1,6 +1,6 @@
 """A deployment on loopback: a call's latency, a huge upload, and memory over sites and rounds.
 
-Run `python -m benchmarks.transport [CASE ...]`. Every party is a process, with default settings.
+Run `python -m benchmarks.transport [TABLE ...] [--write]`. Every party is a process.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import multiprocessing
+import re
 import statistics
 import tempfile
 import time
@@ -21,10 +22,11 @@ import numpy as np
 import psutil
 
 import fedcomp as fc
-from benchmarks.measure import describe_machine, peak_megabytes
+from benchmarks.measure import ROOT, describe_machine, peak_megabytes
 from tests.deployment import Deployment
 
 MB = 1e6
+PAGE = ROOT / "docs" / "deployment.md"
 
 
 def widened_sum(size: int) -> Any:
@@ -62,88 +64,89 @@ def call(summed: Any, vector: Any, sites: list[str]) -> None:
         raise AssertionError("The sum is wrong.")
 
 
-def _serve_once(kit: Path, sites: list[str], size: int, least: int) -> tuple[float, float, int]:
+def _serve(kit: Path, sites: list[str], size: int, repeats: int) -> tuple[float, float, int]:
     warnings.simplefilter("ignore", fc.CostWarning)
-    pipeline = fc.fhe_pipeline(fc.Encryption(min_clients=least))
+    pipeline = fc.fhe_pipeline(fc.Encryption(min_clients=min(3, len(sites))))
+    summed, vector, times = widened_sum(size), np.arange(size, dtype=np.int32) % 1000, []
     with fc.remote_context(kit, pipeline, progress=lambda line: None):
-        call(widened_sum(1), np.zeros(1, np.int32), sites)
-        started = time.perf_counter()
-        with fc.record() as transcript:
-            call(widened_sum(size), np.arange(size, dtype=np.int32) % 1000, sites)
-        seconds = time.perf_counter() - started
-    upload = max(message.nbytes for message in transcript if message.sender in sites)
-    return seconds, peak_megabytes(children=False), upload
-
-
-def serve_once(deployment: Deployment, sites: int, size: int, least: int = 3) -> Any:
-    """Returns one call's seconds, a new server process's peak MB, and an upload's bytes."""
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-        arguments = deployment.kit("server"), [*deployment.sites[:sites]], size, least
-        return pool.submit(_serve_once, *arguments).result()
-
-
-def latency() -> None:
-    summed, times = widened_sum(1), []
-    with deployed(4) as deployment, deployment.context(fc.fhe_pipeline()):
-        for _ in range(51):
+        call(widened_sum(1), np.zeros(1, np.int32), sites)  # The parties join.
+        for _ in range(repeats):
             started = time.perf_counter()
-            call(summed, np.zeros(1, np.int32), [*deployment.sites])
+            with fc.record() as transcript:
+                call(summed, vector, sites)
             times.append(time.perf_counter() - started)
-    print(f"One encrypted sum over 4 sites: median {statistics.median(times[1:]) * 1000:.0f} ms")
+    upload = max(message.nbytes for message in transcript if message.sender in sites)
+    return statistics.median(times), peak_megabytes(children=False), upload
 
 
-def huge_upload() -> None:
-    with deployed(1, min_clients=1) as deployment:
-        seconds, peak, upload = serve_once(deployment, 1, 50_000_000, least=1)
-    print(f"An upload of {upload / MB:.0f} MB: {seconds:.0f} s, server's peak {peak:.0f} MB")
+def serve(deployment: Deployment, sites: int, size: int, uploads: int = 2, repeats: int = 1) -> str:
+    """Measures a call in a new server process, so that the peak of its memory is this call's."""
+    deployment.set_policy("server", uploads=uploads)
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        arguments = deployment.kit("server"), [*deployment.sites[:sites]], size, repeats
+        seconds, peak, upload = pool.submit(_serve, *arguments).result()
+    return (
+        f"| {sites} | {size:,} | {upload / MB:.{2 if upload < MB else 0}f} MB | {uploads} "
+        f"| {seconds:.{3 if seconds < 1 else 1}f} s | {peak:.0f} MB |"
+    )
 
 
-def many_sites() -> None:
+def calls() -> Iterator[str]:
+    yield "| Sites | Numbers summed | Each upload | `uploads` | One call | Server's peak memory |"
+    yield "| ---: | ---: | ---: | ---: | ---: | ---: |"
     with deployed(16) as deployment:
+        yield serve(deployment, 4, 1, repeats=50)
         for sites, uploads in ((4, 2), (8, 2), (16, 2), (16, 16)):
-            deployment.set_policy("server", uploads=uploads)
-            seconds, peak, upload = serve_once(deployment, sites, 1_000_000)
-            print(
-                f"{sites} sites, {upload / MB:.0f} MB each, uploads = {uploads}: {seconds:.1f} s, "
-                f"server's peak {peak:.0f} MB"
-            )
+            yield serve(deployment, sites, 1_000_000, uploads)
+    with deployed(1, min_clients=1) as deployment:
+        yield serve(deployment, 1, 50_000_000)
 
 
-def many_rounds() -> None:
+def rounds() -> Iterator[str]:
+    yield "| After round | Server | A site | Key holder |"
+    yield "| ---: | ---: | ---: | ---: |"
     size = 250_000  # 1 MB.
     summed, vector = widened_sum(size), np.zeros(size, np.int32)
     with deployed(5) as deployment, deployment.context(fc.fhe_pipeline()):
-        processes = {
-            "server": psutil.Process(),
-            "site": psutil.Process(deployment.processes["S00"].pid),
-            "key holder": psutil.Process(deployment.processes["keyholder"].pid),
-        }
+        pids = [None, deployment.processes["S00"].pid, deployment.processes["keyholder"].pid]
         for number in range(1, 201):
             call(summed, vector, [*deployment.sites[: 3 + number % 3]])
             if number in (20, 110, 200):
                 states = (
-                    f"{name} {own.memory_info().rss / MB:.0f} MB, {own.num_threads()} threads"
-                    for name, own in processes.items()
+                    f"{own.memory_info().rss / MB:.0f} MB, {own.num_threads()} threads"
+                    for own in map(psutil.Process, pids)
                 )
-                print(f"After {number} rounds of 1 MB over 3 to 5 sites: {'; '.join(states)}")
+                yield f"| {number} | {' | '.join(states)} |"
 
 
-CASES: dict[str, Callable[[], None]] = {
-    case.__name__: case for case in (latency, huge_upload, many_sites, many_rounds)
-}
+TABLES: dict[str, Callable[[], Iterator[str]]] = {"calls": calls, "rounds": rounds}
+
+
+def renew(name: str, text: str) -> None:
+    marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page, found = marked.subn(lambda _: text, PAGE.read_text("utf-8"), 1)
+    if not found:
+        raise SystemExit(f"{PAGE.name} needs a place marked <!-- {name} -->.")
+    PAGE.write_text(page, "utf-8")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
-    names = parser.parse_args().cases or [*CASES]
-    if unknown := set(names) - {*CASES}:
-        parser.error(f"there is no case named {min(unknown)}")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.transport", description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}")
+    parser.add_argument("--write", action="store_true", help="renew docs/deployment.md")
+    arguments = parser.parse_args()
+    if unknown := {*arguments.tables} - {*TABLES}:
+        parser.error(f"there is no table named {min(unknown)}")
     warnings.simplefilter("ignore", fc.CostWarning)
-    for name in names:
-        CASES[name]()
-    print(describe_machine())
+    for name in arguments.tables or TABLES:
+        lines = [f"{describe_machine()}.\n"]
+        print(lines[0])
+        for line in TABLES[name]():
+            lines.append(line)
+            print(line, flush=True)
+        print()
+        if arguments.write:
+            renew(name, "\n".join([*lines, ""]))
 
 
 if __name__ == "__main__":
