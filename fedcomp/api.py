@@ -21,6 +21,7 @@ from fedcomp.core.errors import (
     FormatError,
     InvalidValueError,
     MissingExtraError,
+    MissingFileError,
     PlacementError,
     PrivacyError,
     ResultOverflowError,
@@ -42,6 +43,7 @@ from fedcomp.core.types import (
 )
 from fedcomp.executors.context import ExecutionContext, local_context
 from fedcomp.executors.dask.context import dask_context
+from fedcomp.executors.dropouts import collect_dropouts
 from fedcomp.executors.protocol import Executor, ExecutorFactory, SiteData
 from fedcomp.executors.remote.context import remote_context
 from fedcomp.executors.transcript import record
@@ -99,6 +101,7 @@ __all__ = [
     "FunctionType",
     "InvalidValueError",
     "MissingExtraError",
+    "MissingFileError",
     "PlacementError",
     "PrivacyError",
     "ResultOverflowError",
@@ -111,6 +114,7 @@ __all__ = [
     "TypeMismatchError",
     "UnknownFieldError",
     "bounded",
+    "collect_dropouts",
     "dask_context",
     "explain",
     "federated_aggregate",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import secrets
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -13,10 +12,11 @@ from fedcomp.compiler.lower import lower
 from fedcomp.compiler.pipeline import CompilerPipeline, Pass
 from fedcomp.compiler.plan import Plan
 from fedcomp.core.caching import BoundedCache
-from fedcomp.core.errors import DropoutWarning, TypeMismatchError
+from fedcomp.core.errors import TypeMismatchError
 from fedcomp.core.sources import DataSource
 from fedcomp.core.types import CLIENTS, FunctionType
 from fedcomp.executors.arguments import from_payloads, to_payloads
+from fedcomp.executors.dropouts import report_dropouts
 from fedcomp.executors.protocol import CallInfo, Executor, ExecutorFactory, Reply, Request, SiteData
 from fedcomp.executors.simulation import LocalExecutorFactory
 from fedcomp.executors.threads import run_async, run_blocking
@@ -112,10 +112,7 @@ class ExecutionContext(Context):
 
 
 def _finish(computation: ConcreteComputation, reply: Reply) -> Any:
-    if reply.dropouts:
-        reasons = " ".join(reply.dropouts.values())
-        message = f"The result leaves out {', '.join(reply.dropouts)}. {reasons}"
-        warnings.warn(DropoutWarning(message, tuple(reply.dropouts)), stacklevel=4)
+    report_dropouts(reply.dropouts, stacklevel=4)
     return from_payloads(computation.type_signature.result, reply.results)
 
 

@@ -1,6 +1,5 @@
 """Federated learning on encrypted sums. docs/learning-reference.md documents each name."""
 
-from fedcomp.core.errors import MissingFileError
 from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
 from fedcomp.learning.evaluation import Evaluation, cross_site_evaluate
 from fedcomp.learning.history import plot_metrics, read_metrics
@@ -18,7 +17,6 @@ __all__ = [
     "Adam",
     "DifferentialPrivacy",
     "Evaluation",
-    "MissingFileError",
     "Model",
     "ModelKind",
     "ModelLocator",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -125,8 +125,8 @@ class Clients:
         listed = self.entries(names) if isinstance(self.data, dict) else []
         own = {f"client{i}": name for i, name in enumerate(listed) if name != f"client{i}"}
         try:
-            with fc.record() as transcript:
-                result, lost = _with_dropouts(lambda: computation(data, *args))
+            with fc.record() as transcript, fc.collect_dropouts() as lost:
+                result = computation(data, *args)
         except Exception as error:
             _rename_in(error, own)
             raise
@@ -145,29 +145,12 @@ def _rename_in(error: Exception, own: Mapping[str, str]) -> None:
 
 
 def _greet(data: fc.SiteData) -> tuple[list[str], bool]:
-    with fc.record() as transcript:
-        result, lost = _with_dropouts(lambda: greeting()(data, False))
+    with fc.record() as transcript, fc.collect_dropouts() as lost:
+        result = greeting()(data, False)
     names = [message.receiver for message in transcript if message.receiver not in _OTHER_PARTIES]
     if isinstance(result, fc.SiteData):
         return sorted({*names, *lost}), True
     return list(dict.fromkeys(names)), False
-
-
-def _with_dropouts(call: Callable[[], Any]) -> tuple[Any, dict[str, str]]:
-    """Returns the result, and in place of a DropoutWarning, its text for each client."""
-    lost: dict[str, str] = {}
-    with warnings.catch_warnings():
-        show = warnings.showwarning
-
-        def note(message: Warning | str, *rest: Any) -> None:
-            if isinstance(message, fc.DropoutWarning):
-                lost.update(dict.fromkeys(message.clients, str(message)))
-            else:
-                show(message, *rest)
-
-        warnings.simplefilter("always", fc.DropoutWarning)
-        warnings.showwarning = note  # type: ignore[assignment]
-        return call(), lost
 
 
 def warn_of_dropouts(what: str, dropouts: Mapping[str, str]) -> None:

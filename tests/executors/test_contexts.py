@@ -2,6 +2,7 @@ import asyncio
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -175,6 +176,23 @@ def test_a_client_that_hangs_is_named_and_its_late_reply_goes_nowhere():
         resume.set()
         assert finished.wait(60)
         assert mean([1, 1, 1, 1]) == 1
+
+
+def test_collected_dropouts_are_those_of_this_thread_alone():
+    def declining(name, target):
+        class Declines(Layer):
+            async def execute(self, request):
+                raise fc.DropoutError("client1 declined.")
+
+        return Declines(target) if name == "client1" else target
+
+    def in_another_thread():
+        with fc.collect_dropouts() as theirs, fc.local_context(wrap=declining):
+            return total([1, 10, 2]), theirs
+
+    with fc.collect_dropouts() as mine, ThreadPoolExecutor() as pool:
+        assert pool.submit(in_another_thread).result() == (3, {"client1": "client1 declined."})
+    assert mine == {}
 
 
 def test_a_dropout_that_leaves_too_few_clients_fails_the_call():
