@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import codecs
-import os
-import tempfile
 from pathlib import Path
 
 from fedcomp.core.errors import FormatError
+from fedcomp.core.files import replacing
 
 PRIVATE, PUBLIC = 0o600, 0o644
 _MAX_TEXT_BYTES = 2**24
@@ -30,19 +29,5 @@ def read_text(path: Path) -> str:
 
 
 def write_file(path: Path, data: bytes, mode: int = PUBLIC) -> None:
-    """The file is its owner's alone until it is complete."""
-    try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    except OSError as error:
-        error.filename = str(path)
-        raise
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fchmod(descriptor, mode)
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    with replacing(path, mode) as file:
+        file.write(data)
