@@ -16,6 +16,7 @@ from tests.crypto.bfv.support import field, keys_for
 from tests.deployment import wait_until
 from tests.executors.remote import programs
 from tests.executors.remote.threaded import Threaded
+from tests.processes import output_of
 
 
 @fc.numpy_computation
@@ -51,6 +52,31 @@ def test_preparing_does_all_the_encrypting_of_one_call(made):
         assert len(made) == 6
         assert two_rounds([1, 2, 4]) == 70
         assert len(made) == 12
+
+
+FORKING = """
+import os
+import fedcomp as fc
+from fedcomp.crypto import bfv
+from tests.programs import total
+
+def noting(*args, encrypt=bfv.encrypt, **options):
+    upload = encrypt(*args, **options)
+    os.write(1, f"{upload[-100:-32].hex()} ".encode())  # Of the half that holds no data.
+    return upload
+
+bfv.encrypt = noting
+with fc.local_context(fc.fhe_pipeline()) as context:
+    context.prepare(total, 3)
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+    assert total([1, 2, 4]) == 7
+"""
+
+
+def test_a_forked_process_makes_zeros_of_its_own():
+    randomness = output_of("-c", FORKING).split()
+    assert len(set(randomness)) == len(randomness) == 6
 
 
 def test_preparing_needs_the_cohorts_size():
