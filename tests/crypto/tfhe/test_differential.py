@@ -44,7 +44,7 @@ def packed(seed, count, most_bootstraps=60):
         if circuit is None or circuit.layout.each.bootstraps > most_bootstraps:
             continue
         # One set of parameters serves the whole pack, so leave out what strains it alone.
-        noises = (circuit.layout.lookup_noise, circuit.layout.output_noise)
+        noises = circuit.layout.noises(None)
         if any(noise.bootstrapped > 2**14 or noise.fresh > 2**36 for noise in noises):
             continue
         drawn = [random_values(rng, circuit.spec) for _ in range(3)]

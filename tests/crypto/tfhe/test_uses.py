@@ -179,6 +179,20 @@ def test_histogram_with_hidden_edges(worker, high):
         check_simulated(worker, circuit, values, [edges])
 
 
+@pytest.mark.parametrize("precompute", [True, False])
+def test_a_hidden_table_at_a_clients_own_index_needs_no_bootstrap(precompute):
+    spec = spec_of(
+        lambda band, points: points[band],
+        operand("client", np.int32, -10, 9),
+        operand("hidden", np.int32, -500, 500, shape=(10,)),
+        summed=False,
+        precompute=precompute,
+    )
+    circuit = tfhe.lower(spec, 31)
+    assert circuit.layout.each.bootstraps == 0
+    check_without_noise(circuit, one_each(range(-10, 10)), [[500, -500, *range(8)]])
+
+
 def kinked(x):
     """Concrete's own front end, given sample inputs, is sometimes wrong here at -83."""
     return np.minimum(-56 * x, 7 * x - 4)

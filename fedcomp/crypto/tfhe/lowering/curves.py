@@ -13,7 +13,7 @@ import numpy as np
 
 from fedcomp.core.errors import BoundsError, ExecutionError
 from fedcomp.core.types import DType
-from fedcomp.crypto.tfhe.lowering import fixed, gadgets
+from fedcomp.crypto.tfhe.lowering import fixed, gadgets, noise
 from fedcomp.crypto.tfhe.lowering.clear import (
     HIDDEN,
     INDEX,
@@ -37,8 +37,9 @@ from fedcomp.crypto.tfhe.lowering.refusal import Refusal, spend
 
 # The most values of an index that are ever listed. Past this, a step is found by bisection.
 MAX_LISTED = 1 << 20
-_CHEAP_CODE = 256
+CHEAP_CODE = 256
 _MAX_JUMPS = 32
+_FEWEST_TABLE_BITS = 4
 _COARSE_TOLERANCE = 0.01  # Of the spread of the values.
 
 MAY_NOT_BE_FINITE = "its result may be NaN or infinite within the bounds"
@@ -81,7 +82,7 @@ class Curve:
     def is_cheap(self) -> bool:
         """Tells whether a table costs at most one bootstrap, or a few kilobytes of upload."""
         coded = self.index.code is not None
-        return self.index.size <= (_CHEAP_CODE if coded else gadgets.BOOTSTRAP_SIZE)
+        return self.index.size <= (CHEAP_CODE if coded else gadgets.BOOTSTRAP_SIZE)
 
     @property
     def is_public(self) -> bool:
@@ -239,12 +240,12 @@ def coarsened(curve: Curve) -> Curve:
     return curve
 
 
-def to_fixed(curve: Curve, span: Span, bootstrapped_bits: int) -> fixed.Fixed:
+def to_fixed(curve: Curve, span: Span, summed_clients: int) -> fixed.Fixed:
     """Looks the curve up. Floats with no usable step are rounded, and the error says how much."""
     if curve.shape is not Shape.STEP or curve.index.size > gadgets.BOOTSTRAP_SIZE:
         curve = coarsened(narrowed(curve))
     dtype, table = curve.dtype, curve.table()
-    bits = 16 if curve.index.code is not None else bootstrapped_bits
+    bits = 16 if curve.index.code is not None else _table_bits(curve.index, summed_clients)
     if table.reads:
         if not span.finite:
             raise Refusal(MAY_NOT_BE_FINITE)
@@ -264,6 +265,14 @@ def to_fixed(curve: Curve, span: Span, bootstrapped_bits: int) -> fixed.Fixed:
 
     number = gadgets.lookup(curve.index, call(positions, table), grid.low, grid.high)
     return fixed.Fixed(number, grid.scale, grid.error + curve.error)
+
+
+def _table_bits(index: Integer, clients: int) -> int:
+    """The bits for a bootstrapped float that leave room for its sum, and for the sum's noise."""
+    bootstraps = clients * (1 if index.size <= gadgets.BOOTSTRAP_SIZE else -(-index.size // 8))
+    growth = noise.worst([[noise.Source(1, bootstraps, 0, 1)]], None).bootstrapped
+    room = noise.MAX_BOOTSTRAPPED_BITS - clients.bit_length() - (growth - 1).bit_length()
+    return max(_FEWEST_TABLE_BITS, min(fixed.ROUNDED_BITS, room))
 
 
 def _grid_of_entries(entries: Any, span: Span, bits: int) -> Grid:

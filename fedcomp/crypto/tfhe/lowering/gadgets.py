@@ -81,7 +81,7 @@ def tabulate(x: Integer, function: Callable[[Any], Any]) -> Integer:
 
 def _bootstrap(index: Integer, width: int, table: Expr, low: int, high: int) -> Integer:
     spend(20)
-    return on_wire(Lookup(index, width, table), low, high)
+    return on_wire(Lookup(index, width, table, max(-low, high)), low, high)
 
 
 def _dot_with_one_hot(x: Integer, code: Expr, table: Expr, low: int, high: int) -> Integer:
@@ -170,7 +170,7 @@ def _split(x: Integer, bits: int) -> tuple[Integer, Integer]:
     # that bit, and with it cleared a second reads those below (Liu, Micciancio and Polyakov,
     # "Large-precision homomorphic sign evaluation using FHEW/TFHE bootstrapping", 2022).
     half = base // 2
-    sign = Integer({Lookup(x, bits - 1, constant(np.ones(half, np.int64))): ONE}, ZERO, -1, 1)
+    sign = Integer({Lookup(x, bits - 1, constant(np.ones(half, np.int64)), 1): ONE}, ZERO, -1, 1)
     digit = linear([(Fraction(1, 2), literal(1)), (Fraction(-1, 2), sign)]) * half
     if bits > 1:
         digit += _bootstrap(x - digit, bits - 1, constant(np.arange(half)), 0, half - 1)

@@ -88,6 +88,7 @@ class Lookup:
     index: Integer
     width: int
     table: Expr
+    reach: int  # The greatest size of an entry.
 
 
 @attrs.frozen(eq=False)

@@ -6,7 +6,8 @@ wire gets the fewest bits that its readers need, since noise grows with each bit
 
 from __future__ import annotations
 
-import math
+import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
@@ -23,7 +24,15 @@ from fedcomp.crypto.tfhe.lowering.integers import (
     Total,
     Wire,
     literal,
+    on_wire,
     twos,
+)
+from fedcomp.crypto.tfhe.lowering.noise import (
+    MAX_BOOTSTRAPPED_BITS,
+    MAX_FRESH_BITS,
+    Noises,
+    Source,
+    worst,
 )
 from fedcomp.crypto.tfhe.lowering.refusal import Refusal, TooLarge
 
@@ -31,21 +40,6 @@ WORD_BITS = 60
 MAX_BOOTSTRAPS = 4096  # For one client, and again after the sum.
 MAX_LEVELS = 400
 MAX_MATRIX_ENTRIES = 1 << 22
-# Precision plus the log of the noise's growth, past which Concrete finds no parameters, or only
-# ones with gigabytes of keys.
-_MAX_BOOTSTRAPPED_BITS = 27
-_MAX_FRESH_BITS = 55
-
-
-@attrs.frozen
-class Noise:
-    """How many times the noise of a fresh ciphertext, and of a bootstrap, a reader receives.
-
-    Both are 2-norms, for a reader of the circuit's table width.
-    """
-
-    fresh: int
-    bootstrapped: int
 
 
 @attrs.frozen(eq=False)
@@ -89,7 +83,7 @@ class Layout:
         # Concrete has no empty tensors, hence the stand-ins here and in `_stage`.
         forms = [output - output.low for output in outputs] or [literal(0)]
         results = [self._read(form, max(1, form.high.bit_length())) for form in forms]
-        self._place(results)
+        self._place(results, summed)
         self.after: Stage | None = None
         if summed:
             self.after = self._stage(results, Total(literal(0)))
@@ -99,8 +93,19 @@ class Layout:
         lookups = [wire for wire in self._readers if isinstance(wire, Lookup)]
         # Zero means that there is no bootstrap, and so no evaluation key.
         self.width = max((max(1, lookup.width) for lookup in lookups), default=0)
-        self.lookup_noise = self._noise([self._readers[wire] for wire in lookups], capacity, True)
-        self.output_noise = self._noise(self._last.results, capacity, False)
+        width = max(self.width, 1)
+        self._noise_sources = (
+            [self._sources(self._readers[wire], capacity, 1.0) for wire in lookups],
+            [self._sources(r, capacity, 2.0 ** (r.bits - width)) for r in self._last.results],
+        )
+        for found in self.noises(None):
+            for norm, limit in zip(found, (MAX_FRESH_BITS, MAX_BOOTSTRAPPED_BITS), strict=True):
+                if norm > 1 << (limit - width):
+                    raise _too_precise((norm - 1).bit_length() + width, limit)
+
+    def noises(self, digit_bits: int | None) -> Noises:
+        """Under keys that cut words into digits of `digit_bits` bits or, with None, under any."""
+        return Noises(*(worst(readers, digit_bits) for readers in self._noise_sources))
 
     @property
     def fingerprint(self) -> tuple[object, ...]:
@@ -164,8 +169,8 @@ class Layout:
         return [matrix, np.array(offsets, np.int64)]
 
     def _read(self, form: Integer, bits: int) -> _Reader:
-        if bits > _MAX_FRESH_BITS:
-            raise _too_precise(bits, _MAX_FRESH_BITS)
+        if bits > MAX_FRESH_BITS:
+            raise _too_precise(bits, MAX_FRESH_BITS)
         modulus = 2 << bits
         terms = {}
         for wire, part in form.terms.items():
@@ -176,23 +181,38 @@ class Layout:
             self._bits[wire] = max(self._bits.get(wire, 0), bits - twos(factor))
         return _Reader(form, bits, terms)
 
-    def _place(self, results: list[_Reader]) -> None:
+    def _place(self, results: list[_Reader], summed: bool) -> None:
         """A total's precision is known once all its readers are, so totals are read last."""
-        totals = self._follow(results)
+        zero = Input(constant([0]), 0)
+        totals = self._follow(results, Total(on_wire(zero, 0, 1)) if summed else zero)
         self._readers.update({t: self._read(t.term, self._bits[t]) for t in totals})
-        self._follow([self._readers[total] for total in totals])
+        self._follow([self._readers[total] for total in totals], zero)
 
-    def _follow(self, readers: list[_Reader]) -> list[Total]:
+    def _follow(self, readers: list[_Reader], zero: Input | Total) -> list[Total]:
         totals: dict[Total, None] = {}
-        pending = list(readers)
+        pending, serials = list(readers), itertools.count()
         while pending:
             for wire in pending.pop().terms:
                 if isinstance(wire, Total):
                     totals[wire] = None
                 elif isinstance(wire, Lookup) and wire not in self._readers:
-                    self._readers[wire] = self._read(wire.index, wire.width)
+                    reader = self._read(wire.index, wire.width)
+                    self._readers[wire] = self._set_apart(reader, zero, next(serials))
                     pending.append(self._readers[wire])
         return list(totals)
+
+    def _set_apart(self, reader: _Reader, zero: Input | Total, serial: int) -> _Reader:
+        """Adds `serial` times an encrypted zero, so that no two bootstraps read one ciphertext.
+
+        A bootstrap is deterministic. Equal hidden thresholds would otherwise give `n` results with
+        the same noise, which adds up to `n` times as much, and not `sqrt(n)` times.
+        """
+        if not serial:
+            return reader
+        self._bits.setdefault(zero, 0)
+        return attrs.evolve(
+            reader, terms={**reader.terms, zero: Coefficient(serial << reader.bits)}
+        )
 
     def _stage(self, results: list[_Reader], stand_in: Input | Total) -> Stage:
         depths: dict[Wire, int] = {}
@@ -231,29 +251,24 @@ class Layout:
     def _gains(self, reader: _Reader) -> Iterable[tuple[Wire, float]]:
         for wire, part in reader.terms.items():
             if self._bits[wire] > WORD_BITS or part.reach.bit_length() > WORD_BITS:
-                raise _too_precise(max(self._bits[wire], part.reach.bit_length()), _MAX_FRESH_BITS)
+                raise _too_precise(max(self._bits[wire], part.reach.bit_length()), MAX_FRESH_BITS)
             yield wire, abs(_shifted(part.factor, self._bits[wire] - reader.bits)) * part.reach
 
-    def _noise(self, readers: list[_Reader], capacity: int, are_lookups: bool) -> Noise:
-        width = max(self.width, 1)
-        worst = [1.0, 1.0]
-        for reader in readers:
-            # Totals that share a wire share its noise, so gains add up before they are squared.
-            gains: dict[Wire, float] = {}
-            for wire, gain in self._gains(reader):
-                if isinstance(wire, Total):
-                    for inner, more in self._gains(self._readers[wire]):
-                        gains[inner] = gains.get(inner, 0) + gain * more * math.sqrt(capacity)
-                else:
-                    gains[wire] = gain
-            stricter = 1.0 if are_lookups else 2.0 ** (reader.bits - width)
-            for slot, kind in enumerate((Input, Lookup)):
-                norm = math.hypot(*(gain for w, gain in gains.items() if isinstance(w, kind)))
-                worst[slot] = max(worst[slot], norm * stricter)
-        for norm, limit in zip(worst, (_MAX_FRESH_BITS, _MAX_BOOTSTRAPPED_BITS), strict=True):
-            if norm > 2.0 ** (limit - width):
-                raise _too_precise(math.ceil(math.log2(norm)) + width, limit)
-        return Noise(*map(math.ceil, worst))
+    def _sources(self, reader: _Reader, capacity: int, stricter: float) -> list[Source]:
+        # Totals that share a wire share its noise, so gains add up before they are squared.
+        gains: dict[tuple[Wire, int], float] = collections.defaultdict(float)
+        for wire, gain in self._gains(reader):
+            if isinstance(wire, Total):
+                for inner, more in self._gains(self._readers[wire]):
+                    gains[inner, capacity] += gain * more
+            else:
+                gains[wire, 1] += gain
+        return [
+            Source(
+                gain * stricter, copies, self._bits[w], w.reach if isinstance(w, Lookup) else None
+            )
+            for (w, copies), gain in gains.items()
+        ]
 
 
 def _too_precise(bits: int, limit: int) -> Refusal:

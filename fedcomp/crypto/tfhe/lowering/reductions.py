@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcomp.core.types import DType
 from fedcomp.core.values import Array
-from fedcomp.crypto.tfhe.lowering import fixed
+from fedcomp.crypto.tfhe.lowering import curves, fixed
 from fedcomp.crypto.tfhe.lowering.compose import Scalar
 from fedcomp.crypto.tfhe.lowering.fixed import Fixed
 from fedcomp.crypto.tfhe.lowering.integers import twos
@@ -132,6 +132,8 @@ def _take(rules: Rules, table: Array, indices: Array, axis: int) -> list[Element
     def hits(index: Element) -> list[Element]:
         if not -size <= index.span.low <= index.span.high < size:
             raise Refusal("an index may be out of range. Limit it with np.clip")
+        if index.span.high - index.span.low < curves.CHEAP_CODE:
+            index = rules.encrypted(index)  # Flags sent one by one would not merge into a table.
         wide = rules.apply(Scalar("cast", _INT64), [index], index.span)
         if index.span.low < 0:
             modulus = plain_constant(size, _INT64)

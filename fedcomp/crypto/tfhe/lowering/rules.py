@@ -68,9 +68,7 @@ class Rules:
     def __init__(self, precompute: bool, summed_clients: int) -> None:
         self.op: Op | None = None
         self._precompute = precompute
-        # A sum spends a bit of precision and half a bit of noise for each doubling of clients.
-        self._table_bits = min(fixed.ROUNDED_BITS, 24 - 3 * summed_clients.bit_length() // 2)
-        self._table_bits = max(self._table_bits, 4)
+        self._clients = summed_clients
         # Evaluated even where the circuit turns out not to need the value, as in `log(x) * 0`.
         self.checks: list[Expr] = []
         self._sent: dict[Plain, Secret] = {}
@@ -119,7 +117,7 @@ class Rules:
         if element.fixed is None:
             assert element.curve is not None
             try:
-                element.fixed = curves.to_fixed(element.curve, element.span, self._table_bits)
+                element.fixed = curves.to_fixed(element.curve, element.span, self._clients)
             except Refusal as refusal:
                 if element.op is None:
                     rounding_grid(element.span, element.dtype, 1)  # Names missing bounds.

@@ -16,6 +16,7 @@ from fedcomp.core.errors import CompileError, ExecutionError
 from fedcomp.core.values import Array
 from fedcomp.crypto.tfhe.circuit import Circuit
 from fedcomp.crypto.tfhe.compile import what_would_fit
+from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS
 from fedcomp.crypto.tfhe.runtime import envelope, mlir
 from fedcomp.crypto.tfhe.runtime.worker import Resident, Worker
 
@@ -57,6 +58,10 @@ class _Parameters:
     def key_bytes(self) -> int:
         return self.bare_key_bytes + KEY_FRAMING_BYTES
 
+    @property
+    def digit_bits(self) -> int:
+        return int(self.keyset["lweBootstrapKeys"][0]["params"]["baseLog"])
+
     def as_options(self) -> list[int]:
         if not self.keyset["lweBootstrapKeys"]:
             dimension = self.keyset["lweSecretKeys"][0]["params"]["lweDimension"]
@@ -75,8 +80,17 @@ _chosen: weakref.WeakKeyDictionary[Circuit, _Parameters] = weakref.WeakKeyDictio
 
 
 def _optimise(worker: Worker, circuit: Circuit) -> _Parameters | None:
-    found, _ = worker.call("optimise", model=mlir.noise_model(circuit.layout))
-    return _Parameters(*found) if found else None
+    """The noise depends on the keys' digits, so this asks until the keys bear their own."""
+    layout = circuit.layout
+    noises = layout.noises(WORD_BITS)  # One digit for a whole word gives the least.
+    while True:
+        found, _ = worker.call("optimise", model=mlir.noise_model(layout, noises))
+        parameters = _Parameters(*found) if found else None
+        if parameters is None or not layout.width:
+            return parameters
+        allowed, noises = noises, noises.raised_towards(layout.noises(parameters.digit_bits))
+        if noises == allowed:
+            return parameters
 
 
 def parameters_for(worker: Worker, circuit: Circuit) -> _Parameters:

@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS, Layout, Noise
+from fedcomp.crypto.tfhe.lowering.layout import WORD_BITS, Layout
+from fedcomp.crypto.tfhe.lowering.noise import Noise, Noises
 
 _WORD = f"!FHE.eint<{WORD_BITS}>"
 _CLEAR = "i63"  # Concrete widens a clear operand to 64 bits, and fails if it is that already.
@@ -62,8 +63,8 @@ def _columns(values: Sequence[_Value]) -> tuple[str, str]:
     return ", ".join(value.name for value in values), ", ".join(value.type for value in values)
 
 
-def noise_model(layout: Layout) -> str:
-    """One bootstrap and one result, each with the noise of the worst of its kind in `layout`."""
+def noise_model(layout: Layout, noises: Noises) -> str:
+    """One bootstrap and one result, of `layout`'s width, that read `noises`."""
     f = _Function("model")
     word = f"!FHE.eint<{max(layout.width, 1)}>"
     fresh = f.parameter(word)
@@ -76,7 +77,7 @@ def noise_model(layout: Layout) -> str:
         return value
 
     if not layout.width:
-        return f.finish(amplified(fresh, max(2, layout.output_noise.fresh)))
+        return f.finish(amplified(fresh, max(2, noises.outputs.fresh)))
     table = f.parameter(_tensor("i64", 1 << layout.width))
     bootstrapped = f.op("FHE.apply_lookup_table", [fresh, table], word)
 
@@ -84,8 +85,8 @@ def noise_model(layout: Layout) -> str:
         parts = [amplified(fresh, noise.fresh), amplified(bootstrapped, noise.bootstrapped)]
         return f.op("FHE.add_eint", parts, word)
 
-    worst = f.op("FHE.apply_lookup_table", [mixed(layout.lookup_noise), table], word)
-    return f.finish(worst, mixed(layout.output_noise))
+    worst = f.op("FHE.apply_lookup_table", [mixed(noises.lookups), table], word)
+    return f.finish(worst, mixed(noises.outputs))
 
 
 def program(layout: Layout, batch: int) -> str:
