@@ -1,5 +1,7 @@
 """Whole programs under TFHE, with real keys."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -48,6 +50,50 @@ def test_the_hidden_threshold_count(monkeypatch):
     assert max(m.nbytes for m in first if m.sender == "client0") <= stated.upload_bytes <= 1000
     assert first[0].nbytes - 20_000 <= stated.key_bytes <= 64e6
     assert 0 < stated.failure_probability <= (stated.bootstraps + 1) * 2**-40
+
+
+def test_a_tensorflow_comparison_runs_unchanged():
+    import tensorflow as tf
+
+    greater = fc.tf_computation(
+        lambda x, y: tf.cast(tf.greater(x, y), tf.int32), [tf.float32, tf.float32]
+    )
+
+    @fc.federated_computation(at_clients(np.float32), at_server(np.float32))
+    def count(readings, limit):
+        return fc.federated_sum(
+            fc.federated_map(greater, (readings, fc.federated_broadcast(limit)))
+        )
+
+    limit, largest = np.float32(70.1), np.finfo(np.float32).max
+    with encrypted(hide_from_clients=["limit"]), fc.record() as transcript:
+        assert count([limit, np.nextafter(limit, largest), largest], limit) == 2
+        assert count([-largest, -0.0, 1e-30], 0.0) == 1
+    assert {(m.sender, m.receiver) for m in transcript if not m.encrypted} == {
+        ("keyholder", "server")
+    }
+
+
+def test_a_hidden_model_in_signed_fixed_point_is_exact_or_within_the_stated_bound():
+    features, model = fc.TensorType(np.float32, [2]), fc.TensorType(np.float32, [3])
+
+    @fc.numpy_computation
+    def outputs(x: features, w: model):
+        return x @ w[:2] - w[2] / 4, np.clip(x[0], -abs(w[2]), abs(w[2])), np.tanh(x[1] * w[1])
+
+    @fc.federated_computation(at_clients(features), at_server(model))
+    def sums(x, w):
+        return fc.federated_sum(fc.federated_map(outputs, (x, fc.federated_broadcast(w))))
+
+    bounds = {"x": fc.Bounds(-8, 7.875, step=0.125), "w": fc.Bounds(-2, 2, step=1 / 64)}
+    policy = fc.Encryption(hide_from_clients=["w"], bounds=bounds)
+    [stated] = fc.explain(sums, policy, num_clients=3).aggregates
+    assert stated.errors[:2] == (0, 0) and 0 < stated.errors[2] < 1e-3
+    rows = [[[-8, -8]] * 3, [[7.875, 7.875]] * 3, [[-8, 7.875], [0, -0.125], [1.5, 0.25]]]
+    calls = list(itertools.product(rows, [[-2, -2, 2], [2, 2, -2], [-1 / 64, 0.5, 0]]))
+    with fc.local_context(fc.fhe_pipeline(policy)):
+        found = [sums(*call) for call in calls]
+    assert np.all(np.abs(np.subtract(found, [sums(*call) for call in calls])) <= stated.errors)
 
 
 def test_a_mean_of_hidden_flags_beside_a_plain_sum():

@@ -1,10 +1,12 @@
 """Each of the tracer's methods and operators, on values that only FHE can combine."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from fedcomp.crypto import tfhe
-from tests.crypto.tfhe.support import check_simulated, operand, spec_of
+from tests.crypto.tfhe.support import Federation, check_simulated, operand, spec_of
 
 METHODS = {
     "arithmetic": lambda a, h: (a + h, h - a, a * a, -a, +a, abs(a), a**2, a / 4),
@@ -26,20 +28,17 @@ METHODS = {
 }
 
 
-# The first is a function of one value that the client can encode. The second needs bootstraps.
-@pytest.mark.parametrize("mix", [lambda x, h: x + h, lambda x, h: x[::-1] + x - h])
-def test_every_method_gives_what_numpy_itself_does(worker, mix):
+def check_every_method(mix, low, high, pairs, make_check):
     def everything(x, h):
-        """One circuit holds them all, since compiling takes longer than simulating."""
+        """One circuit holds them all, since compiling takes longer than running."""
         mixed = mix(x, h)
         return {name: function(mixed, h) for name, function in METHODS.items()}
 
-    operands = [operand(role, np.int32, -4, 3, shape=(2, 3)) for role in ("client", "hidden")]
+    operands = [operand(role, np.int32, low, high, shape=(2, 3)) for role in ("client", "hidden")]
     circuit = tfhe.lower(spec_of(everything, *operands, summed=False, precompute=False), 1)
-    rng = np.random.default_rng(0)
-    pairs = [*rng.integers(-4, 4, (3, 2, 2, 3)), np.full((2, 2, 3), -4), np.full((2, 2, 3), 3)]
+    check = make_check(circuit)
     for x, h in np.array(pairs, np.int32):
-        found = zip(check_simulated(worker, circuit, [[x]], [h]), circuit.error_bounds, strict=True)
+        found = zip(check([[x]], [h]), circuit.error_bounds, strict=True)
         for name, wanted in everything(x, h).items():
             for array in wanted if isinstance(wanted, tuple) else [wanted]:
                 actual, bound = next(found)
@@ -47,3 +46,16 @@ def test_every_method_gives_what_numpy_itself_does(worker, mix):
                 assert (actual.dtype, actual.shape) == (array.dtype, array.shape), name
                 np.testing.assert_allclose(actual * 1.0, array * 1.0, 0, bound, err_msg=name)
         assert next(found, None) is None
+
+
+# The first is a function of one value that the client can encode. The second needs bootstraps.
+@pytest.mark.parametrize("mix", [lambda x, h: x + h, lambda x, h: x[::-1] + x - h])
+def test_every_method_gives_what_numpy_itself_does(worker, mix):
+    rng = np.random.default_rng(0)
+    pairs = [*rng.integers(-4, 4, (3, 2, 2, 3)), np.full((2, 2, 3), -4), np.full((2, 2, 3), 3)]
+    check_every_method(mix, -4, 3, pairs, lambda c: functools.partial(check_simulated, worker, c))
+
+
+def test_every_method_with_real_keys(worker, secret_worker):
+    pair = [[-2, 1, 0], [1, -1, -2]], [[-2, 1, -1], [0, 1, -1]]
+    check_every_method(np.add, -2, 1, [pair], lambda c: Federation(c, worker, secret_worker).check)
