@@ -67,6 +67,8 @@ def histogram(label: str, bins: Sequence[Content]) -> str:
     parts.append(_text(x(sum(spans[tallest]) / 2), top - 4, str(bins[tallest]["count"])))
     parts.append(_line("axis", left, base, width - left, base))
     ticks = [tick for tick in cover(low, high, 9) if low <= tick <= high] if inner else []
+    if all(end % 1 == 0.5 for end in inner):  # The bars are centred on codes.
+        ticks = [tick for tick in ticks if tick % 1 == 0]
     if any(len(f"{tick:.12g}") > 7 for tick in ticks):
         ticks = ticks[1::3]
     for tick in ticks:

@@ -36,5 +36,6 @@ def who_saw_what(
         "calls": sum(session.opened.values()),
         "uploads": len(uploads),
         "uploads_in_the_clear": sum(not message.encrypted for message in uploads),
+        "names_in_the_clear": session.asked_for_names,
         "upload_bytes": sum(message.nbytes for message in uploads),
     }

@@ -56,9 +56,10 @@ def headline(content: Content) -> str:
 def traffic(content: Content) -> str:
     seen = content["who_saw_what"]
     size, clear = format_bytes(seen["upload_bytes"]), seen["uploads_in_the_clear"] or "none"
+    names = " Names of columns and categories were shared openly." * seen["names_in_the_clear"]
     return (
         f"In {counted(seen['calls'], 'call')} the sites sent {counted(seen['uploads'], 'upload')} "
-        f"({size}), {clear} of them in the clear."
+        f"({size}), {clear} of them in the clear.{names}"
     )
 
 

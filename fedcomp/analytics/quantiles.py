@@ -103,9 +103,8 @@ def find_histograms(
     grids = {}
     for column, (low, high) in ranges.items():
         is_coded = profile.codes[0, column].sum() == survey.values[0, column]
-        grids[column] = (
-            [*map(float, range(12))] if is_coded else cover(low, high, _HISTOGRAM_POINTS)
-        )
+        around_codes = [code - 0.5 for code in range(12)]
+        grids[column] = around_codes if is_coded else cover(low, high, _HISTOGRAM_POINTS)
     under, _ = survey.count(
         {(0, column): edges for column, edges in grids.items()}, "the bins of histograms"
     )

@@ -37,6 +37,7 @@ def test_a_full_schema_needs_no_names_from_the_sites(deployment):
     result = remote(deployment, SCHEMA).regress(**options)
     assert result["terms"] == Study(deal(FRAME), schema=SCHEMA).regress(**options)["terms"]
     assert result["warnings"] == [] and "share_names" not in deployment.log("s1")
+    assert not result["who_saw_what"]["names_in_the_clear"]
 
 
 def test_stats_falls_back_on_the_schemas_columns(deployment):

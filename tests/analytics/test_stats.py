@@ -55,6 +55,7 @@ def test_no_site_sends_a_value_in_the_clear(by_arm):
     uploads = [message for message in transcript if message.sender in result["sites"]]
     assert all(message.encrypted for message in uploads)
     assert len(uploads) == result["who_saw_what"]["uploads"] == 3 * result["who_saw_what"]["calls"]
+    assert "Names of columns and categories were shared openly" in result.to_text()
 
 
 def test_tests_of_three_groups_equal_scipys(by_arm):
@@ -94,6 +95,7 @@ def test_histograms_and_correlations_equal_the_pooled_ones(by_arm):
             high = np.inf if own["high"] is None else own["high"]
             assert own["count"] == FRAME[name].between(low, high, "left").sum()
             assert not 0 < own["count"] < 5
+    assert [own["low"] for own in bins] == [-0.5, 0.5]
     found = by_arm[0]["correlations"]
     np.testing.assert_allclose(found["r"], FRAME[found["columns"]].corr(), atol=1e-10)
 
