@@ -1,6 +1,6 @@
-"""Times `stats` and `regress` with one site of up to a million rows and 50 columns.
+"""Times `stats`, `regress` and `count` with one site of up to a million rows and 50 columns.
 
-    python benchmarks/large_site.py [--rows 250000 500000 1000000]
+    python -m benchmarks.large_site [--rows 250000 500000 1000000]
 
 Each command runs in a process of its own, from CSV text to result. Two small sites make up the
 cohort. The run fails if an answer is wrong, or if cost per row grows by half.
@@ -17,7 +17,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measure import ROOT, describe_machine
+
+from benchmarks.measure import ROOT, describe_machine
 
 COLUMNS = [f"x{index}" for index in range(49)]
 SMALL_ROWS, CHUNK_ROWS = 100, 10_000
@@ -68,21 +69,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
     sizes = sorted(parser.parse_args().rows)
-    print(f"{describe_machine()}\n{'command':8}{'rows':>11}{'CPU s':>8}{'peak GB':>9}")
+    print(f"{describe_machine()}.\n\n| Rows | {' | '.join(f'`{name}`' for name in COMMANDS)} |")
+    print("| --- " * (len(COMMANDS) + 1) + "|")
     first: dict[str, np.ndarray] = {}
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{name}.csv") for name in ("large", "b", "c")]
         for rows in sizes:
             counts = zip(files, (rows, SMALL_ROWS, SMALL_ROWS), strict=True)
             x0 = np.concatenate([write_site(f, n, seed) for seed, (f, n) in enumerate(counts)])
+            cells, faults = [], []
             for name, arguments in COMMANDS.items():
                 result, seconds, peak = run([*arguments, *map(str, files)])
-                print(f"{name:8}{rows:11,}{seconds:8.1f}{peak:9.2f}", flush=True)
+                cells.append(f"{seconds:.0f} s, {peak:.2f} GB")
                 if not is_right(name, result, x0):
-                    sys.exit(f"The answer of {name} is wrong.")
+                    faults.append(f"The answer of {name} is wrong.")
                 per_row = np.array([seconds, peak]) / rows
                 if np.any(per_row > 1.5 * first.setdefault(name, per_row)):
-                    sys.exit(f"The cost of {name} grows faster than the rows.")
+                    faults.append(f"The cost of {name} grows faster than the rows.")
+            print(f"| {rows:,} | {' | '.join(cells)} |", flush=True)
+            if faults:
+                sys.exit("\n".join(faults))
 
 
 if __name__ == "__main__":
