@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -124,8 +123,7 @@ class Session:
         self._progress(opens)
         self._policy = fc.Encryption(min_clients=self.rules.min_clients, **policy)
         data = fc.SiteData(self._data, view=attrs.evolve(view, summary=True).to_json())
-        with warnings.catch_warnings(record=True) as caught, fc.record() as transcript:
-            warnings.simplefilter("always", fc.DropoutWarning)
+        with fc.collect_dropouts() as dropouts, fc.record() as transcript:
             try:
                 totals, result = computation(data, *arguments)
             except fc.CohortError as error:
@@ -135,19 +133,16 @@ class Session:
                 if self._fingerprint:
                     raise self._changed() from None
                 raise
-        dropouts = [w.message for w in caught if isinstance(w.message, fc.DropoutWarning)]
-        for other in caught:
-            if other.message not in dropouts:
-                warnings.warn(other.message, stacklevel=2)
-        left_out = tuple(sorted(name for warning in dropouts for name in warning.clients))
+        left_out = tuple(sorted(dropouts))
         fingerprint = (left_out, totals.tolist())
         if self._fingerprint is None:
             self._fingerprint, self.left_out = fingerprint, left_out
             self.all_rows, self.rows = int(totals[0]), int(totals[1])
             senders = {message.sender for message in transcript}
             self.sites = tuple(sorted(senders - {"server", "keyholder", *left_out}))
-            for warning in dropouts:
-                self.note(f"{warning}{self.min_rows_advice()}")
+            if left_out:
+                reasons = " ".join(dropouts[site] for site in left_out) + self.min_rows_advice()
+                self.note(f"The result leaves out {', '.join(left_out)}. {reasons}")
         elif fingerprint != self._fingerprint:
             raise self._changed()
         self.opened[opens] = self.opened.get(opens, 0) + 1

@@ -103,9 +103,9 @@ def test_a_model_on_one_patient_each_from_two_hospitals_is_refused():
         fc.CohortError, match="(?s)at least 3 contributing.*s1 has fewer.*--min-rows"
     ):
         Study(sites).regress("died", ["dose"])
-    result = Study({**sites, **{f"t{n}": own for n, own in deal(FRAME, 2).items()}}).regress(
-        "died", ["dose"]
-    )
+    sites |= {f"t{name}": own for name, own in deal(FRAME, 2).items()}
+    with fc.collect_dropouts():  # A caller's own block must not hide them from the result.
+        result = Study(sites).regress("died", ["dose"])
     assert result["sites_left_out"] == ["s1", "s2"] and warned(result, "leaves out s1, s2")
 
 
