@@ -113,7 +113,14 @@ def _header_among(sample: list[list[str]], names: Sequence[str]) -> int | None:
     filled = [index for index, row in enumerate(sample) if any(row)]
     if names:
         keys = set(map(name_key, names))
-        return next((i for i in filled[:_TITLE_ROWS] if keys <= {*map(name_key, sample[i])}), None)
+        # The analyst chooses the names, and a header can be shared. So a row with other cells too
+        # must be the header without them, or two known cells would fetch a patient's whole row.
+        own = _header_among(sample, ())
+        for index in filled[:_TITLE_ROWS]:
+            cells = {*map(name_key, filter(None, sample[index]))}
+            if keys == cells or (keys <= cells and index == own):
+                return index
+        return None
     # Rows of the usual length say which columns are in use; a damaged row is reported later.
     body = [sample[index] for index in filled[min(len(filled) // 2, _TITLE_ROWS) :]]
     length = collections.Counter(map(len, reversed(body))).most_common(1)[0][0]

@@ -211,3 +211,13 @@ def test_the_references_schema_is_valid(tmp_path):
     assert levels(path, "sex", document, site="zurich") == [0, 1]
     assert levels(path, "cp", document, site="zurich") == [None, None]
     assert numbers(path, "chol", document, site="zurich") == [None, 200.5]
+
+
+@pytest.mark.parametrize("header", ["name,sex,age\n", ""])
+@pytest.mark.parametrize("names", [["F"], ["M"], ["M", "40"], ["F", "43"]])
+def test_no_choice_of_names_makes_a_patients_row_the_header(tmp_path, header, names):
+    rows = "".join(f"Patient{row},{'MF'[row % 2]},{40 + row}\n" for row in range(40))
+    (path := tmp_path / "patients.csv").write_text(header + rows)
+    view = json.dumps({"version": 1, "schema": {"names": names}})
+    with pytest.raises(fc.FormatError):
+        fc.open_source(path, min_rows=5).describe(view)
