@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import select
 import shutil
 import signal
 import socket
@@ -71,6 +72,18 @@ class Process:
     @property
     def is_running(self) -> bool:
         return self._owner == os.getpid() and self.stop.alive and self.popen.poll() is None
+
+    @property
+    def has_reply(self) -> bool:
+        """Tells whether `receive` would have something to read, or a crash to report."""
+        if self._owner != os.getpid():
+            return False
+        poll = select.poll()
+        try:
+            poll.register(self._channel, select.POLLIN)
+        except ValueError:  # It was stopped.
+            return True
+        return bool(poll.poll(0))
 
     def request(
         self, command: str, arguments: Mapping[str, Any], blobs: Sequence[bytes]

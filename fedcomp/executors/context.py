@@ -132,7 +132,7 @@ def local_context(
         num_clients: The cohort's size, for calls whose arguments do not tell it.
         sites: Each site's name and its registered data sets, for `SiteData` to name.
         threads: How many clients work at once. By default one for each core, or just one if the
-            program has a `python_computation`, which may not be thread-safe.
+            program has a `python_computation`, which may not be thread-safe, or only encrypts sums.
         timeout: The seconds that a client has for each round, after which it drops out.
         wrap: Given each party's name and executor, returns the executor to use in its place.
     """

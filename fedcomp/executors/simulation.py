@@ -146,15 +146,23 @@ class LocalExecutorFactory(ExecutorFactory):
                 executor = TimeoutExecutor(executor, name, self._timeout)
             return executor if role is Role.SERVER else RecordingExecutor(executor, name)
 
-        # A Python function may keep state, such as one Keras model, that threads would mix up.
-        has_python = any(isinstance(program, PythonProgram) for program in plan.programs)
         return FederatingExecutor(
             party(SERVER_NAME, Role.SERVER),
             {name: party(name, Role.CLIENT) for name in stores},
             party(KEYHOLDER_NAME, Role.KEYHOLDER),
-            concurrency=self.threads or (1 if has_python else os.cpu_count() or 1),
+            concurrency=self.threads or _default_threads(plan),
             ordered=True,
         )
+
+
+def _default_threads(plan: Plan) -> int:
+    # A Python function may keep state, such as one Keras model, that threads would mix up.
+    if any(isinstance(program, PythonProgram) for program in plan.programs):
+        return 1
+    # Encrypting a sum takes every core by itself, and threads would only contend for the GIL.
+    actions = [action for *_, action in plan.actions(Role.CLIENT)]
+    has_maps = any(each.command == "run" and not each.target.is_builtin for each in actions)
+    return 1 if "encrypt_sum" in plan.commands and not has_maps else os.cpu_count() or 1
 
 
 def _enrol(clients: Iterable[str]) -> tuple[Roster, dict[str, Identity]]:

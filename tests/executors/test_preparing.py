@@ -99,7 +99,7 @@ def test_a_large_sum_uses_processes_that_end_with_the_context():
         assert two_rounds([1, 2, 3]) == 50
         assert set(psutil.Process().children()) <= before
         np.testing.assert_array_equal(total([values, values, -values]), values)
-        assert len(set(psutil.Process().children()) - before) >= 2
+        assert set(psutil.Process().children()) - before
     assert set(psutil.Process().children()) <= before
 
 

@@ -47,7 +47,7 @@ class Accumulator:
             raise CryptoError("Sums with different layouts or keys cannot be merged.")
         count, ciphertexts = other._state
         if count:
-            self._fold(count, ciphertexts)
+            self._fold(count, map(seal.Ciphertext, ciphertexts))
 
     def to_bytes(self) -> bytes:
         count, ciphertexts = self._filled_state()
@@ -72,6 +72,7 @@ class Accumulator:
             yield ring.dump_ciphertext(ciphertext)
 
     def _fold(self, contributors: int, ciphertexts: Iterable[seal.Ciphertext]) -> None:
+        """The given ciphertexts become the new sum, so they must be the caller's to give away."""
         with self._lock:
             count, before = self._state
             if count + contributors > self._layout.capacity:
@@ -82,8 +83,9 @@ class Accumulator:
             after = []
             for index, ciphertext in enumerate(ciphertexts):
                 raise_if_cancelled()
-                ring = self._rings[index]
-                after.append(ring.add(before[index], ciphertext) if count else ciphertext)
+                if count:
+                    self._rings[index].add_to(ciphertext, before[index])
+                after.append(ciphertext)
             self._state = (count + contributors, after)
 
     def _filled_state(self) -> tuple[int, list[seal.Ciphertext]]:

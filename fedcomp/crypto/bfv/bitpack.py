@@ -14,14 +14,23 @@ _PLANES = ((32, "<u4"), (16, "<u2"), (8, "u1"))
 
 def pack(words: Array, width: int) -> bytes:
     """Packs uint64 words below `2**width`, for a width under 64 and a multiple of 8 words."""
-    planes = []
+    planes, offset, words = [], 0, np.ascontiguousarray(words, "<u8")
     for bits, dtype in _PLANES:
         if width & bits:
-            planes.append(words.astype(dtype))
-            words = words >> np.uint64(bits)
-    top = words.astype(np.uint8)
+            planes.append(_plane(words, offset, dtype))
+            offset += bits // 8
+    top = _plane(words, offset, "u1")
     planes += [np.packbits(top & np.uint8(1 << bit), bitorder="little") for bit in range(width % 8)]
     return b"".join(plane.data for plane in planes)
+
+
+def _plane(words: Array, offset: int, dtype: str) -> Array:
+    """The part of each word at a byte `offset`. A narrowing cast is quicker than a strided copy."""
+    if offset == 0:
+        return words.astype(dtype)
+    if offset == 4:
+        return words.view("<u4")[1::2].astype(dtype)
+    return (words >> np.uint64(8 * offset)).astype(dtype)
 
 
 def unpack(data: bytes | memoryview, width: int) -> Array:

@@ -24,6 +24,10 @@ class _Engine:
     def __init__(self, scratch: str) -> None:
         self._context_for = functools.lru_cache(maxsize=256)(new_context)
 
+    def wake(self, blobs: list[bytes]) -> child.Reply:
+        """Its reply tells the parent that a job would not have to wait for the start-up."""
+        return None, []
+
     def encrypt(
         self, blobs: list[bytes], degree: int, primes: list[int], plain_modulus: int
     ) -> child.Reply:

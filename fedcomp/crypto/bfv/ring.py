@@ -96,9 +96,9 @@ class Ring:
         except _SEAL_ERRORS:
             raise CryptoError("A public key is not valid for its parameters.") from None
 
-    def add(self, left: seal.Ciphertext, right: seal.Ciphertext) -> seal.Ciphertext:
+    def add_to(self, total: seal.Ciphertext, term: seal.Ciphertext) -> None:
         try:
-            return self.evaluator.add(left, right)
+            self.evaluator.add_inplace(total, term)
         except _SEAL_ERRORS:
             raise CryptoError("A ciphertext cancels the encryption of the sum.") from None
 

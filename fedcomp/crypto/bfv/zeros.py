@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import seal  # type: ignore[import-not-found, unused-ignore]
@@ -20,9 +20,10 @@ from fedcomp.crypto.bfv.keys import PublicKeys
 from fedcomp.crypto.bfv.layout import Block, Layout
 from fedcomp.crypto.bfv.parameters import Parameters
 from fedcomp.crypto.bfv.ring import ring_for
-from fedcomp.crypto.bfv.workers import Job, Workers
+from fedcomp.crypto.bfv.workers import Workers
+from fedcomp.crypto.processes import Process
 
-_JOB_BLOCKS = 6  # About 10 ms of work, so that stopping is prompt.
+_MAX_JOB_BLOCKS = 12  # About 10 ms of work, so that stopping is prompt.
 
 
 class Zero(NamedTuple):
@@ -43,35 +44,47 @@ def new_zeros(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Generator[Zero, None, None]:
     """Yields one for each block, in order. Close it, to free the workers."""
-    if workers and workers.are_worth(sum(block.parameters.degree for block in blocks)):
-        yield from _from_workers(blocks, keys, workers, should_stop)
-        return
-    for block in blocks:
-        raise_if_cancelled()
-        if should_stop():
-            return
-        offset = _new_offset(block)
-        plain = ring_for(block.parameters).plaintext(offset)
-        yield Zero(keys.encryptors[block.lane].encrypt(plain), offset)
+    if workers and not workers.are_worth(sum(block.parameters.degree for block in blocks)):
+        workers = None
+    for _, alike in itertools.groupby(blocks, lambda block: block.lane):
+        lane = list(alike)
+        yield from _lane_zeros(lane[0], len(lane), keys, workers, should_stop)
 
 
-def _from_workers(
-    blocks: Sequence[Block], keys: PublicKeys, workers: Workers, should_stop: Callable[[], bool]
+def _lane_zeros(
+    block: Block,
+    left: int,
+    keys: PublicKeys,
+    workers: Workers | None,
+    should_stop: Callable[[], bool],
 ) -> Iterator[Zero]:
-    sent: collections.deque[tuple[Block, Array]] = collections.deque()
-
-    def jobs() -> Iterator[Job]:
-        for lane, rest in itertools.groupby(blocks, lambda block: block.lane):
-            ring = ring_for(keys.key_spec[lane])
-            while (batch := list(itertools.islice(rest, _JOB_BLOCKS))) and not should_stop():
-                offsets = [_new_offset(block) for block in batch]
-                sent.extend(zip(batch, offsets, strict=True))
-                yield Job(ring.settings, [keys.saved[lane], *map(ring.saved_plaintext, offsets)])
-
-    with contextlib.closing(workers.encrypt(jobs())) as replies:
-        for saved in itertools.chain.from_iterable(replies):
-            block, offset = sent.popleft()
-            yield Zero(ring_for(block.parameters).restore_ciphertext(saved), offset)
+    """A lane's zeros are interchangeable, so this thread makes its own while it would wait."""
+    ring = ring_for(block.parameters)
+    busy: collections.deque[tuple[Process, list[Array]]] = collections.deque()
+    try:
+        while (left := 0 if should_stop() else left) or busy:
+            raise_if_cancelled()
+            done: Iterable[tuple[bytes, Array]] = ()
+            if workers and busy and (not left or busy[0][0].has_reply):
+                done = zip(busy[0][0].receive()[1], busy[0][1], strict=True)
+                workers.give_back(busy.popleft()[0])
+            while left > 1 and workers and (process := workers.borrow()):
+                offsets: list[Array] = []
+                busy.append((process, offsets))  # First, so that an error still stops it.
+                count = min(_MAX_JOB_BLOCKS, -(-left // (workers.size + 1)))
+                offsets += (_new_offset(block) for _ in range(count))
+                blobs = [keys.saved[block.lane], *map(ring.saved_plaintext, offsets)]
+                process.send("encrypt", ring.settings, blobs)
+                left -= count
+            if done:
+                for saved, offset in done:
+                    yield Zero(ring.restore_ciphertext(saved), offset)
+            elif left:
+                offset, left = _new_offset(block), left - 1
+                yield Zero(keys.encryptors[block.lane].encrypt(ring.plaintext(offset)), offset)
+    finally:
+        for process, _ in busy:  # Its reply must never reach the next borrower.
+            process.stop()
 
 
 def _new_offset(block: Block) -> Array:

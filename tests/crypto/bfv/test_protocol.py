@@ -1,7 +1,6 @@
 """What passes between the parties, and what happens when it is wrong."""
 
 import copy
-import hashlib
 import math
 import os
 import pickle
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from scipy import stats
 
 from fedcomp.core.bounds import Bounds
@@ -280,6 +280,6 @@ def test_the_format_of_version_1():
     data = upload()
     assert data[:16] == b"FCBFV\1\2\0" + (1).to_bytes(8, "little")
     assert data[16:112] == LAYOUT.digest + PUBLIC.key_id + bytes(32)
-    assert data[-32:] == hashlib.sha256(data[:-32]).digest()
+    assert data[-16:] == AESGCM(bytes(16)).encrypt(bytes(12), b"", data[:-16])
     with pytest.raises(CryptoError, match="format version 2"):
         sum_of(data[:5] + b"\2" + data[6:])

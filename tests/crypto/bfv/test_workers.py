@@ -32,8 +32,16 @@ BLOCKS = len(LAYOUT.blocks())
 def workers(monkeypatch):
     monkeypatch.setattr(bfv.workers, "_WORTH_STARTING", 0)
     made = bfv.Workers(2)
-    yield made
+    yield awake(made)
     made.close()
+
+
+def awake(workers):
+    """An upload does not wait for a process to start, so a test that needs one must."""
+    held = [wait_until(workers.borrow, "a process to start") for _ in range(workers.size)]
+    for process in held:
+        workers.give_back(process)
+    return workers
 
 
 def upload(**options):
@@ -55,15 +63,23 @@ def before_each_reply(monkeypatch, act):
     monkeypatch.setattr(Process, "receive", lambda self: (act(self), real(self))[1])
 
 
-def test_one_upload_takes_every_process_and_threads_share_them(workers):
+def test_one_upload_takes_every_process_and_threads_share_them(workers, monkeypatch):
+    answered = set()
+    before_each_reply(monkeypatch, lambda process: answered.add(process.popen.pid))
     first = upload(workers=workers)
     pids = workers.pids
-    assert len(pids) == 2
+    assert len(pids) == 2 and answered == set(pids)
     with ThreadPoolExecutor(4) as pool:
         assert_right_and_fresh(first, *pool.map(lambda _: upload(workers=workers), range(4)))
     assert workers.pids == pids
     workers.close()
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_an_upload_with_no_process_free_is_made_without_one(workers):
+    held = [workers.borrow(), workers.borrow()]
+    assert None not in held
+    assert_right_and_fresh(upload(workers=workers))
 
 
 def test_each_modulus_of_a_wide_sum_gets_its_own_key(workers):
@@ -107,10 +123,16 @@ def test_a_crash_is_an_error_and_the_next_upload_is_right(workers, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ExecutionError, match=r"SEAL.*\(Killed"):
         before_each_reply(patch, lambda process: os.kill(process.popen.pid, signal.SIGKILL))
         upload(workers=workers)
-    first = upload(workers=workers)
+    first = upload(workers=awake(workers))
     os.kill(idle := workers.pids[0], signal.SIGKILL)
     wait_until(lambda: idle not in workers.pids, "the crash")
     assert_right_and_fresh(first, upload(workers=workers))
+
+
+def test_a_process_that_dies_as_it_starts_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setattr(bfv.engine, "__file__", str(tmp_path / "absent.py"))
+    with pytest.raises(ExecutionError, match="SEAL ended unexpectedly"):
+        awake(bfv.Workers(1))
 
 
 def test_cancelling_leaves_no_reply_for_the_next_upload(workers, monkeypatch):
@@ -119,7 +141,7 @@ def test_cancelling_leaves_no_reply_for_the_next_upload(workers, monkeypatch):
         before_each_reply(patch, lambda process: flag.set())
         upload(workers=workers)
     assert not workers.pids
-    assert_right_and_fresh(upload(workers=workers))
+    assert_right_and_fresh(upload(workers=awake(workers)))
 
 
 def test_a_script_needs_no_main_guard_and_its_processes_die_with_it(tmp_path):
