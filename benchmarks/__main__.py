@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 
 from benchmarks import clear, encrypted_sum, plot, scaling
 from benchmarks.measure import ROOT, describe_machine
+from benchmarks.pages import renew
 
-PAGE = ROOT / "docs" / "performance.md"
 _PARTS = {"encrypted_sum": encrypted_sum, "clear": clear, "scaling": scaling}
-
-
-def _fill_in(name: str, text: str) -> None:
-    marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page, found = marked.subn(lambda _: f"{text}\n", PAGE.read_text("utf-8"))
-    if found != 1:
-        raise SystemExit(f"{PAGE.name} needs one place marked <!-- {name} -->.")
-    PAGE.write_text(page, "utf-8")
 
 
 def _other_benchmarks() -> list[str]:
@@ -43,10 +34,10 @@ def main() -> None:
     plot.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     plot.draw(results, plot.PICTURE)
     for name, text in texts.items():
-        _fill_in(name, text)
+        renew("performance.md", name, text)
     print("\nRenewed docs/performance.md, .json and .png. These take longer, and run on their own:")
     for name in _other_benchmarks():
-        print(f"  .venv/bin/python -m benchmarks.{name}")
+        print(f"  .venv/bin/python -m benchmarks.{name} --write")
 
 
 if __name__ == "__main__":

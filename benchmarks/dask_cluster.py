@@ -5,12 +5,12 @@ Run from the repository's root: python -m benchmarks.dask_cluster
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import json
 import os
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dask
@@ -19,10 +19,12 @@ import numpy as np
 import psutil
 
 import fedcomp as fc
-from benchmarks.measure import describe_machine, in_new_process
-from fedcomp.core.formatting import format_bytes, format_table
+from benchmarks.measure import in_new_process
+from benchmarks.pages import markdown, report
+from fedcomp.core.formatting import format_bytes
 
 MILLION, BILLION = 10**6, 10**9
+_CPU, _MEMORY = ("Workers' CPU", "Driver's CPU"), ("A worker's memory", "Driver's memory")
 MODEL_CLIENTS, MODEL_TASKS = 100, 10
 CLIENTS_A_TASK = 1000
 ENCRYPTED_COUNT = fc.Encryption()
@@ -131,17 +133,27 @@ def estimates(counted: Cost, few_tasks: Cost, many_tasks: Cost) -> list[tuple[st
         )
 
     return [
-        ("estimate", "workers' CPU", "driver's CPU", "upload", "a worker", "driver"),
+        ("Estimated", *_CPU, "One upload", *_MEMORY),
         (
-            "encrypted count, 1,000,000 clients",
+            "Encrypted count, 1,000,000 clients",
             duration(counted.workers_cpu * clients * growth),
             duration(counted.driver_cpu * clients),
             format_bytes(upload_bytes(count_over, ENCRYPTED_COUNT, MILLION)),
             "",
             "",
         ),
-        sums("1,000,000 clients x 1M values", MILLION, MILLION, MILLION // CLIENTS_A_TASK),
-        sums(f"{MODEL_CLIENTS} clients x 1,000M values", MODEL_CLIENTS, BILLION, MODEL_TASKS),
+        sums(
+            f"1,000,000 clients × 1M values, {CLIENTS_A_TASK:,} clients a task",
+            MILLION,
+            MILLION,
+            MILLION // CLIENTS_A_TASK,
+        ),
+        sums(
+            f"{MODEL_CLIENTS} clients × 1,000M values, {MODEL_TASKS} tasks",
+            MODEL_CLIENTS,
+            BILLION,
+            MODEL_TASKS,
+        ),
     ]
 
 
@@ -165,31 +177,39 @@ def on_new_cluster(case: Callable[..., Cost], *arguments: Any) -> Cost:
         return case(client, *arguments)
 
 
-COUNTED = "encrypted count, 4,096 clients"
-FEW_TASKS, MANY_TASKS = "encrypted sum, 8 x 1M, 2 tasks", "encrypted sum, 8 x 1M, 8 tasks"
+COUNTED = "Encrypted count, 4,096 clients"
+FEW_TASKS, MANY_TASKS = "Encrypted sum, 8 × 1M, 2 tasks", "Encrypted sum, 8 × 1M, 8 tasks"
 CASES: dict[str, tuple[Any, ...]] = {
-    "clear count, 1,000,000 clients": (count, MILLION, None),
+    "Clear count, 1,000,000 clients": (count, MILLION, None),
     COUNTED: (count, 4096, ENCRYPTED_COUNT),
     FEW_TASKS: (add_updates, 8, MILLION, 4),
     MANY_TASKS: (add_updates, 8, MILLION, 1),
-    "encrypted sum, 20 x 50,000": (add_updates, 20, 50_000, 2),
-    "encrypted sum, 200 x 50,000": (add_updates, 200, 50_000, 2),
+    "Encrypted sum, 20 × 50,000, 2 clients a task": (add_updates, 20, 50_000, 2),
+    "Encrypted sum, 200 × 50,000, 2 clients a task": (add_updates, 200, 50_000, 2),
 }
 
 
-def main() -> None:
-    if sys.argv[1:]:
-        return print(json.dumps(dataclasses.asdict(on_new_cluster(*CASES[sys.argv[1]]))))
-    print(describe_machine())
+def tables() -> Iterator[str]:
     # A process keeps the memory that it has used, which would hide the next case's peak.
     costs = {label: Cost(**in_new_process("benchmarks.dask_cluster", label)) for label in CASES}
-    rows = [("measured", "workers' CPU", "driver's CPU", "a worker", "driver")]
+    rows = [("Measured", *_CPU, *_MEMORY)]
     for label, cost in costs.items():
         times = map(duration, (cost.workers_cpu, cost.driver_cpu))
         rows.append((label, *times, *map(format_bytes, (cost.worker_bytes, cost.driver_bytes))))
-    print(format_table(rows, right={1, 2, 3, 4}), end="\n\n")
-    scaled = estimates(costs[COUNTED], costs[FEW_TASKS], costs[MANY_TASKS])
-    print(format_table(scaled, right={1, 2, 3, 4, 5}))
+    yield from markdown(rows)
+    yield ""
+    yield from markdown(estimates(costs[COUNTED], costs[FEW_TASKS], costs[MANY_TASKS]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", nargs="?", choices=CASES, help=argparse.SUPPRESS)
+    parser.add_argument("--write", action="store_true", help="renew docs/dask.md")
+    options = parser.parse_args()
+    if options.case:
+        print(json.dumps(dataclasses.asdict(on_new_cluster(*CASES[options.case]))))
+    else:
+        report(tables(), "dask.md", "dask_cluster", write=options.write)
 
 
 if __name__ == "__main__":

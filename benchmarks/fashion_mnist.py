@@ -19,8 +19,9 @@ import keras
 import numpy as np
 
 import fedcomp as fc
-from benchmarks.measure import describe_machine, measured
-from fedcomp.core.formatting import format_bytes, format_table
+from benchmarks.measure import measured
+from benchmarks.pages import markdown, report
+from fedcomp.core.formatting import format_bytes
 
 CLIENTS = 8
 CONCENTRATION = 0.5
@@ -71,13 +72,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--write", action="store_true", help="renew docs/learning-reference.md")
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is missing. Install Debian's dataset-fashion-mnist.")
     clients, test = share_out(*read_split(options.data, "train")), read_split(options.data, "t10k")
     weights = cnn.initial_weights()
     size = sum(array.size for array in weights.values())
-    print(describe_machine())
     print(f"{size:,} weights, {options.rounds} rounds; images of each class at each client:")
     print(np.array([np.bincount(labels, minlength=10) for _, labels in clients]))
     # TensorFlow traces on first use, which the first run would otherwise pay for alone.
@@ -93,7 +94,9 @@ def main() -> int:
         training.append(time.perf_counter() - started)
         return result
 
-    table = [("run", "accuracy", "wall s", "outside train", "CPU s", "one upload", "clipped")]
+    table = [
+        ("Run", "Accuracy", "Wall, s", "Outside `train`, s", "CPU, s", "One upload", "Clipped")
+    ]
     accuracies, usages = [], []
     for name, compiler in (("clear", None), ("encrypted", fc.fhe_pipeline())):
         training.clear()
@@ -115,12 +118,13 @@ def main() -> int:
                 f"{max(metrics['clipped_fraction'] for metrics in history):.2%}",
             )
         )
-    print(format_table(table, right=range(1, 7)))
     clear, encrypted = usages
-    print(
+    ratios = (
         f"Encrypted over clear: {encrypted.wall_seconds / clear.wall_seconds:.2f} in wall time, "
         f"{encrypted.cpu_seconds / clear.cpu_seconds:.2f} in CPU time."
     )
+    lines = [*markdown(table), "", ratios]
+    report(lines, "learning-reference.md", "fashion_mnist", write=options.write)
     if min(accuracies) < LEAST_ACCURACY or max(accuracies) - min(accuracies) > LARGEST_GAP:
         print("The accuracy is short of its target.", file=sys.stderr)
         return 1

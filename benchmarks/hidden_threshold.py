@@ -12,11 +12,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 
 import numpy as np
 
 import fedcomp as fc
-from benchmarks.measure import ROOT, describe_machine, measured
+from benchmarks.measure import ROOT, measured
+from benchmarks.pages import report
 
 
 @fc.numpy_computation
@@ -72,19 +74,14 @@ def run_concrete(bits: int, readings: list[int], threshold: int) -> dict[str, fl
     return json.loads(done.stdout)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, nargs="+", default=[8, 16])
-    parser.add_argument("--clients", type=int, nargs="+", default=[10, 100, 1000])
-    options = parser.parse_args()
-    print(describe_machine())
-    print(
+def table(widths: list[int], cohorts: list[int]) -> Iterator[str]:
+    yield (
         "| Bits | Clients | Keys, MB (Concrete) | Upload, bytes "
         "| First call, CPU s (Concrete) | Ratio | Next call, CPU s (Concrete) | Ratio |"
     )
-    print("| --- " * 8 + "|")
-    for bits in options.bits:
-        for clients in options.clients:
+    yield "| --- " * 8 + "|"
+    for bits in widths:
+        for clients in cohorts:
             threshold = 2**bits // 3
             readings = np.random.default_rng(0).integers(0, 2**bits, clients).tolist()
             readings[:2] = threshold, threshold + 1
@@ -101,7 +98,17 @@ def main() -> None:
                     f"{ours[call]:.1f} ({theirs[call]:.1f})",
                     f"{ours[call] / theirs[call]:.2f}",
                 ]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            yield f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bits", type=int, nargs="+", default=[8, 16])
+    parser.add_argument("--clients", type=int, nargs="+", default=[10, 100, 1000])
+    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
+    options = parser.parse_args()
+    lines = table(options.bits, options.clients)
+    report(lines, "performance.md", "hidden_threshold", write=options.write)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import ROOT, describe_machine
+from benchmarks.measure import ROOT
+from benchmarks.pages import markdown, report
 
 COLUMNS = [f"x{index}" for index in range(49)]
 SMALL_ROWS, CHUNK_ROWS = 100, 10_000
@@ -65,12 +67,8 @@ def is_right(name: str, result: dict, x0: np.ndarray) -> bool:
     return np.allclose(found, [len(x0), x0.mean(), x0.std(ddof=1), np.median(x0)], 1e-10, 0)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
-    sizes = sorted(parser.parse_args().rows)
-    print(f"{describe_machine()}.\n\n| Rows | {' | '.join(f'`{name}`' for name in COMMANDS)} |")
-    print("| --- " * (len(COMMANDS) + 1) + "|")
+def table(sizes: list[int]) -> Iterator[str]:
+    yield from markdown([["Rows", *(f"`{name}`" for name in COMMANDS)]])
     first: dict[str, np.ndarray] = {}
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{name}.csv") for name in ("large", "b", "c")]
@@ -86,9 +84,17 @@ def main() -> None:
                 per_row = np.array([seconds, peak]) / rows
                 if np.any(per_row > 1.5 * first.setdefault(name, per_row)):
                     faults.append(f"The cost of {name} grows faster than the rows.")
-            print(f"| {rows:,} | {' | '.join(cells)} |", flush=True)
+            yield f"| {rows:,} | {' | '.join(cells)} |"
             if faults:
                 sys.exit("\n".join(faults))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
+    parser.add_argument("--write", action="store_true", help="renew docs/analytics.md")
+    options = parser.parse_args()
+    report(table(sorted(options.rows)), "analytics.md", "large_site", write=options.write)
 
 
 if __name__ == "__main__":

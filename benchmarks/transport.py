@@ -9,7 +9,6 @@ import argparse
 import concurrent.futures
 import contextlib
 import multiprocessing
-import re
 import statistics
 import tempfile
 import time
@@ -22,11 +21,11 @@ import numpy as np
 import psutil
 
 import fedcomp as fc
-from benchmarks.measure import ROOT, describe_machine, peak_megabytes
+from benchmarks.measure import peak_megabytes
+from benchmarks.pages import report
 from tests.deployment import Deployment
 
 MB = 1e6
-PAGE = ROOT / "docs" / "deployment.md"
 
 
 def widened_sum(size: int) -> Any:
@@ -122,14 +121,6 @@ def rounds() -> Iterator[str]:
 TABLES: dict[str, Callable[[], Iterator[str]]] = {"calls": calls, "rounds": rounds}
 
 
-def renew(name: str, text: str) -> None:
-    marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page, found = marked.subn(lambda _: text, PAGE.read_text("utf-8"), 1)
-    if not found:
-        raise SystemExit(f"{PAGE.name} needs a place marked <!-- {name} -->.")
-    PAGE.write_text(page, "utf-8")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.transport", description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}")
@@ -139,14 +130,7 @@ def main() -> None:
         parser.error(f"there is no table named {min(unknown)}")
     warnings.simplefilter("ignore", fc.CostWarning)
     for name in arguments.tables or TABLES:
-        lines = [f"{describe_machine()}.\n"]
-        print(lines[0])
-        for line in TABLES[name]():
-            lines.append(line)
-            print(line, flush=True)
-        print()
-        if arguments.write:
-            renew(name, "\n".join([*lines, ""]))
+        report(TABLES[name](), "deployment.md", name, write=arguments.write)
 
 
 if __name__ == "__main__":
