@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,15 +10,18 @@ import numpy as np
 
 from fedcomp.compiler.chains import Chain, MapSpec, chains_of
 from fedcomp.compiler.pipeline import fhe_pipeline
-from fedcomp.compiler.policy import Encryption
+from fedcomp.compiler.policy import Encryption, hidden_parameters
 from fedcomp.core.containers import fields_of
 from fedcomp.core.errors import CohortError, CompileError, TypeMismatchError, located
+from fedcomp.core.structural import digest_of
 from fedcomp.core.types import StructType, Type, member_of
 from fedcomp.core.values import Array, Leaf, from_leaves, to_leaves
 from fedcomp.language.computation import ConcreteComputation
 from fedcomp.language.flattening import flatten
-from fedcomp.language.flow import MAP, MOVES, Flow, Var, live_steps, path_label
+from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, live_steps, path_label
+from fedcomp.local.program import Program
 from fedcomp.local.python import PythonProgram
+from fedcomp.local.tensorflow.program import GraphProgram
 
 # Returns the value of a parameter's leaf, by its number.
 Given: TypeAlias = Callable[[int], Leaf]
@@ -38,6 +42,12 @@ class Blueprint:
             raise CohortError(f"max_clients is a whole number, at least {self.min_clients}.")
         with located(self._chain.at):
             self.circuit = spec.circuit(max_clients)
+        each, after = self._chain.each, self._chain.after
+        assert each is not None
+        roles = zip(after.inputs[1:], after.params["roles"], strict=True) if after else ()
+        self._before_sum = each.inputs[1:]
+        self._after_sum = [var for var, role in roles if role == "hidden"]
+        self._refuse_repeated_draws()
 
     def check_cohort(self, count: int) -> None:
         if not self.min_clients <= count <= self.max_clients:
@@ -49,7 +59,7 @@ class Blueprint:
     def by_name(self, arguments: Mapping[str, Any], who: str) -> Given:
         """A party gives only what it knows, so parameters and structs' fields may be missing."""
         flow = self._flow
-        paths = flow.parameter_paths
+        paths = [(str(first), *rest) for first, *rest in flow.parameter_paths]
         names = dict.fromkeys(path[0] for path in paths)
         if unknown := [name for name in arguments if name not in names]:
             raise TypeMismatchError(
@@ -68,20 +78,59 @@ class Blueprint:
 
     def server_inputs(self, given: Given) -> tuple[list[Array], list[Array]]:
         """Returns the server's operands for before the sum, and for after it."""
-        each, after = self._chain.each, self._chain.after
-        assert each is not None
-        roles = zip(after.inputs[1:], after.params["roles"], strict=True) if after else ()
-        hidden = [var for var, role in roles if role == "hidden"]
-        return self._evaluate(each.inputs[1:], given), self._evaluate(hidden, given)
+        values = self._evaluate([*self._before_sum, *self._after_sum], given)
+        return values[: len(self._before_sum)], values[len(self._before_sum) :]
 
-    def result(self, opened: Sequence[Array], count: int, given: Given) -> Any:
-        flow = self._flow
+    def public_digest(self, inputs: Sequence[Array], other_role: str) -> bytes:
+        """Of the operands that a client and the server both have, among either's `inputs`."""
+        roles = [
+            o.role for o in self.circuit.spec.each_operands if o.role in ("public", other_role)
+        ]
+        pairs = zip(inputs, roles, strict=True)
+        return digest_of(tuple(np.asarray(value) for value, role in pairs if role == "public"))
+
+    def result_leaves(self, opened: Sequence[Array], count: int, given: Given) -> list[Leaf]:
         known = dict(zip(self._chain.decrypt.outputs, opened, strict=True))
-        for step in flow.steps:
+        for step in self._flow.steps:
             if step.op == "cohort_size":
                 known[step.outputs[0]] = np.array(count, np.int64)
-        leaves = self._evaluate(flow.results, given, known)
-        return from_leaves(_unplaced(flow.source.type_signature.result), leaves)
+        return self._evaluate(self._flow.results, given, known)
+
+    def result(self, opened: Sequence[Array], count: int, given: Given) -> Any:
+        """What one client sees: a part at CLIENTS is its own value."""
+        spec = _unplaced(self.compiled.type_signature.result)
+        return from_leaves(spec, self.result_leaves(opened, count, given))
+
+    def refuse_hidden_finish(self, policy: Encryption) -> None:
+        """Whoever finishes the result holds the secret key, and so may be a client."""
+        flow = self._flow
+        read = {*flow.results, *(v for s in self._clear_steps(flow.results) for v in s.inputs)}
+        hidden = hidden_parameters(flow, policy) & read
+        for var, path in zip(flow.parameters, flow.parameter_paths, strict=True):
+            if var in hidden:
+                raise CompileError(
+                    f"{path_label(path)} is hidden from the clients, but is read after the result "
+                    "is opened. Set hide_sums=True, which puts that step in the circuit."
+                )
+
+    def _clear_steps(self, wanted: Sequence[Var]) -> list[Step]:
+        return live_steps([s for s in self._flow.steps if s is not self._chain.decrypt], wanted)
+
+    def _refuse_repeated_draws(self) -> None:
+        """Each party works out what it needs by itself, so a random step would differ by party."""
+        results = self._flow.results
+        by_clients = [self._chain.encrypt.inputs, [var for var in results if var.at_clients]]
+        once = [[*self._before_sum, *self._after_sum], [v for v in results if not v.at_clients]]
+        runs = collections.Counter(step for wanted in once for step in self._clear_steps(wanted))
+        for step in (step for wanted in by_clients for step in self._clear_steps(wanted)):
+            runs[step] += 1 if step.outputs[0].at_clients else 2
+        for step, count in runs.items():
+            if count > 1 and step.op == MAP and _may_be_random(step.program):
+                raise CompileError(
+                    f"{step.program.name} may be random, and would run more than once. Pass its "
+                    f"result as an argument. {_USE_A_CONTEXT}",
+                    step.at,
+                )
 
     def _evaluate(
         self, wanted: Sequence[Var], given: Given, known: Mapping[Var, Leaf] = {}
@@ -133,6 +182,16 @@ def _only_circuit(flow: Flow) -> tuple[Chain, MapSpec]:
                 f"A python_computation cannot be part of a circuit. {_USE_A_CONTEXT}", step.at
             )
     return chain, specs[0]
+
+
+def _may_be_random(program: Program) -> bool:
+    try:
+        for part in program.walk():
+            if isinstance(part, GraphProgram):
+                part.to_tensor_program()
+    except CompileError:
+        return True
+    return False
 
 
 def _pick(arguments: Mapping[str, Any], path: Sequence[str | int], who: str) -> Any:

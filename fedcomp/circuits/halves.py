@@ -13,7 +13,7 @@ from fedcomp.circuits import archive
 from fedcomp.circuits.archive import as_bytes
 from fedcomp.circuits.blueprint import Blueprint, compile_under
 from fedcomp.compiler.policy import Encryption
-from fedcomp.core.errors import TypeMismatchError
+from fedcomp.core.errors import CryptoError, TypeMismatchError
 from fedcomp.core.files import replacing
 from fedcomp.crypto import tfhe
 
@@ -51,7 +51,9 @@ class Server(_Half):
 
     @classmethod
     def create(cls, computation: Any, policy: Encryption, *, max_clients: int) -> Self:
-        return cls(Blueprint(compile_under(policy, computation), max_clients))
+        blueprint = Blueprint(compile_under(policy, computation), max_clients)
+        blueprint.refuse_hidden_finish(policy)
+        return cls(blueprint)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -80,8 +82,15 @@ class Server(_Half):
             self._blueprint.by_name(arguments, "The server")
         )
         evaluation = self._half.start(each)
-        for upload in uploads:
-            evaluation.add(as_bytes(upload, "an upload"))
+        public = self._blueprint.public_digest(each, "hidden")
+        for given in uploads:
+            upload = as_bytes(given, "an upload")
+            if not upload.startswith(public):
+                raise CryptoError(
+                    "An upload is damaged, or its client had other values than the server's for "
+                    "the arguments that are not hidden."
+                )
+            evaluation.add(upload.removeprefix(public))
         self._blueprint.check_cohort(evaluation.count)
         if self._blueprint.circuit.is_summed:
             return evaluation.finish(after)
@@ -114,7 +123,8 @@ class Client(_Half):
     def encrypt(self, /, **arguments: Any) -> bytes:
         """Takes this client's own values, and those of the server's that are not hidden."""
         given = self._blueprint.by_name(arguments, "Encrypting")
-        return self._half.encrypt(self._blueprint.client_inputs(given))
+        inputs = self._blueprint.client_inputs(given)
+        return self._blueprint.public_digest(inputs, "client") + self._half.encrypt(inputs)
 
     def decrypt(self, result: bytes, /, **arguments: Any) -> Any:
         """Takes any arguments that the computation reads after the result is opened."""

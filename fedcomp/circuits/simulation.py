@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from fedcomp.circuits.blueprint import Blueprint, Given, compile_under
+from fedcomp.compiler.plan import slots
 from fedcomp.compiler.policy import Encryption
 from fedcomp.core.errors import CohortError
+from fedcomp.core.types import CLIENTS, Type, leaf_types, placement_of
 from fedcomp.core.values import Leaf
 from fedcomp.crypto import tfhe
-from fedcomp.executors.arguments import to_payloads
+from fedcomp.executors.arguments import from_payloads, to_payloads
 from fedcomp.executors.protocol import Bundle, ClientList, Payload
 
 
@@ -29,13 +31,25 @@ def simulate_unencrypted(computation: Any, policy: Encryption, /, *args: Any, **
     with tfhe.Worker() as worker:
         operands = blueprint.server_inputs(known_to(0))
         opened = tfhe.simulate(worker, blueprint.circuit, inputs, *operands)
-    if blueprint.circuit.is_summed:
-        return blueprint.result(opened, count, known_to(0))
-    width = len(opened) // count
-    return [
-        blueprint.result(opened[client * width : (client + 1) * width], 1, known_to(client))
+    is_summed, width = blueprint.circuit.is_summed, len(blueprint.circuit.spec.result_types)
+    views = [
+        blueprint.result_leaves(
+            opened if is_summed else opened[client * width :][:width], count, known_to(client)
+        )
         for client in range(count)
     ]
+    return _assemble(compiled.type_signature.result, views)
+
+
+def _assemble(spec: Type, views: list[list[Leaf]]) -> Any:
+    """Joins the leaves that each client has into the result of a plain call."""
+    results, start = dict[int, Payload](), 0
+    for index, slot in enumerate(slots(spec)):
+        end = start + len(leaf_types(slot))
+        rows = [view[start:end] for view in views]
+        results[index] = ClientList([*rows]) if placement_of(slot) is CLIENTS else Bundle(rows[0])
+        start = end
+    return from_payloads(spec, results)
 
 
 def _leaves(payload: Payload, client: int) -> list[Leaf]:

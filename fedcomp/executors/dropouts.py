@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from fedcomp.core.errors import DropoutWarning
 
-_collected: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar(
-    "dropouts", default=None
+# The list is emptied when its block ends, for the tasks that were started in it and outlive it.
+_collecting: contextvars.ContextVar[Sequence[dict[str, str]]] = contextvars.ContextVar(
+    "dropouts", default=()
 )
 
 
@@ -21,16 +22,17 @@ def collect_dropouts() -> Iterator[dict[str, str]]:
     Unlike catching warnings, it sees only the calls of this thread or task.
     """
     lost: dict[str, str] = {}
-    token = _collected.set(lost)
+    token = _collecting.set(holder := [lost])
     try:
         yield lost
     finally:
-        _collected.reset(token)
+        holder.clear()
+        _collecting.reset(token)
 
 
 def report_dropouts(reasons: Mapping[str, str], stacklevel: int) -> None:
-    if (lost := _collected.get()) is not None:
-        lost.update(reasons)
+    if holder := [*_collecting.get()]:
+        holder[0].update(reasons)
     elif reasons:
         message = f"The result leaves out {', '.join(reasons)}. {' '.join(reasons.values())}"
         warnings.warn(DropoutWarning(message, tuple(reasons)), stacklevel=stacklevel + 1)

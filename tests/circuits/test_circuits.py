@@ -64,6 +64,11 @@ def test_a_cohort_outside_the_limits_is_refused(parties, count):
         parties.server.run(parties.uploads[:count], query={"cut": 8, "shift": 2})
 
 
+def test_a_public_value_must_be_the_same_at_the_server(parties):
+    with pytest.raises(fc.CryptoError, match="other values than the server's"):
+        parties.server.run(parties.uploads[:3], query={"cut": 8, "shift": 3})
+
+
 def test_damaged_and_foreign_bytes_are_refused(parties):
     server, keys, query = parties.server, parties.keys, {"cut": 8, "shift": 2}
     result = server.run(parties.uploads[:3], query=query)
@@ -220,3 +225,64 @@ def test_what_is_not_one_circuit_is_refused():
     foreign = SimpleNamespace(compiled=fc.fhe_pipeline(policy)(with_python), max_clients=3)
     with pytest.raises(fc.CompileError, match="python_computation cannot be part"):
         generate_keys(archive.to_specs(foreign))
+
+
+AT_SERVER = fc.FederatedType(np.int32, fc.SERVER)
+HIDDEN_CUT = fc.Encryption(hide_from_clients=["cut"], bounds={"values": SMALL, "cut": SMALL})
+add = fc.numpy_computation(lambda a, b: a + b)
+
+
+def count_over(values, cut):
+    over = fc.numpy_computation(lambda x, cut: (x > cut).astype(np.int32))
+    return fc.federated_sum(fc.federated_map(over, (values, fc.federated_broadcast(cut))))
+
+
+def test_a_simulation_gives_each_clients_part_of_a_result():
+    @fc.federated_computation(AT_CLIENTS, AT_SERVER)
+    def both(values, cut):
+        count = count_over(values, cut)
+        return {"n": count, "own": fc.federated_map(add, (values, fc.federated_broadcast(count)))}
+
+    assert simulate_unencrypted(both, HIDDEN_CUT, [1, 6, 9], 5) == {"n": 2, "own": [3, 8, 11]}
+
+
+def test_a_hidden_value_is_never_asked_of_whoever_opens():
+    @fc.federated_computation(AT_CLIENTS, AT_SERVER)
+    def shifted(values, cut):
+        return fc.federated_map(add, (count_over(values, cut), cut))
+
+    with pytest.raises(fc.CompileError, match="cut is hidden.*hide_sums=True"):
+        Server.create(shifted, HIDDEN_CUT, max_clients=3)
+
+
+def test_a_random_step_may_run_only_once():
+    import tensorflow as tf
+
+    jitter = fc.tf_computation(lambda x: x + tf.random.uniform([], 0, 2, tf.int32), np.int32)
+
+    def jittered(cut):
+        return fc.bounded(fc.federated_map(jitter, cut), SMALL)
+
+    @fc.federated_computation(AT_CLIENTS, AT_SERVER)
+    def once(values, cut):
+        return count_over(values, jittered(cut))
+
+    @fc.federated_computation(AT_CLIENTS, AT_SERVER)
+    def twice(values, cut):
+        drawn = jittered(cut)
+        return count_over(values, drawn), drawn
+
+    assert simulate_unencrypted(once, HIDDEN_CUT, [1, 9, 9], 5) == 2
+    with pytest.raises(fc.CompileError, match="may be random, and would run more than once"):
+        simulate_unencrypted(twice, HIDDEN_CUT, [1, 9, 9], 5)
+
+
+def test_a_parameter_with_no_name_goes_by_its_number():
+    unnamed = fc.federated_computation(lambda *args: count_over(*args), AT_CLIENTS, AT_SERVER)
+    policy = fc.Encryption(hide_from_clients=[(1,)], bounds={(0,): SMALL, (1,): SMALL})
+    with Server.create(unnamed, policy, max_clients=3) as server:
+        keys = generate_keys(server.client_specs)
+        server.load_keys(keys.evaluation)
+        with Client(server.client_specs, keys.secret) as client:
+            uploads = [client.encrypt(**{"0": value}) for value in (1, 6, 9)]
+            assert client.decrypt(server.run(uploads, **{"1": 5})) == 2

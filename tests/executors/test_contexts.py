@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import gc
 import threading
 import weakref
@@ -193,6 +194,10 @@ def test_collected_dropouts_are_those_of_this_thread_alone():
     with fc.collect_dropouts() as mine, ThreadPoolExecutor() as pool:
         assert pool.submit(in_another_thread).result() == (3, {"client1": "client1 declined."})
     assert mine == {}
+    with fc.collect_dropouts(), fc.local_context(wrap=declining):
+        outliving = contextvars.copy_context()
+    with pytest.warns(fc.DropoutWarning, match="client1"):
+        assert outliving.run(total, [1, 10, 2]) == 3
 
 
 def test_a_dropout_that_leaves_too_few_clients_fails_the_call():

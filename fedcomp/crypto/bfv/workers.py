@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 
 from fedcomp.crypto.bfv import engine
 from fedcomp.crypto.processes import Process
@@ -35,6 +36,11 @@ class Workers:
 
     def __init__(self, size: int | None = None) -> None:
         self.size = _default_size() if size is None else size
+        self.closings = 0
+        self._reset()
+        _every.add(self)
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._started: list[Process] = []
         self._waking: list[Process] = []
@@ -53,9 +59,14 @@ class Workers:
             self._asked += coefficients
             return self.size > 0 and (self._asked >= _WORTH_STARTING or bool(self.pids))
 
-    def borrow(self) -> Process | None:
-        """Returns an idle process, if there is one now. Starts one that is lacking."""
+    def borrow(self, closings: int | None = None) -> Process | None:
+        """Returns an idle process, if there is one now. Starts one that is lacking.
+
+        Work that gives the `closings` at its start gets none, and starts none, after a `close`.
+        """
         with self._lock:
+            if closings not in (None, self.closings):
+                return None
             for process in [each for each in self._waking if each.has_reply]:
                 self._waking.remove(process)
                 process.receive()
@@ -79,6 +90,20 @@ class Workers:
         """Ends the processes at once. A call that is waiting for one gets an ExecutionError."""
         with self._lock:
             started, self._started, self._asked = self._started, [], 0
+            self.closings += 1
             self._waking, self._idle = [], []
         for process in started:
             process.stop()
+
+
+_every: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+def _leave_to_the_parent() -> None:
+    """A forked child starts its own processes, and a lock may have been held at the fork."""
+    for workers in _every:
+        workers._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_the_parent)

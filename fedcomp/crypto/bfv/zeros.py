@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 import seal  # type: ignore[import-not-found, unused-ignore]
@@ -46,9 +46,11 @@ def new_zeros(
     """Yields one for each block, in order. Close it, to free the workers."""
     if workers and not workers.are_worth(sum(block.parameters.degree for block in blocks)):
         workers = None
+    closings = workers.closings if workers else 0
     for _, alike in itertools.groupby(blocks, lambda block: block.lane):
         lane = list(alike)
-        yield from _lane_zeros(lane[0], len(lane), keys, workers, should_stop)
+        if not (yield from _lane_zeros(lane[0], len(lane), keys, workers, closings, should_stop)):
+            return
 
 
 def _lane_zeros(
@@ -56,19 +58,25 @@ def _lane_zeros(
     left: int,
     keys: PublicKeys,
     workers: Workers | None,
+    closings: int,
     should_stop: Callable[[], bool],
-) -> Iterator[Zero]:
-    """A lane's zeros are interchangeable, so this thread makes its own while it would wait."""
-    ring = ring_for(block.parameters)
+) -> Generator[Zero, None, bool]:
+    """A lane's zeros are interchangeable, so this thread makes its own while it would wait.
+
+    Returns False if it was stopped first.
+    """
+    ring, is_whole = ring_for(block.parameters), True
     busy: collections.deque[tuple[Process, list[Array]]] = collections.deque()
     try:
-        while (left := 0 if should_stop() else left) or busy:
+        while left or busy:
             raise_if_cancelled()
+            if left and should_stop():
+                left, is_whole = 0, False
             done: Iterable[tuple[bytes, Array]] = ()
             if workers and busy and (not left or busy[0][0].has_reply):
                 done = zip(busy[0][0].receive()[1], busy[0][1], strict=True)
                 workers.give_back(busy.popleft()[0])
-            while left > 1 and workers and (process := workers.borrow()):
+            while left > 1 and workers and (process := workers.borrow(closings)):
                 offsets: list[Array] = []
                 busy.append((process, offsets))  # First, so that an error still stops it.
                 count = min(_MAX_JOB_BLOCKS, -(-left // (workers.size + 1)))
@@ -85,6 +93,7 @@ def _lane_zeros(
     finally:
         for process, _ in busy:  # Its reply must never reach the next borrower.
             process.stop()
+    return is_whole
 
 
 def _new_offset(block: Block) -> Array:

@@ -169,6 +169,30 @@ def test_a_script_needs_no_main_guard_and_its_processes_die_with_it(tmp_path):
     wait_until(all_ended, "the processes to end")
 
 
+def test_an_upload_starts_no_process_after_a_close(workers):
+    fresh = zeros.new_zeros(LAYOUT.blocks(), PUBLIC, waking := bfv.Workers(1))
+    next(fresh)
+    waking.close()
+    assert len(list(fresh)) == BLOCKS - 1
+    assert not waking.pids
+
+
+def test_a_forked_child_is_not_held_up_by_its_parents_lock(workers):
+    with workers._lock:
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(0 if workers.are_worth(1) and not workers.pids else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert len(workers.pids) == 2
+
+
+def test_a_stop_that_is_withdrawn_puts_no_zero_in_the_wrong_lane():
+    layout = bfv.choose_layout((field("float32", (5000,)),), 4)
+    stock, answers = bfv.ZeroStock(layout, keys_for(layout.key_spec)[1]), iter([False, True])
+    assert not stock.fill(lambda: next(answers, False))
+    assert len(stock) == 1
+
+
 def test_a_stock_serves_several_uploads_and_keeps_what_was_made_before_a_stop(workers):
     stock = bfv.ZeroStock(LAYOUT, PUBLIC, uploads=3)
     assert not stock.fill(lambda: len(stock) > 0, workers)
