@@ -42,11 +42,8 @@ class Blueprint:
             raise CohortError(f"max_clients is a whole number, at least {self.min_clients}.")
         with located(self._chain.at):
             self.circuit = spec.circuit(max_clients)
-        each, after = self._chain.each, self._chain.after
-        assert each is not None
-        roles = zip(after.inputs[1:], after.params["roles"], strict=True) if after else ()
-        self._before_sum = each.inputs[1:]
-        self._after_sum = [var for var, role in roles if role == "hidden"]
+        assert self._chain.each is not None
+        self._before_sum, self._after_sum = self._chain.each.inputs[1:], self._chain.hidden_after
         self._refuse_repeated_draws()
 
     def check_cohort(self, count: int) -> None:

@@ -65,6 +65,11 @@ class Chain:
     def at(self) -> Location | None:
         return self.decrypt.at
 
+    @property
+    def hidden_after(self) -> list[Var]:
+        """The server's operands of the map after the sum."""
+        return _with_role(self.after, "hidden")
+
     @functools.cached_property
     def spec(self) -> SumSpec | MapSpec:
         dtypes = tuple(t.dtype for t in _tensors(self.sum.outputs[0])) if self.sum else None
@@ -86,6 +91,12 @@ class Chain:
             self.each.params.get("precompute", True),
         )
         return MapSpec(spec, self.encrypt.params.get("max_key_bytes", 2**30))
+
+
+def _with_role(step: Step | None, role: str) -> list[Var]:
+    roles = step.params["roles"] if step else ()
+    values = step.inputs[len(step.inputs) - len(roles) :] if step else ()
+    return [var for var, own in zip(values, roles, strict=True) if own == role]
 
 
 def _tensors(var: Var) -> tuple[TensorType, ...]:
@@ -124,15 +135,11 @@ def chains_of(flow: Flow) -> list[Chain]:
 
 def _check_operands(chain: Chain, origin: dict[Var, Step]) -> None:
     """A role is a claim about where a value comes from, and a false one gives a wrong number."""
-
-    def with_role(step: Step | None, role: str) -> list[Var]:
-        roles = step.params["roles"] if step else ()
-        values = step.inputs[len(step.inputs) - len(roles) :] if step else ()
-        return [var for var, own in zip(values, roles, strict=True) if own == role]
-
     sources = [
-        origin[var].inputs if var in origin else () for var in with_role(chain.encrypt, "public")
+        origin[var].inputs if var in origin else () for var in _with_role(chain.encrypt, "public")
     ]
-    sizes = [var in origin and origin[var].op for var in with_role(chain.after, "cohort")]
-    if sources != [(var,) for var in with_role(chain.each, "public")] or {*sizes} - {"cohort_size"}:
+    sizes = [var in origin and origin[var].op for var in _with_role(chain.after, "cohort")]
+    if sources != [(var,) for var in _with_role(chain.each, "public")] or {*sizes} - {
+        "cohort_size"
+    }:
         raise CompileError(f"The operands under {chain.key} do not have their roles.", chain.at)

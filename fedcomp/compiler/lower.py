@@ -210,9 +210,7 @@ class _Lowering:
         values = self._operands(chain.encrypt.inputs)
         [upload] = self._add((number, Phase.CLIENTS), "encrypt_for_circuit", spec, [key, *values])
         upload = self._send(number, Phase.CLIENTS, upload, "ciphertext")
-        after = chain.after
-        roles = zip(after.inputs[1:], after.params["roles"], strict=True) if after else ()
-        hidden = [var for var, role in roles if role == "hidden"]
+        hidden = chain.hidden_after
         finish = max(number, self._round_for(hidden))
         [result] = self._fold(number, running, [upload], 1, finish, self._operands(hidden))
         opening = {"aggregate": chain.key, "min_clients": step.params["min_clients"]}

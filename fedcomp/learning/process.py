@@ -107,7 +107,7 @@ class Process:
         seed: int,
     ) -> None:
         self._data_type = None if data_type is None else fc.to_type(data_type)
-        self._train, self._recipe = train, recipe
+        self._recipe = recipe
         self._clients_per_round, self._seed = clients_per_round, seed
         # By whether the sites are deployed. A roll call reads no variables, only their age.
         self._holdings = {False: InState(recipe.at_sites), True: OnDisk(recipe.at_sites)}

@@ -12,8 +12,6 @@ from fedcomp.crypto import sealing, tfhe
 from fedcomp.executors.commands.registry import Aggregator, Frame, command, only, parts
 from fedcomp.executors.protocol import Opaque, Payload, PerClient
 
-_LENGTH_BYTES = 4
-
 
 def _context(frame: Frame, spec: MapSpec) -> tuple[object, ...]:
     return ("circuit key", spec, tfhe.round_up_cohort(frame.invited), frame.party.roster)
@@ -37,8 +35,7 @@ def make_circuit_key(frame: Frame, spec: MapSpec, known: Opaque) -> list[Any]:
     def make() -> tuple[tfhe.KeyHolderHalf, bytes, list[Payload]]:
         half = tfhe.KeyHolderHalf.generate(party.toolbox.worker, spec.circuit(frame.invited))
         signature = sealing.sign(party.identity, party.roster, context, half.evaluation_keys)
-        secret = len(half.seed).to_bytes(_LENGTH_BYTES) + half.seed + half.client_specs
-        return half, signature, frame.seal(context, secret, list(party.roster.clients_by_name))
+        return half, signature, frame.seal(context, half.secret, list(party.roster.clients_by_name))
 
     half, signature, sealed = party.toolbox.cached(context, make)
     public = (b"", b"") if only(known) == half.key_id else (half.evaluation_keys, signature)
@@ -77,9 +74,8 @@ def unseal_circuit_key(
     frame: Frame, spec: MapSpec, box: Opaque, grant: Opaque
 ) -> list[tfhe.ClientHalf]:
     secret = frame.unseal(_context(frame, spec), box, grant)
-    end = _LENGTH_BYTES + int.from_bytes(secret[:_LENGTH_BYTES])
-    seed, specs = secret[_LENGTH_BYTES:end], secret[end:]
-    return [tfhe.ClientHalf(frame.party.toolbox.worker, spec.circuit(frame.invited), specs, seed)]
+    circuit = spec.circuit(frame.invited)
+    return [tfhe.ClientHalf.from_secret(frame.party.toolbox.worker, circuit, secret)]
 
 
 @command(Role.CLIENT)

@@ -167,7 +167,8 @@ def test_the_hidden_threshold_example_runs_and_its_key_crosses_sealed(
     [action] = [a for _, _, a in request.call.plan.actions() if a.command == "unseal_circuit_key"]
     frame, (box, grant) = Frame(site, request), (request.values[ref.id] for ref in action.args)
     secret = frame.unseal(circuits._context(frame, action.target), box, grant)
-    seed, everything = secret[4 : 4 + int.from_bytes(secret[:4])], b"".join(received)
+    # A tag and a SHA-256 come first, and the specs' JSON last.
+    seed, everything = secret[4 + 32 : secret.index(b'{"circuit"')], b"".join(received)
     assert len(seed) == 32
     assert box.parts[0] in everything
     assert seed not in everything
