@@ -60,6 +60,7 @@ python_library(
     data = glob(
         [
             "README.md",
+            "CHANGELOG.md",
             "LICENSE",
             "deploy/**",
             "docs/**",
