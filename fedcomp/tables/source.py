@@ -106,14 +106,16 @@ class TableSource(DataSource):
         min_rows: int,
         columns: Sequence[str] | None = None,
     ) -> None:
-        self._data, self._sheet, self._site, self._min_rows = data, sheet, site, min_rows
-        self._columns = columns
+        self.site, self.min_rows = site, min_rows
+        self._data, self._sheet, self._columns = data, sheet, columns
         self._lock = threading.Lock()
         self._stamp: Hashable = None
         self._version = secrets.randbits(31)
         self._fingerprint: tuple[Hashable, bytes] | None = None
         self._table: tuple[Hashable, Table] | None = None
         self._last_reader: tuple[str, Reader] | None = None
+        # Its warnings come up as its columns are read, after it is handed out.
+        self._lent: Reader | None = None
         self._snapshot, self._fresh_until = pd.DataFrame(), -math.inf
         self._verdicts: list[Notice] = []
         self._warnings: dict[Notice, None] = {}
@@ -137,7 +139,7 @@ class TableSource(DataSource):
             return read_file(self._data, self._sheet, schema)
         if isinstance(self._data, Database):
             return from_frame(self._snapshot, self._data.origin, schema)
-        return from_frame(self._data, f"{self._site}'s data", schema)
+        return from_frame(self._data, f"{self.site}'s data", schema)
 
     def _parsed(self, schema: Schema) -> Table:
         if self._columns is None or not schema.names:
@@ -171,6 +173,13 @@ class TableSource(DataSource):
             reader.notices |= dict.fromkeys([*general, *doubts])
             self._last_reader = key, reader
         return self._last_reader[1]
+
+    def reader(self, schema: Schema) -> Reader:
+        """Returns the data as they are now: the same object, until they or the schema change."""
+        with self._lock:
+            self._notice_changes()
+            self._lent = self._reader(schema.at(self.site))
+            return self._lent
 
     def check_rows(self, table: Table, schema: Schema) -> tuple[list[str], list[Notice]]:
         if self._columns is not None:
@@ -215,6 +224,9 @@ class TableSource(DataSource):
 
     def take_warnings(self) -> list[Notice]:
         # With no lock, as another call may hold it for a whole parse.
+        lent, self._lent = self._lent, None
+        if lent is not None:
+            self._warnings |= {notice: None for notice in list(lent.notices) if notice.is_warning}
         taken = list(self._warnings)
         for notice in taken:
             self._warnings.pop(notice, None)
@@ -227,7 +239,7 @@ class TableSource(DataSource):
         if not (
             is_one_cell and [getattr(leaf, "shape", None) for leaf in leaf_types(spec)] == [()]
         ):
-            _require_rows(len(reader.table), self._site, self._min_rows)
+            _require_rows(len(reader.table), self.site, self.min_rows)
         from_table = plain.from_table(reader)
 
         def fetch(name: str | None, tensor: TensorType) -> Array:
@@ -251,13 +263,13 @@ class TableSource(DataSource):
         tensors = tensor_types(leaf_types(spec), "A view")
         if len(tensors) != view.summary + len(view.blocks):
             raise TypeMismatchError(f"The view's blocks do not match the type {spec}.")
-        reader = self._reader(view.schema.at(self._site))
-        least = 0 if view.stay else self._min_rows
-        _require_rows(len(reader.table), self._site, least)
-        selection = Selection(reader, view, self._site, self._min_rows)
+        reader = self._reader(view.schema.at(self.site))
+        least = 0 if view.stay else self.min_rows
+        _require_rows(len(reader.table), self.site, least)
+        selection = Selection(reader, view, self.site, self.min_rows)
         usable = np.count_nonzero(selection.usable)
-        _require_rows(usable, self._site, least)
-        summary = np.array([len(reader.table), usable, self._min_rows, self._version], np.int64)
+        _require_rows(usable, self.site, least)
+        summary = np.array([len(reader.table), usable, self.min_rows, self._version], np.int64)
         arrays = [*[summary] * view.summary, *selection.matrices()]
         self._verdicts = selection.agreement.notices
         return [
@@ -269,15 +281,15 @@ class TableSource(DataSource):
         request = parse_view(view)
         with self._lock:
             self._notice_changes()
-            reader = self._reader(request.schema.at(self._site))
-            if len(reader.table) < self._min_rows:
+            reader = self._reader(request.schema.at(self.site))
+            if len(reader.table) < self.min_rows:
                 columns = None
             elif request.names_only:
                 asked = request.columns
                 names = reader.names() if asked is None else filter(reader.has, asked)
                 columns = [{"name": name, "type": TEXT} for name in names]
             else:
-                columns = reader.describe(request.columns, self._min_rows)
+                columns = reader.describe(request.columns, self.min_rows)
             self._keep_warnings()
         return json.dumps({"version": VERSION, "columns": columns})
 

@@ -221,3 +221,17 @@ def test_no_choice_of_names_makes_a_patients_row_the_header(tmp_path, header, na
     view = json.dumps({"version": 1, "schema": {"names": names}})
     with pytest.raises(fc.FormatError):
         fc.open_source(path, min_rows=5).describe(view)
+
+
+def test_a_reader_follows_the_file_and_takes_the_sites_own_names(tmp_path):
+    schema = Schema({"sites": {"north": {"columns": {"age": {"from": "Alter"}}}}})
+    path = written(tmp_path, "Alter,alter\n40,1\n50,2\n")
+    data = fc.open_source(path, site="north", min_rows=2)
+    assert (data.site, data.min_rows) == ("north", 2)
+    reader = data.reader(schema)
+    assert reader is data.reader(schema) and reader.numbers("age").tolist() == [40, 50]
+    path.write_text("Alter,alter\n60,1\n70,2\n80,3\n")
+    assert data.reader(schema).numbers("age").tolist() == [60, 70, 80]
+    data.reader(Schema({})).numbers("alter")
+    assert [notice.column for notice in data.take_warnings()] == ["alter"]
+    assert data.take_warnings() == []
