@@ -1,0 +1,183 @@
+"""What `regress` gives. A figure that is suppressed or undefined is None."""
+
+from __future__ import annotations
+
+from typing import Self
+
+import attrs
+
+from fedcomp.analytics.encoding import inline, optional
+from fedcomp.analytics.methods.inference import Estimate, Test
+from fedcomp.analytics.methods.stats.results import Summary
+
+COLLINEAR, SEPARATION, SUPPRESSED = "collinear", "separation", "suppressed"
+
+
+@attrs.frozen(kw_only=True)
+class Term:
+    """`variable` names its term in the formula, and `problem` says why it has no estimate.
+
+    A main effect that is also in an interaction holds only where the other variables are at their
+    references, or zero. `given` says so, as in {"race": "white", "age": "0"}.
+    """
+
+    per: float
+    problem: str | None
+    label: str
+    variable: str
+    level: str | None
+    given: dict[str, str] | None = optional()
+    estimate: Estimate = inline()
+
+    def derive(self) -> Self:
+        is_blank = self.estimate.coef is None and self.problem is None
+        return attrs.evolve(self, problem=SUPPRESSED) if is_blank else self
+
+
+@attrs.frozen
+class LevelSize:
+    rows: int | None
+    events: int | None = optional()
+
+
+@attrs.frozen
+class Shape:
+    """A spline at some of its variable's values, against the value `reference`."""
+
+    reference: float
+    values: list[float]
+    effects: list[Estimate]
+
+
+@attrs.frozen(kw_only=True)
+class Factor:
+    """`levels` are as they were fitted, after any rare one has joined its neighbour."""
+
+    label: str
+    levels: list[str] | None
+    knots: list[float] | None
+    sizes: dict[str, LevelSize] | None = optional()
+    shape: Shape | None = optional()
+
+
+@attrs.frozen
+class Events:
+    events: int | None
+
+
+@attrs.frozen
+class RiskGroup:
+    rows: int
+    events: int
+    observed: float
+    predicted: float
+
+
+@attrs.frozen
+class Calibration:
+    brier: float
+    groups: list[RiskGroup]
+    hosmer_lemeshow: Test | None
+
+
+@attrs.frozen
+class Performance:
+    """The exact AUC is within `auc_error` of `auc`."""
+
+    accuracy: float | None
+    auc: float | None
+    auc_error: float | None
+    calibration: Calibration | None
+
+
+@attrs.frozen(kw_only=True)
+class FollowUp:
+    """An `approximate` fit has its times in so many `time_groups`."""
+
+    time: str
+    time_label: str
+    strata: list[str]
+    ties: str
+    approximate: bool
+    time_groups: int | None = None
+
+
+@attrs.frozen
+class Arm:
+    rows: int | None
+    effective_rows: float | None
+
+
+@attrs.frozen
+class Means:
+    control: float | None
+    treated: float | None
+    smd: float | None
+
+
+@attrs.frozen
+class Balance:
+    label: str
+    before: Means
+    after: Means
+
+
+@attrs.frozen
+class Weighting:
+    formula: str
+    treatment: str
+    arms: dict[str, Arm]
+    balance: dict[str, Balance]
+
+
+@attrs.frozen(kw_only=True)
+class Spread:
+    """How the sites' own estimates of one term differ."""
+
+    sites: int
+    q: float
+    p: float | None = None
+    i2: float
+    tau2: float
+    fixed: Estimate
+    random: Estimate
+    by_site: dict[str, Estimate | None] | None = optional()
+
+    def derive(self) -> Self:
+        return attrs.evolve(self, p=Test(statistic=self.q, dof=self.sites - 1).derive().p)
+
+
+@attrs.frozen(kw_only=True)
+class Heterogeneity:
+    """`first` repeats the entry of `term`, the model's first."""
+
+    term: str
+    first: Spread | None = inline()
+    terms: dict[str, Spread | None]
+
+
+@attrs.frozen(kw_only=True)
+class Regression:
+    """`measures` are the family's own, such as log_likelihood or r_squared."""
+
+    model: str
+    formula: str | None
+    label: str
+    outcome_label: str
+    outcomes: Events | None = inline()
+    terms: dict[str, Term]
+    covariance: list[list[float | None]]
+    joint_tests: dict[str, Test | None]
+    references: dict[str, str]
+    variables: dict[str, Factor]
+    se: str
+    clusters: int | None
+    steps: int
+    # Whether each site has an intercept of its own, which is not reported.
+    site_intercepts: bool = optional(False)
+    follow_up: FollowUp | None = inline()
+    performance: Performance | None = inline()
+    iptw: Weighting | None = optional()
+    heterogeneity: Heterogeneity | None = optional()
+    table: Summary | None = inline()
+    measures: dict[str, float | None] = inline(attrs.Factory(dict))
