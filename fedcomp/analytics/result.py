@@ -2,91 +2,140 @@
 
 from __future__ import annotations
 
-import csv
-import io
+import copy
+import functools
 import json
-import math
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Self
 
 import fedcomp as fc
-from fedcomp.analytics import presentation
-from fedcomp.analytics.reports.folder import save
-from fedcomp.analytics.reports.page import page
-from fedcomp.analytics.reports.paper import compose
-from fedcomp.core.formatting import format_table, printable
+from fedcomp.analytics.encoding import to_json as plain
+from fedcomp.analytics.engine.results import Outcome, StudyOutcome
+from fedcomp.analytics.paper.layout import Layout
+from fedcomp.analytics.paper.restoring import STUDY
+from fedcomp.analytics.paper.wording import Wording
+from fedcomp.analytics.report import Document, Table, as_csv, as_html, as_text
+from fedcomp.analytics.report.folder import save
+from fedcomp.analytics.report.page import as_fragment
+from fedcomp.tables.schema import read_document
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RESULTS_VERSION = 1
 
 
 class Result(Mapping[str, Any]):
-    """A mapping of plain values, the same as the command's JSON. Print it for its tables."""
+    """A mapping of plain values, the same as the command's JSON. Print it for its tables.
 
-    def __init__(self, content: Mapping[str, Any]) -> None:
-        self._content: dict[str, Any] = plain(content)
+    All else is restored from that JSON, so saved results behave as a run's do. `outside` has the
+    methods from outside fedcomp that it may hold.
+    """
+
+    def __init__(self, content: Mapping[str, Any], outside: Sequence[Any] = ()) -> None:
+        self.content: dict[str, Any] = plain(content)
+        self._outside = outside
+        self._wording: Wording | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], outside: Sequence[Any] = ()) -> Self:
+        """Reads a results.json, or the folder that has one."""
+        file = Path(path, "results.json") if Path(path).is_dir() else Path(path)
+        try:
+            content = json.loads(file.read_bytes())
+            if content.get("format", RESULTS_VERSION) > RESULTS_VERSION:
+                raise fc.FormatError(f"{file} is from a later fedcomp. Upgrade to read it.")
+            result = cls(content, outside)
+            result._layout.page()
+        except fc.FedcompError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise fc.FormatError(f"{file} does not hold fedcomp's results: {reason}.") from None
+        return result
 
     def __getitem__(self, key: str) -> Any:
-        return self._content[key]
+        return self.content[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._content)
+        return iter(self.content)
 
     def __len__(self) -> int:
-        return len(self._content)
+        return len(self.content)
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.content, self._outside, self._wording)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A layout holds functions, and is quickly made again.
+        return {name: value for name, value in vars(self).items() if name != "_layout"}
+
+    @property
+    def outcome(self) -> Outcome | StudyOutcome:
+        return self._layout.outcome
+
+    @property
+    def documents(self) -> dict[str, Document]:
+        """Each analysis's tables and figures, by its name."""
+        return self._layout.documents
+
+    def relabelled(self, schema: Any) -> Self:
+        """The same figures, with the titles, labels and formatting of another study file."""
+        other = copy.copy(self)
+        other._wording = Wording.of(read_document(schema)[0])
+        return other
 
     def to_json(self) -> str:
-        return json.dumps(self._content, indent=2, allow_nan=False)
+        return json.dumps(self.content, indent=2, allow_nan=False)
+
+    def to_text(self, warnings: bool = True) -> str:
+        return as_text(self._layout.for_analyst(warnings))
 
     def to_html(self) -> str:
-        return page(compose(self._content), self._content)
-
-    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Writes the report, tables, figures and record of `Study.run()`, and lists the files."""
-        if self._content.get("analysis") != "run":
-            raise fc.InvalidValueError("save() is for a study's run(). Use to_html() or to_csv().")
-        return save(self._content, self.to_json(), Path(folder))
+        return as_html(self._layout.page())
 
     def to_csv(self) -> str:
         """The tables, then their notes. No cell can start a formula in a spreadsheet."""
-        out = io.StringIO()
-        writer = csv.writer(out, quoting=csv.QUOTE_ALL)
-        notes = [presentation.headline(self._content)]
-        for table in presentation.tables(self._content):
-            writer.writerows([map(_inert, row) for row in (table.header, *table.rows, [])])
-            notes.append(" ".join([f"{table.title}.", *table.notes]))
-        notes += [f"Warning: {text}" for text in self["warnings"]]
-        writer.writerows([_inert(note)] for note in notes)
-        return out.getvalue()
+        return as_csv(self._layout.for_analyst())
 
-    def to_text(self, warnings: bool = True) -> str:
-        parts = [printable(presentation.headline(self._content))]
-        for table in presentation.tables(self._content):
-            grid = format_table([table.header, *table.rows], range(1, len(table.header)))
-            parts.append("\n".join([printable(table.title), grid, *map(printable, table.notes)]))
-        if warnings and self["warnings"]:
-            parts.append("\n".join(f"Warning: {printable(text)}" for text in self["warnings"]))
-        return "\n\n".join([*parts, presentation.traffic(self._content)])
+    def to_frame(self, analysis: str | None = None) -> pd.DataFrame:
+        """An analysis's main figures, unrounded. In a study of several, name the `analysis`."""
+        import pandas as pd
+
+        if analysis is None and len(self.documents) == 1:
+            [analysis] = self.documents
+        if analysis not in self.documents:
+            raise fc.InvalidValueError(
+                f"Name an analysis that has a result: {', '.join(self.documents)}."
+            )
+        document = self.documents[analysis]
+        frame = pd.DataFrame(document.data) if document.data else _frame(document.tables[0])
+        return frame.assign(rehearsal=True) if self.get("rehearsal") else frame
+
+    def to_frames(self) -> dict[str, pd.DataFrame]:
+        """Every table as the report prints it, by its caption."""
+        return {table.caption: _frame(table) for table in self._layout.page().tables}
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes the report, tables, figures and record of `Study.run()`, and lists the files."""
+        if self.get("analysis") != STUDY:
+            raise fc.InvalidValueError("save() is for a study's run(). Use to_html() or to_csv().")
+        texts = {"report.html": self.to_html(), "results.json": f"{self.to_json()}\n"}
+        return save(self._layout.paper, texts, self["record"], Path(folder))
 
     def __repr__(self) -> str:
         return self.to_text()
 
-
-def _inert(cell: str) -> str:
-    cell = printable(cell)
-    is_number = re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", cell)
-    starts_formula = cell.lstrip()[:1] in tuple("=+-@＝＋－＠")
-    return f"'{cell}" if starts_formula and not is_number else cell
+    def _repr_html_(self) -> str | None:
+        """For a notebook. A subclass with a text of its own is shown as that."""
+        is_own = type(self).to_text is not Result.to_text
+        return None if is_own else as_fragment(self._layout.for_analyst())
 
 
-def plain(value: Any) -> Any:
-    """A copy that JSON can hold. A number that is not finite becomes None."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
-    if isinstance(value, np.generic):
-        value = value.item()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _frame(table: Table) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame([*map(table.cells_of, table.rows)], columns=list(table.header))

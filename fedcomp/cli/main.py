@@ -25,6 +25,7 @@ COMMANDS = {
     "regress": "fit a linear, logistic, Poisson or Cox model to several sites' files",
     "survival": "give Kaplan-Meier curves and the log-rank test of several sites' files",
     "run": "run every analysis of a study file, and write the results",
+    "report": "write the report, tables and figures of saved results again",
     "count": "count the rows that meet a condition, which can stay hidden from the sites",
     "explain": "say who learns what from a computation, at what cost and error",
     "provision": "make every party's kit, for a trial of a deployment",

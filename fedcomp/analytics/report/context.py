@@ -1,12 +1,14 @@
-"""Turns the analyst's names, expressions and warnings into words for a paper's reader."""
+"""What a method's tables need from around them, and the analyst's names in a reader's words."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
+
+import attrs
 
 import fedcomp as fc
-from fedcomp.analytics.presentation import Content
 from fedcomp.expressions.nodes import (
     COMPARISONS,
     PRECEDENCE,
@@ -23,33 +25,27 @@ from fedcomp.tables.spelling import matching_names
 _CONDITIONS = (*COMPARISONS, "and", "or", "not", "in", "missing")
 _SIGNS = {">=": "≥", "<=": "≤", "==": "=", "!=": "≠", "*": "×", "**": "^"}
 
-_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z]|--|strata\(site\))")
-_FLAGS_IN_BRACKETS = re.compile(r" \((?:--[a-z-]+(?:, )?)+\)")
-_ADVICE = re.compile(
-    r"(?:^| )--[a-z]|pip install|`|\bschema\b"
-    r"|^(?:Use|Drop|Cluster|Subtract|Leave|List|Check|Set|Declare|strata\(site\))\W"
-)
-_ADVICE_AT_END = re.compile(r": (?:put missing = |they need fedcomp's ).*")
-_LEVEL_OF = re.compile(r"\b([\w.]+)==?(?=[^\s=])")
-_SUBJECT = re.compile(
-    r"(In |Figures of |The mean of |Separation: |After weighting, the arms still differ in |)"
-    r"(.+?)(?=,? (?:is|are|has|comes|predicts|does) |, |\.$)"
-)
 
+@attrs.frozen(kw_only=True)
+class Context:
+    """`patients` is None without an `id`. `options` are the analysis's formatting options.
 
-class Labels:
-    """The label of each column that has one."""
+    `labels` and `derive` are the study file's, by the name of a column.
+    """
 
-    def __init__(self, columns: Mapping[str, Content], derive: Mapping[str, str] = {}) -> None:
-        self._derive = derive
-        self._labels = {name: rule["label"] for name, rule in columns.items() if "label" in rule}
+    rows: int = 0
+    patients: int | None = None
+    min_cell: int = 1
+    options: Mapping[str, Any] = attrs.field(factory=dict)
+    labels: Mapping[str, str] = attrs.field(factory=dict)
+    derive: Mapping[str, Any] = attrs.field(factory=dict)
 
-    def __call__(self, text: str, label: str | None = None) -> str:
-        """`text` is a column or an expression, and `label` what its analysis called it."""
-        if label not in (None, text):
-            return str(label)
-        if matching_names(text, self._labels):
+    def label(self, text: str, given: str | None = None) -> str:
+        """`text` is a column or an expression, and `given` what its result calls it."""
+        if matching_names(text, self.labels):
             return self._column(text)
+        if given is not None and given != text:
+            return given
         try:
             node = parse(text)
         except fc.InvalidValueError:  # A name with spaces, or the short form of a condition.
@@ -60,12 +56,30 @@ class Labels:
 
     def is_condition(self, name: str) -> bool:
         """Whether a column's 1 is known to mean yes. In a site's file, it can be any code."""
-        nodes = [parse(self._derive[found]) for found in matching_names(name, self._derive)]
-        return any(isinstance(node, Call) and node.function in _CONDITIONS for node in nodes)
+        for found in matching_names(name, self.derive):
+            if isinstance(rule := self.derive[found], Mapping):
+                return rule.get("take") == "any"
+            node = parse(rule)
+            return isinstance(node, Call) and node.function in _CONDITIONS
+        return False
+
+    def group_labels(self, names: list[str], by: str | None, given: str | None) -> dict[str, str]:
+        """A level speaks for itself, but a 0, a 1 or a condition's text does not."""
+        if by is None:
+            return dict.fromkeys(names, "All")
+        label = self.label(by, given)
+        if set(names) <= {"0", "1"} and not self.is_condition(by):
+            return {name: f"{label} = {name}" for name in names}
+        is_split = len(names) == 2 and names[1] == by
+        if is_split and given == by and not matching_names(by, self.labels):
+            return {name: self.label(name) for name in names}
+        if is_split or set(names) <= {"0", "1"}:
+            return {name: f"{label}: {'yes' if name in (by, '1') else 'no'}" for name in names}
+        return {name: name for name in names}
 
     def _column(self, name: str) -> str:
-        found = matching_names(name, self._labels)
-        return str(self._labels[found[0]]) if len(found) == 1 else name
+        found = matching_names(name, self.labels)
+        return self.labels[found[0]] if len(found) == 1 else name
 
     def _phrase(self, node: Node, outside: int = 0) -> str:
         match node:
@@ -99,15 +113,3 @@ class Labels:
             )
             text = f"{left} {_SIGNS.get(function, function)} {right}"
         return f"({text})" if level < outside else text
-
-    def caution(self, warning: str) -> str:
-        """What a warning found, without what it tells the analyst to do about it."""
-        finding, *others = _SENTENCE_END.split(_FLAGS_IN_BRACKETS.sub("", warning))
-        sentences = [_ADVICE_AT_END.sub(".", text) for text in (finding, *others)]
-        text = " ".join([sentences[0], *(s for s in sentences[1:] if not _ADVICE.search(s))])
-        if subject := _SUBJECT.match(text):
-            text = subject[1] + self._column(subject[2]) + text[subject.end() :]
-        text = _LEVEL_OF.sub(lambda found: f"{self._column(found[1])} = ", text)
-        return re.sub(r"\b(?:its|their) min_rows\b", "the minimum it requires", text).replace(
-            "with min_rows of them", "with enough of them"
-        )

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
+import signal
 import tempfile
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import fedcomp as fc
-from fedcomp.analytics.presentation import Content
-from fedcomp.analytics.reports.excel import excel
-from fedcomp.analytics.reports.latex import latex
-from fedcomp.analytics.reports.page import page
-from fedcomp.analytics.reports.paper import compose
-from fedcomp.analytics.reports.word import word
+from fedcomp.analytics.report.document import Document
+from fedcomp.analytics.report.excel import as_excel
+from fedcomp.analytics.report.latex import as_latex
+from fedcomp.analytics.report.pictures import FORMATS, picture
+from fedcomp.analytics.report.word import as_word
 from fedcomp.core.errors import MissingExtraError
 from fedcomp.core.extras import require_extra
 from fedcomp.core.files import replacing
@@ -26,21 +29,22 @@ from fedcomp.core.files import replacing
 RECORD = "record.json"
 RECORD_VERSION = 1
 OUTPUT_NAME = re.compile(
-    r"report\.html|tables\.(docx|xlsx|tex)|figure-\d+\.svg|re(sults|cord)\.json"
+    r"report\.html|tables\.(docx|xlsx|tex)|figure-\d+\.(svg|png|pdf)|re(sults|cord)\.json"
 )
 
-_OFFICE = {"tables.docx": ("docx", word), "tables.xlsx": ("xlsxwriter", excel)}
+_OFFICE = {"tables.docx": ("docx", as_word), "tables.xlsx": ("xlsxwriter", as_excel)}
 
 
-def save(content: Content, results_json: str, folder: Path) -> list[Path]:
-    paper, notices = compose(content), []
-    texts = {
-        "report.html": page(paper, content),
-        "tables.tex": latex(paper),
-        **{f"figure-{figure.number}.svg": f"{figure.svg}\n" for figure in paper.figures},
-        "results.json": f"{results_json}\n",
-    }
+def save(
+    paper: Document, texts: Mapping[str, str], record: Mapping[str, Any], folder: Path
+) -> list[Path]:
+    """Writes the paper in each format, `texts` by their names, and a record of them all."""
+    check_folder(folder)
     files = {name: text.encode() for name, text in texts.items()}
+    files["tables.tex"] = as_latex(paper).encode()
+    for figure in paper.figures:
+        files |= {f"figure-{figure.number}.{kind}": picture(figure, kind) for kind in FORMATS}
+    notices = []
     for name, (module, write) in _OFFICE.items():
         try:
             require_extra("office", module, f"{name} is not written. It")
@@ -49,12 +53,12 @@ def save(content: Content, results_json: str, folder: Path) -> list[Path]:
         else:
             files[name] = write(paper)
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
-    record = {"format": RECORD_VERSION, **content["record"], "files": digests}
-    files[RECORD] = f"{json.dumps(record, indent=2)}\n".encode()
-    check_folder(folder)
+    written = {"format": RECORD_VERSION, **record, "files": digests}
+    files[RECORD] = f"{json.dumps(written, indent=2)}\n".encode()
     others = [p for p in folder.iterdir() if OUTPUT_NAME.fullmatch(p.name) and p.name not in files]
     outdated = _unedited(others, folder / RECORD)
-    _replace_together(folder, files, outdated)
+    with _uninterrupted():
+        _replace_together(folder, files, outdated)
     notices += [f"{path} is not from this run." for path in sorted(others) if path not in outdated]
     for notice in notices:
         warnings.warn(notice, stacklevel=3)
@@ -80,6 +84,25 @@ def _unedited(paths: list[Path], record: Path) -> list[Path]:
     return [p for p in paths if digests.get(p.name) == hashlib.sha256(p.read_bytes()).hexdigest()]
 
 
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C, or a request to stop, takes effect when the block has ended."""
+    received: list[int] = []
+
+    def deliver() -> None:
+        if received:
+            signal.raise_signal(received[0])
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(deliver)
+        # Only the main thread can set handlers, and only it is interrupted.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, lambda number, _: received.append(number))
+                stack.callback(signal.signal, number, before)
+        yield
+
+
 def _replace_together(folder: Path, files: Mapping[str, bytes], outdated: list[Path]) -> None:
     """Nothing in the folder changes until every new file is on the disk."""
     with tempfile.TemporaryDirectory(".partial", ".", folder) as name:
@@ -100,10 +123,11 @@ def _replace_together(folder: Path, files: Mapping[str, bytes], outdated: list[P
         done = []
         try:
             for source, destination in moves:
-                os.replace(source, destination)
                 done.append((source, destination))
+                os.replace(source, destination)
         except BaseException:
             # Windows refuses to move a file that is open in Word.
             for source, destination in reversed(done):
-                os.replace(destination, source)
+                if not source.exists():
+                    os.replace(destination, source)
             raise

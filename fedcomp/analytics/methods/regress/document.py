@@ -1,0 +1,175 @@
+"""A model's table, its forest plot and its splines. Nothing here names a family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from fedcomp.analytics.encoding import to_json
+from fedcomp.analytics.methods.regress import diagnostics
+from fedcomp.analytics.methods.regress.effects import INTERCEPT, Effects, has_ratios, measure, span
+from fedcomp.analytics.methods.regress.results import Regression, Shape
+from fedcomp.analytics.methods.stats import document as described
+from fedcomp.analytics.report import Context, Document, Figure, Row, Table
+from fedcomp.analytics.report.charts import DASHED, forest, padded, ratio_ticks
+from fedcomp.analytics.report.numbers import HIDDEN, count, decimals_for, fixed, listed
+from fedcomp.analytics.report.pictures import BLUE, wrapped
+from fedcomp.core.formatting import counted
+
+# Any other measure is called by its key.
+_MEASURES = {
+    "r_squared": "R²",
+    "residual_std": "Residual SD",
+    "log_likelihood": "Log-likelihood",
+    "dof": "Residual degrees of freedom",
+    "auc": "Area under the ROC curve",
+}
+# Fewer groups cannot show whether risks are well calibrated.
+_LEAST_RISK_GROUPS = 3
+
+
+def document(result: Regression, context: Context) -> Document:
+    blocks = [*_blocks(Effects(result, context))]
+    if result.table:
+        tables = described.tables(result.table, context)
+        blocks = [*tables, *blocks, *described.histograms(result.table, context)]
+    data = [{"term": name, **to_json(term)} for name, term in result.terms.items()]
+    return Document(blocks, data=data)
+
+
+def methods_sentence(result: Regression, context: Context) -> str:
+    effects = Effects(result, context)
+    variables = dict.fromkeys(t.variable for name, t in result.terms.items() if name != INTERCEPT)
+    terms = [
+        effects.variable_label(name)
+        + (" (as a restricted cubic spline)" if effects.is_spline(name) else "")
+        for name in variables
+    ]
+    outcome = context.label(result.label, result.outcome_label)
+    text = (
+        f"{_name(result)} of {outcome} had {f'terms for {listed(terms)}' if terms else 'no term'}."
+    )
+    sentences = [text, *_method_notes(result, context)]
+    if result.heterogeneity:
+        sentences.append("The sites' own estimates were compared by Cochran's Q and I².")
+    return " ".join(sentences)
+
+
+def _name(result: Regression) -> str:
+    return f"{result.model[:1].upper()}{result.model[1:]} regression"
+
+
+def _blocks(effects: Effects) -> Iterator[Table | Figure]:
+    result, context, lines = effects.result, effects.context, effects.by_variable()
+    outcome = context.label(result.label, result.outcome_label)
+    title = f"{_name(result)}: {outcome}"
+    sizes = f"n = {count(context.rows)}"
+    if result.outcomes and result.outcomes.events is not None:
+        sizes += f", with {counted(result.outcomes.events, 'event')}"
+    notes = [" ".join([f"{sizes}.", *_method_notes(result, context)])]
+    if any(len(effects.factors(name)) > 1 for name in lines):
+        change = "multiplies" if has_ratios(result) else "adds to"
+        notes.append(f"A term with × is an interaction: it {change} the effects of its parts.")
+    legend = "CI, confidence interval. All terms are in one model."
+    if any(test and test.dof > 1 for test in result.joint_tests.values()):
+        legend += " A P value beside a heading is for a joint Wald test of the terms under it."
+    rows = [Row(e.label, e.cells, e.is_indented) for block in lines.values() for e in block]
+    header = effects.header()
+    yield Table(title, ["Variable", *header], rows, [*notes, *_fit_notes(effects)], legend)
+    splines = [name for name in lines if effects.is_spline(name)]
+    drawn = [line for name, block in lines.items() if name not in splines for line in block]
+    if any(line.span for line in drawn):
+        more = ["The terms of splines are not drawn here."] if splines else []
+        if any(HIDDEN in cell for line in drawn for cell in line.cells):
+            more.append(f"{HIDDEN} Suppressed.")
+        yield forest(
+            title, header, drawn, measure(result), has_ratios(result), [*notes, legend, *more]
+        )
+    for name, factor in result.variables.items():
+        if factor.shape and any(map(span, factor.shape.effects)):
+            yield _spline(effects, name, factor.shape, outcome)
+    if result.iptw:
+        yield from diagnostics.balance(result.iptw, context)
+    if result.heterogeneity:
+        yield from diagnostics.heterogeneity(result.heterogeneity, effects)
+    calibration = result.performance.calibration if result.performance else None
+    if calibration and len(calibration.groups) >= _LEAST_RISK_GROUPS:
+        yield diagnostics.calibration(calibration, outcome)
+
+
+def _method_notes(result: Regression, context: Context) -> Iterator[str]:
+    if follow_up := result.follow_up:
+        yield f"Time was {context.label(follow_up.time, follow_up.time_label)}."
+        if follow_up.strata:
+            yield f"The model was stratified by {listed([*map(context.label, follow_up.strata)])}."
+        yield f"Ties were handled by {follow_up.ties.title()}'s method."
+        if follow_up.approximate and follow_up.time_groups:
+            yield f"Times were put in {follow_up.time_groups:,} groups, so the fit is approximate."
+    if result.site_intercepts:
+        yield "Each site had an intercept of its own."
+    if result.clusters:
+        column = result.se.partition(":")[2].strip()
+        by = f" by {context.label(column)}" if column else ""
+        yield f"Standard errors were clustered{by} ({count(result.clusters)} clusters)."
+    elif result.se != "model":
+        yield f"Standard errors were robust ({result.se})."
+    if result.iptw:
+        yield "Records were weighted by the inverse probability of treatment."
+
+
+def _fit_notes(effects: Effects) -> Iterator[str]:
+    result = effects.result
+    for name, factor in result.variables.items():
+        if factor.knots:
+            knots = listed([f"{knot:.4g}" for knot in factor.knots])
+            yield (
+                f"{effects.variable_label(name)} is a restricted cubic spline with knots at "
+                f"{knots}. Its terms have a meaning only together."
+            )
+    measures = dict(result.measures)
+    if result.performance:
+        measures |= {"accuracy": result.performance.accuracy, "auc": result.performance.auc}
+    texts = [
+        f"{_MEASURES.get(key, key.replace('_', ' ').capitalize())} {_measured(value)}."
+        for key, value in measures.items()
+        if value is not None
+    ]
+    intercept = result.terms.get(INTERCEPT)
+    if intercept and intercept.estimate.coef is not None:
+        decimals = decimals_for(intercept.estimate.se)
+        coef, se = (fixed(v, decimals) for v in (intercept.estimate.coef, intercept.estimate.se))
+        scale = ", on the log scale," if has_ratios(result) else ""
+        texts.append(f"Intercept{scale} {coef} (standard error {se}).")
+    if texts:
+        yield " ".join(texts)
+
+
+def _measured(value: float) -> str:
+    if isinstance(value, int):
+        return count(value)
+    return fixed(value, max(2, decimals_for(abs(value) / 10)) if abs(value) > 1e-6 else 3)
+
+
+def _spline(effects: Effects, name: str, shape: Shape, outcome: str) -> Figure:
+    label, words = effects.variable_label(name), measure(effects.result)
+    spans = [(x, span(each)) for x, each in zip(shape.values, shape.effects, strict=True)]
+    points = [(x, *found) for x, found in spans if found]
+
+    def draw(axes: Any) -> None:
+        values, low, middle, high = zip(*points, strict=True)
+        axes.plot(values, middle, color=BLUE)
+        axes.fill_between(values, low, high, color=BLUE, alpha=0.13, linewidth=0)
+        axes.axhline(0, **DASHED)
+        axes.plot(shape.reference, 0, "s", color=BLUE, markerfacecolor="white", markersize=4.5)
+        axes.set(xlabel=wrapped(label, 56), ylabel="Difference", ylim=padded([*low, *high]))
+        if has_ratios(effects.result):
+            axes.set_ylabel(f"{words} (log scale)")
+            ratio_ticks(axes.yaxis, *axes.get_ylim())
+
+    terms = [term for term in effects.result.terms.values() if term.variable == name]
+    given = effects.given(terms[0]) if terms else ""
+    note = (
+        f"Against a value of {shape.reference:.4g}{given}. "
+        "The band is a pointwise 95% confidence interval."
+    )
+    return Figure(f"{outcome}, by {label}", draw, [note], (4, 2.4))

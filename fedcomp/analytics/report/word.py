@@ -1,0 +1,162 @@
+"""A document for Word, with its figures inside. It needs the `office` extra."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from typing import Any
+
+from fedcomp.analytics.report.document import (
+    UPRIGHT,
+    Document,
+    Facts,
+    Figure,
+    Item,
+    Section,
+    Table,
+    legible,
+    walk,
+)
+from fedcomp.analytics.report.pictures import picture
+
+_LONGEST_PROPERTY = 255
+_FONT_SIZES = {"Normal": 9, "Caption": 10, "Heading 1": 15, "Heading 2": 12, "Heading 3": 10}
+_BULLETS = ("List Bullet", "List Bullet 2", "List Bullet 3")
+# In millimetres.
+_A4, _MARGIN, _CAPTION_AND_NOTES = (210, 297), 20, 45
+
+
+def as_word(document: Document) -> bytes:
+    from docx.shared import Pt
+
+    word = _blank(document)
+    page = word.sections[0]
+    width = page.page_width - page.left_margin - page.right_margin
+    if document.title:
+        word.add_heading(legible(document.title), 1)
+    blocks = list(walk(document.blocks))
+    for (depth, block), (_, following) in zip(blocks, [*blocks[1:], (0, "")], strict=False):
+        match block:
+            case str() if block:
+                layout = word.add_paragraph(legible(block)).paragraph_format
+                layout.keep_with_next = isinstance(following, (Table, Figure, Item))
+            case Section(title) if title:
+                word.add_heading(legible(title), min(depth + 2, 3))
+            case Item():
+                for level, text in block.flattened():
+                    word.add_paragraph(legible(text), _BULLETS[min(level, len(_BULLETS) - 1)])
+            case Facts(pairs):
+                for name, value in pairs:
+                    paragraph = word.add_paragraph(legible(f"{name}: {value}"))
+                    paragraph.paragraph_format.space_after = Pt(0)
+            case Table():
+                for part in block.split(document.page_width):
+                    _add_caption(word, part)
+                    _add_table(word, part, width)
+                    _add_footnote(word, part)
+            case Figure():
+                _add_caption(word, block)
+                _add_picture(word, block, width)
+                _add_footnote(word, block)
+    file = io.BytesIO()
+    word.save(file)
+    return _undated(file)
+
+
+def _blank(document: Document) -> Any:
+    import docx
+    from docx.enum.section import WD_ORIENT
+    from docx.shared import Mm, Pt, RGBColor
+
+    word = docx.Document()
+    properties = word.core_properties
+    properties.title = legible(document.title)[:_LONGEST_PROPERTY]
+    properties.author = properties.comments = ""
+    properties.created = properties.modified = document.date
+    for name, size in _FONT_SIZES.items():
+        font = word.styles[name].font
+        font.name, font.size, font.color.rgb = "Arial", Pt(size), RGBColor(0, 0, 0)
+    page = word.sections[0]
+    page.page_width, page.page_height = map(Mm, _A4)
+    if document.page_width > UPRIGHT:
+        page.orientation = WD_ORIENT.LANDSCAPE
+        page.page_height, page.page_width = map(Mm, _A4)
+    page.left_margin = page.right_margin = page.top_margin = page.bottom_margin = Mm(_MARGIN)
+    if document.mark:
+        page.header.paragraphs[0].add_run(document.mark).bold = True
+    return word
+
+
+def _undated(archive: io.BytesIO) -> bytes:
+    """python-docx gives each part of the file the time of writing."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(archive) as dated, zipfile.ZipFile(file, "w") as undated:
+        for name in dated.namelist():
+            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
+def _add_caption(word: Any, block: Table | Figure) -> None:
+    from docx.shared import Pt
+
+    layout = word.add_paragraph(legible(block.caption), "Caption").paragraph_format
+    layout.keep_with_next, layout.space_before, layout.space_after = True, Pt(8), Pt(4)
+
+
+def _add_footnote(word: Any, block: Table | Figure) -> None:
+    from docx.shared import Pt
+
+    paragraph = word.add_paragraph()
+    paragraph.add_run(legible(block.footnote)).font.size = Pt(8)
+    paragraph.paragraph_format.space_before = Pt(4)
+
+
+def _add_picture(word: Any, figure: Figure, width: int) -> None:
+    from docx.shared import Mm
+
+    shape = word.add_picture(io.BytesIO(picture(figure, "png")))
+    height = word.sections[0].page_height - Mm(2 * _MARGIN + _CAPTION_AND_NOTES)
+    scale = min(1, width / shape.width, height / shape.height)
+    shape.width, shape.height = int(scale * shape.width), int(scale * shape.height)
+    layout = word.paragraphs[-1].paragraph_format
+    layout.keep_with_next, layout.space_after = True, 0
+
+
+def _add_table(word: Any, table: Table, width: int) -> None:
+    from docx.enum.text import WD_ALIGN_PARAGRAPH
+    from docx.oxml import OxmlElement
+    from docx.shared import Pt
+
+    grid, needs = word.add_table(0, len(table.header)), table.widths()
+    grid.autofit = False
+    for column, need in zip(grid.columns, needs, strict=True):
+        column.width = width * need // sum(needs)
+    lines = [(table.headings(), False), *((table.cells_of(r), r.is_indented) for r in table.rows)]
+    for index, (texts, is_indented) in enumerate(lines):
+        row = grid.add_row()
+        rules = ["top", "bottom"] if index == 0 else ["bottom"] if index == len(table.rows) else []
+        if index == 0:
+            # Repeats the header on each page. python-docx has no call for this, nor for borders.
+            row._tr.get_or_add_trPr().append(OxmlElement("w:tblHeader"))
+        for place, (cell, text) in enumerate(zip(row.cells, texts, strict=True)):
+            paragraph = cell.paragraphs[0]
+            paragraph.add_run(legible(text) if index else text).bold = index == 0
+            layout = paragraph.paragraph_format
+            layout.space_before = layout.space_after = Pt(1)
+            layout.keep_with_next = True
+            if place:
+                layout.alignment = WD_ALIGN_PARAGRAPH.RIGHT
+            elif is_indented:
+                layout.left_indent = Pt(10)
+            if rules:
+                _draw_rules(cell, rules)
+
+
+def _draw_rules(cell: Any, sides: list[str]) -> None:
+    from docx.oxml import OxmlElement
+    from docx.oxml.ns import qn
+
+    borders = OxmlElement("w:tcBorders")
+    for side in sides:
+        borders.append(OxmlElement(f"w:{side}", {qn("w:val"): "single", qn("w:sz"): "6"}))
+    cell._tc.get_or_add_tcPr().append(borders)
