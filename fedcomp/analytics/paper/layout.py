@@ -166,9 +166,8 @@ class Layout:
 
     def _methods(self, study: StudyOutcome) -> Iterator[Block]:
         sentences = [
-            f"The data stayed at {counted(len(study.sites), 'site')}, and the analyses used only "
-            f"totals over the sites, added under encryption by fedcomp "
-            f"{self._content['record']['version']}."
+            f"We analysed the data of {counted(len(study.sites), 'site')} with fedcomp "
+            f"{self._content['record']['version']}, which adds up sums that each site computes."
         ]
         criteria = self._study.get("include", [])
         if names := [
@@ -181,9 +180,6 @@ class Layout:
             if text and outcome.where and outcome.analysis != "count":
                 text += f" This was among those with {self._context.label(outcome.where)}."
             sentences.append(text)
-        sentences.append(
-            "Missing values were not imputed: each figure uses the records that have its values."
-        )
         if (least := self._context.min_cell) > 1:
             sentences.append(f"Figures that rest on fewer than {least} patients are suppressed.")
         yield " ".join(filter(None, sentences))

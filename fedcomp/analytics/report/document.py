@@ -13,8 +13,8 @@ import attrs
 
 from fedcomp.core.formatting import printable
 
-# The characters that fit across a page, upright and on its side.
-UPRIGHT, SIDEWAYS = 112, 168
+# The characters of small print that fit across a page, upright and on its side.
+UPRIGHT, SIDEWAYS = 136, 200
 # A column's labels wrap past this many characters, and so many stand between two columns.
 _LONGEST_LABEL, _GAP = 30, 3
 
@@ -35,7 +35,7 @@ def _rows(rows: Iterable[Row | Sequence[str]]) -> list[Row]:
     return [row if isinstance(row, Row) else Row(row[0], row[1:]) for row in rows]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class _Captioned:
     """`Document.numbered` and `Document.marked` fill in the `number` and the `mark`."""
 
@@ -89,6 +89,13 @@ class Table(_Captioned):
             longest = max([4, len(heading) // 2 + 1, *words, *map(len, cells)])
             widths.append(min(longest, 2 * _LONGEST_LABEL if widths else _LONGEST_LABEL) + _GAP)
         return widths
+
+    def shares(self, room: int) -> list[float]:
+        """Each column's part of a line of `room` characters. Long labels get any spare ones."""
+        label, *needs = self.widths()
+        unwrapped = max((len(row.label) + 2 * _GAP for row in self.rows), default=0)
+        label = max(label, min(unwrapped, room - sum(needs)))
+        return [need / (label + sum(needs)) for need in (label, *needs)]
 
     def split(self, room: int) -> list[Table]:
         """Tables of at most `room` characters across. Each repeats the rows' labels."""

@@ -30,7 +30,8 @@ def as_excel(document: Document) -> bytes:
     def add_sheet(name: str) -> Any:
         sheet = book.add_worksheet(name)
         sheet.fit_to_pages(1, 0)
-        sheet.set_header(document.mark)
+        if document.mark:
+            sheet.set_header(f"&C{document.mark}")
         return sheet
 
     def add_table(table: Table, section: str) -> None:

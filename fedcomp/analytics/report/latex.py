@@ -143,7 +143,7 @@ def _blocks(blocks: Sequence[Block], depth: int, width: int) -> Iterator[str]:
                     for index, part in enumerate(block.split(width)):
                         if index:
                             yield r"\addtocounter{table}{-1}"
-                        yield from _table(part)
+                        yield from _table(part, width)
                 case Figure():
                     yield from _figure(block)
 
@@ -154,18 +154,17 @@ def _footnote(block: Table | Figure) -> str:
 
 def _figure(figure: Figure) -> Iterator[str]:
     file = f"figure-{figure.number}.pdf"
-    yield r"\par\medskip\begin{minipage}{\linewidth}\centering"
+    yield r"\par\bigskip\begin{minipage}{\linewidth}\centering"
     yield rf"Figure {figure.number}: {escaped(figure.marked_title)}\par\medskip"
     yield rf"\IfFileExists{{{file}}}{{\fitted{{{file}}}}}{{{file} is not in this folder.}}\par"
     yield rf"\raggedright{_footnote(figure)}\end{{minipage}}" + "\n"
 
 
-def _table(table: Table) -> Iterator[str]:
-    needs = table.widths()
+def _table(table: Table, width: int) -> Iterator[str]:
     columns = "".join(
         rf">{{\ragged{'left' if index else 'right'}\arraybackslash}}"
-        rf"p{{\dimexpr{0.99 * need / sum(needs):.3f}\linewidth-2\tabcolsep}}"
-        for index, need in enumerate(needs)
+        rf"p{{\dimexpr{0.99 * share:.3f}\linewidth-2\tabcolsep}}"
+        for index, share in enumerate(table.shares(width))
     )
     names = ("~".join(map(escaped, name.split("\N{NO-BREAK SPACE}"))) for name in table.headings())
     header = " & ".join(rf"\textbf{{{name}}}" for name in names)

@@ -49,7 +49,7 @@ _STYLE = """
 & .small { display: grid; gap: 0 1.5rem; align-items: end;
   grid-template-columns: repeat(auto-fill, minmax(250px, 1fr)); }
 & .small figure { margin: .4rem 0; }
-& svg { display: block; max-width: 100%; height: auto; }
+& svg { display: block; max-width: 100%; height: auto; zoom: 1.2; }
 & dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .15rem 1.2rem;
   font-size: 14px; overflow-wrap: anywhere; }
 & dt { color: #535e6d; }

@@ -60,10 +60,17 @@ def picture(figure: Figure, kind: str) -> bytes:
     """`kind` is one of FORMATS."""
     import matplotlib.style
 
-    file = io.BytesIO()
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        if kind != "png":  # A browser has other fonts, and the PNG's warning is enough.
-            warnings.filterwarnings("ignore", "Glyph")
-        metadata = dict.fromkeys(FORMATS[kind])
+    # Of the user's own settings, only fonts are kept, for the letters that ours lacks.
+    fonts = list(dict.fromkeys(["sans-serif", *matplotlib.rcParams["font.family"]]))
+    file, metadata = io.BytesIO(), dict.fromkeys(FORMATS[kind])
+    with (
+        matplotlib.style.context(["default", _STYLE, {"font.family": fonts}]),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         _drawn(figure).savefig(file, format=kind, metadata=metadata, bbox_inches="tight")
+    # Matplotlib warns for each letter that it lacks, in each format. A browser has other fonts.
+    if caught and kind == "png":
+        warnings.warn(
+            f"Look at {figure.caption}, as PNG and PDF: {caught[0].message}", stacklevel=2
+        )
     return file.getvalue()

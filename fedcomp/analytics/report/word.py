@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import zipfile
 from typing import Any
 
@@ -21,6 +22,7 @@ from fedcomp.analytics.report.pictures import picture
 
 _LONGEST_PROPERTY = 255
 _FONT_SIZES = {"Normal": 9, "Caption": 10, "Heading 1": 15, "Heading 2": 12, "Heading 3": 10}
+_SMALL_PRINT = 7.5
 _BULLETS = ("List Bullet", "List Bullet 2", "List Bullet 3")
 # In millimetres.
 _A4, _MARGIN, _CAPTION_AND_NOTES = (210, 297), 20, 45
@@ -52,7 +54,7 @@ def as_word(document: Document) -> bytes:
             case Table():
                 for part in block.split(document.page_width):
                     _add_caption(word, part)
-                    _add_table(word, part, width)
+                    _add_table(word, part, width, document.page_width)
                     _add_footnote(word, part)
             case Figure():
                 _add_caption(word, block)
@@ -122,15 +124,19 @@ def _add_picture(word: Any, figure: Figure, width: int) -> None:
     layout.keep_with_next, layout.space_after = True, 0
 
 
-def _add_table(word: Any, table: Table, width: int) -> None:
+def _add_table(word: Any, table: Table, width: int, room: int) -> None:
     from docx.enum.text import WD_ALIGN_PARAGRAPH
     from docx.oxml import OxmlElement
     from docx.shared import Pt
 
-    grid, needs = word.add_table(0, len(table.header)), table.widths()
+    # Word's sizes are in half points.
+    fitting = math.floor(2 * _SMALL_PRINT * room / sum(table.widths())) / 2
+    size = min(max(fitting, _SMALL_PRINT), _FONT_SIZES["Normal"])
+    grid = word.add_table(0, len(table.header))
     grid.autofit = False
-    for column, need in zip(grid.columns, needs, strict=True):
-        column.width = width * need // sum(needs)
+    shares = table.shares(int(room * _SMALL_PRINT / size))
+    for column, share in zip(grid.columns, shares, strict=True):
+        column.width = int(width * share)
     lines = [(table.headings(), False), *((table.cells_of(r), r.is_indented) for r in table.rows)]
     for index, (texts, is_indented) in enumerate(lines):
         row = grid.add_row()
@@ -140,7 +146,8 @@ def _add_table(word: Any, table: Table, width: int) -> None:
             row._tr.get_or_add_trPr().append(OxmlElement("w:tblHeader"))
         for place, (cell, text) in enumerate(zip(row.cells, texts, strict=True)):
             paragraph = cell.paragraphs[0]
-            paragraph.add_run(legible(text) if index else text).bold = index == 0
+            run = paragraph.add_run(legible(text) if index else text)
+            run.bold, run.font.size = index == 0, Pt(size)
             layout = paragraph.paragraph_format
             layout.space_before = layout.space_after = Pt(1)
             layout.keep_with_next = True

@@ -46,9 +46,8 @@ def methods_sentence(result: Regression, context: Context) -> str:
         for name in variables
     ]
     outcome = context.label(result.label, result.outcome_label)
-    text = (
-        f"{_name(result)} of {outcome} had {f'terms for {listed(terms)}' if terms else 'no term'}."
-    )
+    parts = f"terms for {listed(terms)}" if terms else "only an intercept"
+    text = f"{_name(result)} of {outcome}, on the complete records, had {parts}."
     sentences = [text, *_method_notes(result, context)]
     if result.heterogeneity:
         sentences.append("The sites' own estimates were compared by Cochran's Q and I².")
