@@ -49,7 +49,14 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"  fedcomp keyholder {path(name)}")
     for name in roster.sites:
         print(f"  fedcomp site {path(name)} --data NAME=FILE")
-    print(f"  fedcomp stats --kit {path('server')} --data NAME")
+    if roster.is_trial:
+        print(f"  fedcomp stats --kit {path('server')} --data NAME")
+    else:
+        print(f"  fedcomp run STUDY --kit {path('server')} --out DIR")
+        print(
+            f"\nThe address is not loopback, so each site's {kit.POLICY} allows no data yet, and "
+            "requires approval."
+        )
     warnings.warn(
         "These kits are for a trial: whoever ran this command has seen every party's private key, "
         "and could pose as any of them. For real data, each party runs `fedcomp identity`.",

@@ -13,7 +13,7 @@ from fedcomp.core.formatting import counted, printable
 from fedcomp.core.sources import DataSource
 from fedcomp.deployment.parties import review, vetting
 from fedcomp.deployment.parties.site import Site, check_setup
-from fedcomp.deployment.studies.site_runs import ApprovedStudy
+from fedcomp.deployment.runs.site_run import Admitted
 from fedcomp.deployment.trust import code
 from fedcomp.deployment.trust.approvals import Approvals
 from fedcomp.deployment.trust.certificates import SITE
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
             serving.check_writable(kit.folder / AUDIT_LOG, kit.folder / PLANS)
             Approvals(kit.folder).all()
             serving.print_setup(kit, policy)
-            for notice in vetting.policy_notices(policy):
+            for notice in [*kit.upgrade_notices(), *vetting.policy_notices(policy)]:
                 print(f"Note: {notice}")
             _check_functions(policy)
             for name, path in paths.items():
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
             serving.serve(site, arguments)
 
 
-def _admit_study(*arguments: Any) -> ApprovedStudy:
+def _admit_study(*arguments: Any) -> Admitted:
     from fedcomp.approval.admission import admit  # It loads pandas, which a site may never need.
 
     return admit(*arguments)
@@ -99,7 +99,9 @@ def named_paths(arguments: argparse.Namespace) -> dict[str, str]:
 def open_data(path: str, kit: Kit, policy: SitePolicy) -> DataSource:
     from fedcomp.tables import open_source
 
-    return open_source(path, site=kit.name, min_rows=policy.min_rows, columns=policy.columns)
+    return open_source(
+        path, site=kit.name, min_rows=policy.min_rows_of_plans, columns=policy.columns
+    )
 
 
 def _shown(path: str, whole: bool = False) -> str:

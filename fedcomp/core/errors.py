@@ -80,6 +80,10 @@ class DeadlineError(DropoutError, TimeoutError):
     """A party did not answer in time."""
 
 
+class NamesNotSharedError(ExecutionError):
+    """No site gave the names in its table, so the analyst needs a schema."""
+
+
 class MissingFileError(FedcompError, FileNotFoundError):
     """A file that was named is not there."""
 

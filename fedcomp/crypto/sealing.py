@@ -1,7 +1,8 @@
 """Signed and sealed messages from a key holder, which the server relays but cannot alter.
 
 Signatures are Ed25519. A sealed message is encrypted once with AES-256-GCM, and that key goes to
-each recipient by HPKE (RFC 9180: X25519, HKDF-SHA256, AES-256-GCM).
+each recipient by HPKE (RFC 9180: X25519, HKDF-SHA256, AES-256-GCM). In a run, the recipients have
+hybrid keys that were made for it.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fedcomp.core.errors import CryptoError
 from fedcomp.core.structural import Structural, digest_of
+from fedcomp.crypto import hybrid
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _DOMAIN = "fedcomp sealing 1"
@@ -47,6 +49,7 @@ class Identity:
     ) -> None:
         self.signing_key = signing_key or Ed25519PrivateKey.generate()
         self.unsealing_key = unsealing_key or X25519PrivateKey.generate()
+        self._run_key: hpke.MLKEM768X25519PrivateKey | None = None
         self.member = Member(
             name,
             self.signing_key.public_key().public_bytes_raw(),
@@ -58,6 +61,18 @@ class Identity:
         other = object.__new__(Identity)
         vars(other).update(vars(self), member=attrs.evolve(self.member, name=name))
         return other
+
+    def for_one_run(self) -> Identity:
+        """It signs as this one does, and unseals only with a fresh key that is never stored."""
+        other = self.named(self.member.name)
+        other._run_key, public = hybrid.generate()
+        other.member = attrs.evolve(self.member, seal_key=public)
+        return other
+
+    def unwrap(self, wrapped: bytes, info: bytes) -> bytes:
+        if self._run_key:
+            return hybrid.SUITE.decrypt(wrapped, self._run_key, info)
+        return _SUITE.decrypt(wrapped, self.unsealing_key, info)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Private keys cannot be copied or pickled.")
@@ -106,6 +121,12 @@ def _verify(signer: Member, statement: bytes, signature: bytes) -> None:
         )
 
 
+def _wrap(key: bytes, recipient: Member, info: bytes) -> bytes:
+    if len(recipient.seal_key) == hybrid.PUBLIC_BYTES:
+        return hybrid.SUITE.encrypt(key, hybrid.public_key(recipient.seal_key), info)
+    return _SUITE.encrypt(key, X25519PublicKey.from_public_bytes(recipient.seal_key), info)
+
+
 def seal(
     identity: Identity, roster: Roster, context: object, message: bytes, recipients: Iterable[str]
 ) -> tuple[bytes, dict[str, bytes]]:
@@ -116,8 +137,7 @@ def seal(
     for name in recipients:
         if name not in roster.clients_by_name:
             raise CryptoError(f"Nothing can be sealed to {name!r}, who is not on the roster.")
-        public = X25519PublicKey.from_public_bytes(roster.clients_by_name[name].seal_key)
-        wrapped = _SUITE.encrypt(key, public, _statement(roster, context, name))
+        wrapped = _wrap(key, roster.clients_by_name[name], _statement(roster, context, name))
         statement = _statement(roster, context, name, box_digest, wrapped)
         grants[name] = identity.signing_key.sign(statement) + wrapped
     return box, grants
@@ -139,7 +159,7 @@ def unseal(
     box_digest = hashlib.sha256(box).digest()
     _verify(sender, _statement(roster, context, name, box_digest, wrapped), signature)
     try:
-        key = _SUITE.decrypt(wrapped, identity.unsealing_key, _statement(roster, context, name))
+        key = identity.unwrap(wrapped, _statement(roster, context, name))
         return AESGCM(key).decrypt(_NONCE, box, None), digest_of((_DOMAIN, box_digest, key))
     except InvalidTag:
         raise CryptoError(f"A message was sealed to another key than {name}'s.") from None

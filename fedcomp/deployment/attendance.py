@@ -21,8 +21,13 @@ class Attendance:
         self._hub, self._roster, self._wait, self._say = hub, roster, wait, say
         self._given_up: dict[str, int] = {}  # How often each had joined by then.
 
-    async def gather(self, names: Sequence[str], least_sites: int) -> dict[str, str]:
-        """Returns why each absent site is absent. Raises if a key holder is."""
+    async def gather(
+        self, names: Sequence[str], least_sites: int, news: Callable[[], list[str]] = list
+    ) -> dict[str, str]:
+        """Returns why each absent site is absent. Raises if a key holder is.
+
+        `news` gives more lines to show during the wait.
+        """
         hub, started, shown = self._hub, time.monotonic(), None
         keyholders = set(self._roster.keyholders)
         while True:
@@ -38,16 +43,16 @@ class Attendance:
             waited = time.monotonic() - started
             if not awaited or waited >= self._wait:
                 break
-            refused = [self._why_absent(name) for name in awaited if name in hub.refused]
-            if waited > _QUIET_SECONDS and shown != (awaited, refused):
-                shown = awaited, refused
+            lines = [*(self._why_absent(name) for name in awaited if name in hub.refused), *news()]
+            if waited > _QUIET_SECONDS and shown != (awaited, lines):
+                shown = awaited, lines
                 here = f"{len(names) - len(absent)} of {len(names)} parties are here"
                 self._say(
                     f"Waiting at {hub.address} for {', '.join(awaited)} ({here}), for up to "
                     f"{self._wait - waited:.0f} s."
                 )
-                for reason in refused:
-                    self._say(reason)
+                for line in lines:
+                    self._say(line)
             await asyncio.sleep(_POLL_SECONDS)
         if shown and not absent:
             self._say(f"All {len(names)} parties are here.")

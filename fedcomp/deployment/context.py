@@ -6,11 +6,39 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from fedcomp.compiler.pipeline import Pass
+from fedcomp.deployment.runs.orders import Published, RunOrder
 from fedcomp.executors.context import ExecutionContext
+from fedcomp.executors.threads import run_blocking
+
+if TYPE_CHECKING:
+    from fedcomp.deployment.factory import RemoteExecutorFactory
+
+
+class RemoteContext(ExecutionContext):
+    """Its methods with an underscore are for fedcomp's own libraries."""
+
+    executor_factory: RemoteExecutorFactory
+
+    def _with_compiler(self, compiler_fn: Pass | None) -> RemoteContext:
+        """A context on the same server. Leaving it does not close that."""
+        other = RemoteContext(self.executor_factory, compiler_fn)
+        other._entries = 1
+        return other
+
+    def _sites_with(self, data: str, least: int) -> tuple[tuple[str, ...], dict[str, str]]:
+        """The sites that are here and have this data set, and why each other is left out."""
+        left_out = run_blocking(self.executor_factory.offer(data, least))
+        sites = self.executor_factory.kit.roster.sites
+        return tuple(site for site in sites if site not in left_out), left_out
+
+    def _run_at_sites(self, **order: Any) -> Published:
+        """Takes the fields of a RunOrder."""
+        return run_blocking(self.executor_factory.run(RunOrder(**order)))
 
 
 def _to_stderr(line: str) -> None:
@@ -27,7 +55,7 @@ def remote_context(
     listen: str | None = None,
     keepalive: float | None = None,
     progress: Callable[[str], None] = _to_stderr,
-) -> ExecutionContext:
+) -> RemoteContext:
     """Runs calls at the roster's sites. This process is the server, from the first call on.
 
     A setting that is left out comes from the kit's policy.toml.
@@ -54,4 +82,4 @@ def remote_context(
     policy = attrs.evolve(loaded.policy(ServerPolicy), **changes)  # type: ignore[arg-type]
     for notice in loaded.notices():
         warnings.warn(notice, stacklevel=2)
-    return ExecutionContext(RemoteExecutorFactory(loaded, policy, progress), compiler_fn)
+    return RemoteContext(RemoteExecutorFactory(loaded, policy, progress), compiler_fn)

@@ -22,6 +22,7 @@ from fedcomp.core.errors import (
     DropoutWarning,
     ExecutionError,
     InvalidValueError,
+    NamesNotSharedError,
     TypeMismatchError,
 )
 from fedcomp.core.formatting import counted
@@ -35,8 +36,8 @@ from fedcomp.deployment.proxies import (
     TaskSender,
     declined,
 )
-from fedcomp.deployment.server_run import ServerRun
-from fedcomp.deployment.studies.requests import with_tags
+from fedcomp.deployment.runs.orders import Published, RunOrder
+from fedcomp.deployment.server_run import RunSender, ServerRun
 from fedcomp.deployment.transport.hub import Hub
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import ServerPolicy, check_data_name
@@ -102,8 +103,11 @@ class RemoteExecutorFactory(ExecutorFactory):
     async def describe(self, data: SiteData) -> dict[str, str]:
         return await self._running().describe(data)
 
-    async def begin_study(self, document: bytes, fingerprint: str, sites: Sequence[str]) -> None:
-        await self._running().begin_study(document, fingerprint, sites)
+    async def offer(self, data: str, least: int) -> dict[str, str]:
+        return await self._running().offer(data, least)
+
+    async def run(self, order: RunOrder) -> Published:
+        return await self._running().run(order)
 
     def clean_up_executors(self) -> None:
         with self._lock:
@@ -132,12 +136,8 @@ class _Server(Executor):
         self._starting, self._room = asyncio.Lock(), asyncio.Semaphore(_CALLS_AT_ONCE)
         self._is_listening = self._is_closed = False
         self._process = os.getpid()
-        self._study: ServerRun | None = None
 
     async def execute(self, request: Request) -> Reply:
-        if self._study:
-            tagged = attrs.evolve(request.call, plan=with_tags(request.call.plan))
-            request = attrs.evolve(request, call=tagged)
         plan = request.call.plan
         sites = invited_to(self._roster.sites, request.values.values())
         values = {name: self._checked(value) for name, value in request.values.items()}
@@ -146,7 +146,7 @@ class _Server(Executor):
         lacking = self._lacking(sites, [values[input_id(index)] for index in plan.inputs_used])
         names = [site for site in sites if plan.needs_clients and site not in lacking]
         names += views_of_keyholders(plan, self._roster.keyholders)
-        least = max(plan.min_clients, self._quorum) if plan.needs_clients else 0
+        least = max(plan.min_clients, self._policy.quorum) if plan.needs_clients else 0
         if least > len(sites):
             raise CohortError(
                 f"The call has {counted(len(sites), 'site')} to ask, and needs at least {least} "
@@ -156,7 +156,7 @@ class _Server(Executor):
         try:
             async with self._serving():
                 absent = await self._attendance.gather(names, least)
-                federation = self._federation(request.call, {**absent, **lacking})
+                federation = self._federation(request.call, self._sender, {**absent, **lacking})
                 reply = await federation.execute(attrs.evolve(request, values=values))
             cohort = frozenset(sites) - reply.dropouts.keys()
             results = {index: self._lease(value, cohort) for index, value in reply.results.items()}
@@ -167,22 +167,43 @@ class _Server(Executor):
     async def release(self, name: str) -> None:
         self._release(name)
 
-    @property
-    def _quorum(self) -> int:
-        return len(self._study.sites) if self._study else self._policy.quorum
+    async def offer(self, data: str, least: int) -> dict[str, str]:
+        """Returns why each site that cannot take part in a run on this data set cannot."""
+        sites = self._roster.sites
+        async with self._serving(), self._sender_of_run(sites) as sender:
+            absent = await self._attendance.gather(sites, max(least, self._policy.quorum))
+            present = [site for site in sites if site not in absent]
+            return {**absent, **await sender.offer(present, check_data_name(data))}
 
-    async def begin_study(self, document: bytes, fingerprint: str, sites: Sequence[str]) -> None:
-        """If the sites require approval, every later call is one of this run."""
-        run = ServerRun(self._sender, invited_to(self._roster.sites, [SiteData("", sites=sites)]))
-        self._in_use[run.id] = run.sites
+    async def run(self, order: RunOrder) -> Published:
+        sites = invited_to(self._roster.sites, [SiteData("", sites=order.sites)])
+        if len(sites) < self._policy.quorum:
+            raise CohortError(
+                f"The study has {counted(len(sites), 'site')}, and the server's quorum is "
+                f"{self._policy.quorum}."
+            )
+        parties = [*sites, *self._roster.keyholders]
+
+        async def add_up(sender: RunSender, request: Request) -> None:
+            self._in_use[request.call.id] = parties
+            try:
+                await self._federation(request.call, sender, {}).execute(request)
+            finally:
+                self._in_use.pop(request.call.id, None)
+
+        async with self._serving():
+            return await ServerRun(
+                order, lambda: self._sender_of_run(parties), self._attendance, add_up
+            ).to_the_end()
+
+    @contextlib.asynccontextmanager
+    async def _sender_of_run(self, parties: Sequence[str]) -> AsyncIterator[RunSender]:
+        sender = RunSender(self._hub, self._roster, self._pool, reuse_keys=self._policy.reuse_keys)
+        self._in_use[sender.run] = parties
         try:
-            async with self._serving():
-                absent = await self._attendance.gather([*run.sites, *self._roster.keyholders], 0)
-                if await run.begin(document, fingerprint, absent):
-                    self._study = run
+            yield sender
         finally:
-            if self._study is not run:
-                self._release(run.id)
+            self._release(sender.run)
 
     async def describe(self, data: SiteData) -> dict[str, str]:
         """Leaves out, with a warning, the sites that are away or do not share their names."""
@@ -204,9 +225,12 @@ class _Server(Executor):
             await asyncio.gather(*(ask(name) for name in sites if name not in missing))
         reasons = [missing[name] for name in sorted(missing)]
         if not described:
-            advice = "A site shares them only if its policy sets share_names; else give a schema."
+            advice = (
+                "A site shares them only if its policy sets share_names, and requires no approval. "
+                "Give a schema."
+            )
             head = f"No site gave the column names of {data.name!r}."
-            raise ExecutionError("\n".join([f"{head} {advice}", *reasons]))
+            raise NamesNotSharedError("\n".join([f"{head} {advice}", *reasons]))
         if missing:
             message = f"The names leave out {', '.join(sorted(missing))}. {' '.join(reasons)}"
             warnings.warn(DropoutWarning(message, tuple(sorted(missing))), stacklevel=1)
@@ -254,32 +278,29 @@ class _Server(Executor):
         await self._hub.start()
         self._is_listening = True
 
-    def _federation(self, call: CallInfo, absent: Mapping[str, str]) -> FederatingExecutor:
+    def _federation(
+        self, call: CallInfo, sender: TaskSender, absent: Mapping[str, str]
+    ) -> FederatingExecutor:
         receipts: dict[str, Receipt] = {}
         versions: dict[str, Mapping[str, str]] = {}
-        step = self._study.next_call if self._study else None
         sites: dict[str, Executor] = {
             name: AbsentSite(absent[name])
             if name in absent
-            else RecordingExecutor(SiteProxy(name, self._sender, receipts, versions, step), name)
+            else RecordingExecutor(SiteProxy(name, sender, receipts, versions), name)
             for name in self._roster.sites
         }
-        scope = key_scope(
-            self._roster.members, call.id, call.plan, reuse_keys=self._policy.reuse_keys
-        )
+        scope = key_scope(sender.members, call.id, call.plan, reuse_keys=self._policy.reuse_keys)
         party = Party(
             SERVER_NAME, Role.SERVER, self._resources, known_roster=scope, masks_every_sum=True
         )
-        if self._study:
-            self._study.totals = party.opened_totals
         return FederatingExecutor(
             _NamingTheSender(ThreadedExecutor(EagerExecutor(party), self._pool)),
             sites,
             {
-                name: RecordingExecutor(KeyHolderProxy(name, self._sender, receipts), name)
+                name: RecordingExecutor(KeyHolderProxy(name, sender, receipts), name)
                 for name in self._roster.keyholders
             },
-            quorum=self._quorum,
+            quorum=self._policy.quorum,
             uploads=self._policy.uploads,
         )
 
@@ -317,6 +338,6 @@ class _Server(Executor):
         return result
 
     def _release(self, name: str) -> None:
-        self._in_use.pop(name, None)
-        for site in self._roster.sites:
-            self._hub.release(site, name)
+        holders = self._in_use.pop(name, ())
+        for party in {*self._roster.sites, *holders}:
+            self._hub.release(party, name)

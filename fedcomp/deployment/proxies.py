@@ -13,7 +13,7 @@ from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import CohortError, DropoutError, ExecutionError, FedcompError
 from fedcomp.core.formatting import counted, printable
 from fedcomp.deployment import sizes
-from fedcomp.deployment.messages import Answer, Refusal, StudyStep, Task
+from fedcomp.deployment.messages import Answer, Refusal, Task
 from fedcomp.deployment.transport import framing
 from fedcomp.deployment.transport.hub import Admit, Hub
 from fedcomp.deployment.trust.receipts import Receipt, upload_digest
@@ -34,6 +34,7 @@ class TaskSender:
 
     def __init__(self, hub: Hub, roster: Roster, pool: ThreadPool, *, reuse_keys: bool) -> None:
         self.hub, self.roster, self._reuse_keys = hub, roster, reuse_keys
+        self.members = roster.members  # Whose keys a call's messages are sealed to.
         self._pool, self._turn = pool, asyncio.Lock()
         self._encoder = framing.LeafEncoder()
         self._plans: BoundedCache[Plan, bytes] = BoundedCache(_CACHED_PLANS)
@@ -56,7 +57,10 @@ class TaskSender:
         limit: float = math.inf,
     ) -> Answer:
         packed = [await self.compute(lambda: framing.pack_task(task, self._encoder))]
-        header, blobs = await self.hub.exchange(name, packed, admit, limit)
+        if task.run:
+            header, blobs = await self.hub.exchange_until_answered(name, packed[0], admit, limit)
+        else:
+            header, blobs = await self.hub.exchange(name, packed, admit, limit)
         try:
             return await self.compute(lambda: framing.unpack_answer(header, blobs, kinds))
         except FedcompError as error:
@@ -105,11 +109,9 @@ class SiteProxy(Executor):
     sender: TaskSender
     receipts: dict[str, Receipt]
     versions: dict[str, Mapping[str, str]] = attrs.field(factory=dict)
-    study: StudyStep | None = None
 
     async def execute(self, request: Request) -> Reply:
         task, limit = await self.sender.task_for(request), await self.sender.limit_for(request)
-        task = attrs.evolve(task, study=self.study)
         answer = await self.sender.ask(self.name, task, framing.FROM_SITE, request.admit, limit)
         if answer.refusal:
             raise DropoutError(declined(self.name))

@@ -1,94 +1,275 @@
-"""The server's side of a study's run: it carries the handshake, and sends each total back."""
+"""The server's side of a run. It carries the sites' messages, and can read only the results."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from fedcomp.core.errors import CryptoError, DropoutError, ExecutionError
-from fedcomp.deployment.messages import StudyStep, Task
+import attrs
+
+from fedcomp.core.errors import CryptoError, DropoutError, ExecutionError, FedcompError
+from fedcomp.deployment.attendance import Attendance
+from fedcomp.deployment.messages import Answer, Refusal, RunReply, RunStep, Task
 from fedcomp.deployment.proxies import TaskSender, declined
-from fedcomp.deployment.studies.handshake import Hello
-from fedcomp.plans.payloads import Opaque
+from fedcomp.deployment.runs import handshake
+from fedcomp.deployment.runs.handshake import Hello
+from fedcomp.deployment.runs.orders import Published, RunOrder
+from fedcomp.deployment.runs.signatures import Statement
+from fedcomp.deployment.runs.site_run import SHARE
+from fedcomp.deployment.transport.hub import Admit
+from fedcomp.executors.interface import Request
+from fedcomp.plans.frame import CallInfo
+from fedcomp.plans.payloads import SiteData, input_id
 
-_BYTES_A_PARTY = 4096
+_BYTES_A_PARTY, _BYTES_OF_A_HELLO = 4096, 2**16
+_POLL_SECONDS = 0.02
+_WHAT_HAPPENED = {
+    Refusal.NOT_APPROVED: "has not approved the study, or has withdrawn its approval.",
+    Refusal.EXPIRED: "approved the study, but that approval has expired.",
+    Refusal.DATA_CHANGED: "has changed its data since it approved the study, or during the run.",
+    Refusal.APPROVE_AGAIN: (
+        "must approve the study again: some site's data or min_rows has changed since an earlier "
+        "run, and this one would show the difference."
+    ),
+    Refusal.AGAINST_POLICY: (
+        "declined: its policy does not allow the study's sites, data, columns, methods, min_cell, "
+        "min_clients or sums. Its own log says which."
+    ),
+    Refusal.NO_SUCH_DATA: "has not registered a table of that name.",
+    Refusal.CANNOT_WRITE: "cannot write its records, and so declined. Its disk may be full.",
+    Refusal.RUN_UNKNOWN: "no longer knows the run. It may have been restarted, so run again.",
+}
 
 
+class _StoppedError(Exception):
+    """Carries a party's failure past the executors, which would go on without a dropout."""
+
+    def __init__(self, error: FedcompError, refusal: Refusal | None = None) -> None:
+        self.error, self.refusal = error, refusal
+
+
+class RunSender(TaskSender):
+    """Marks each task as one of its run's, and keeps each party's latest word on the run."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.run = secrets.token_hex(16)
+        self.hellos: tuple[bytes, ...] = ()
+        self.replies: dict[str, RunReply] = {}
+
+    async def ask(
+        self,
+        name: str,
+        task: Task,
+        kinds: Collection[str],
+        admit: Admit = None,
+        limit: float = math.inf,
+    ) -> Answer:
+        is_keyholder = name in self.roster.keyholders
+        if task.run is None:
+            hellos = self.hellos if is_keyholder and task.plan else ()
+            task = attrs.evolve(task, run=RunStep(self.run, RunStep.SUM, hellos))
+        try:
+            answer = await super().ask(name, task, kinds, admit, limit)
+        except DropoutError as error:
+            raise _StoppedError(error) from None
+        if (refusal := answer.refusal) in (*_WHAT_HAPPENED, Refusal.DECLINED):
+            who = f"The key holder {name}" if is_keyholder else name
+            what = (
+                declined(who) if refusal is Refusal.DECLINED else f"{who} {_WHAT_HAPPENED[refusal]}"
+            )
+            raise _StoppedError(ExecutionError(what), refusal)
+        self.replies[name] = answer.run
+        return answer
+
+    async def step(
+        self, name: str, step: str, parts: Sequence[bytes], limit: float = 0
+    ) -> RunReply | _StoppedError:
+        try:
+            task = Task(run=RunStep(self.run, step, tuple(parts)))
+            answer = await self.ask(name, task, (), None, limit)
+        except _StoppedError as stopped:
+            return stopped
+        return _StoppedError(ExecutionError(declined(name))) if answer.refusal else answer.run
+
+    async def step_at_each(
+        self, step: str, messages: Mapping[str, Sequence[bytes]], limit: float = 0
+    ) -> list[RunReply]:
+        """Raises, naming every party that failed."""
+        found = await asyncio.gather(*(self.step(n, step, messages[n], limit) for n in messages))
+        if errors := [each.error for each in found if isinstance(each, _StoppedError)]:
+            raise type(errors[0])("\n".join(error.message for error in errors))
+        return [each for each in found if isinstance(each, RunReply)]
+
+    async def offer(self, sites: Sequence[str], data: str) -> dict[str, str]:
+        """Returns why each site that does not have this data set does not."""
+        found = await asyncio.gather(*(self.step(s, RunStep.OFFER, [data.encode()]) for s in sites))
+        pairs = zip(sites, found, strict=True)
+        return {site: each.error.message for site, each in pairs if isinstance(each, _StoppedError)}
+
+
+_Greetings: TypeAlias = dict[str, RunReply | _StoppedError]
+
+
+@attrs.frozen(eq=False)
 class ServerRun:
-    def __init__(self, sender: TaskSender, sites: Sequence[str]) -> None:
-        self.id, self.sites, self._sender = secrets.token_hex(16), tuple(sorted(sites)), sender
-        self.totals: Sequence[bytes] = ()  # Those of the latest call.
+    order: RunOrder
+    _new_sender: Callable[[], contextlib.AbstractAsyncContextManager[RunSender]]
+    _attendance: Attendance
+    _add_up: Callable[[RunSender, Request], Awaitable[None]]
 
     @property
-    def next_call(self) -> StudyStep:
-        return StudyStep(self.id, StudyStep.CALL, tuple(self.totals))
+    def _sites(self) -> list[str]:
+        return sorted(self.order.sites)
 
-    async def begin(self, document: bytes, fingerprint: str, absent: Mapping[str, str]) -> bool:
-        """Returns False if no site requires approval, so that the study runs as plain calls."""
-        present = [site for site in self.sites if site not in absent]
-        answers = await self._ask_each(StudyStep.HELLO, dict.fromkeys(present, (document,)))
-        waiting = [site for site in present if answers[site] is None]
-        hellos = {site: Hello.parse(parts[0]) for site, parts in answers.items() if parts}
-        strict = [site for site, hello in hellos.items() if hello.requires_approval]
-        if not waiting and not strict:
-            return False
-        if waiting:
+    async def to_the_end(self) -> Published:
+        """Sites that picked different approvals are asked once more, for one that all have."""
+        preferred = b""
+        while True:
+            async with self._new_sender() as sender:
+                replies = await self._greet(sender, preferred)
+                hellos = [Hello.parse(reply.parts[0] if reply.parts else b"") for reply in replies]
+                _check_all_or_none_require_approval(hellos)
+                if len({hello.terms.program for hello in hellos}) == 1:
+                    await self._start(sender, hellos)
+                    return await self._publish(sender, hellos, await self._make_sums(sender))
+            common = set.intersection(*({*reply.parts[1:]} for reply in replies))
+            if preferred or not common:
+                raise CryptoError(_describe_disagreement(hellos))
+            preferred = min(common)
+
+    async def _greet(self, sender: RunSender, preferred: bytes) -> list[RunReply]:
+        """Asks each site as it joins, so that a wait for one shows what the others have said."""
+        greetings: _Greetings = {}
+
+        def approvals() -> list[str]:
+            ready = [site for site in self._sites if isinstance(greetings.get(site), RunReply)]
+            waiting = [site for site in self._sites if site in greetings and site not in ready]
+            groups = {"Ready to run the study": ready, "Here, but not ready": waiting}
+            return [f"{state}: {', '.join(sites)}." for state, sites in groups.items() if sites]
+
+        async def greet(site: str) -> None:
+            while not sender.hub.is_connected(site):
+                if gathering.done():
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
+            parts = (self.order.request, preferred)
+            greetings[site] = await sender.step(site, RunStep.HELLO, parts, _BYTES_OF_A_HELLO)
+            self.order.progress(" ".join(approvals()))
+
+        parties = [*self._sites, *sender.roster.keyholders]
+        gathering = asyncio.create_task(
+            self._attendance.gather(parties, len(self._sites), approvals)
+        )
+        greeting = asyncio.gather(*map(greet, self._sites))
+        try:
+            absent = await gathering
+            await greeting
+        finally:
+            gathering.cancel()
+            greeting.cancel()
+            await asyncio.gather(gathering, greeting, return_exceptions=True)
+        replies = [
+            each for site in self._sites if isinstance(each := greetings.get(site), RunReply)
+        ]
+        if len(replies) < len(self._sites):
+            raise _why_not_begun(self._sites, greetings, absent, approvals(), self.order.digest)
+        return replies
+
+    async def _start(self, sender: RunSender, hellos: Sequence[Hello]) -> None:
+        sender.hellos = tuple(hello.to_bytes() for hello in hellos)
+        sender.members = handshake.roster_of_run(sender.roster.members, sender.run, hellos)
+        keyholders, limit = sender.roster.keyholders, _BYTES_A_PARTY * (1 + len(hellos))
+        dealt = await sender.step_at_each(
+            RunStep.DEAL, dict.fromkeys(keyholders, sender.hellos), limit
+        )
+        messages = {site: [*sender.hellos] for site in self._sites}
+        for keyholder, reply in zip(keyholders, dealt, strict=True):
+            if len(reply.parts) != 1 + len(messages):
+                raise ExecutionError(f"The key holder {keyholder} broke the protocol.")
+            for message, grant in zip(messages.values(), reply.parts[1:], strict=True):
+                message += [reply.parts[0], grant]
+        await sender.step_at_each(RunStep.START, messages)
+
+    async def _make_sums(self, sender: RunSender) -> int:
+        """Returns their number, once every site has signed."""
+        count, share = 0, SiteData(SHARE, sites=self._sites)
+        while length := self._next_length(sender):
+            count += 1
+            self.order.on_sum(count, sender.replies[self._sites[0]].finished)
+            plan = await sender.compute(lambda: self.order.plan_for(length))
+            call = CallInfo(secrets.token_hex(16), plan, 0, secrets.token_bytes(32))
+            try:
+                await self._add_up(sender, Request(call, {input_id(0): share}))
+            except _StoppedError as stopped:
+                raise stopped.error from None
+        return count
+
+    def _next_length(self, sender: RunSender) -> int:
+        lengths = {site: sender.replies[site].length for site in self._sites}
+        if len({*lengths.values()}) > 1:
+            found = ", ".join(f"{site} has {length:,}" for site, length in lengths.items())
             raise ExecutionError(
-                f"These sites have yet to approve the study: {', '.join(waiting)}. Each has kept "
-                f"it, and can run `fedcomp review KIT {fingerprint[:12]}`. An approval also lapses "
-                "when it expires, or when the site's data changes."
+                f"The sites disagree on the length of their next sum: {found}. Every site needs "
+                "the same release of fedcomp, and of any outside method."
             )
-        if absent:
-            raise DropoutError(
-                "\n".join(["An approved study needs all its sites.", *absent.values()])
-            )
-        _check_all_require_approval(self.sites, strict)
-        if any(hello.study.hex() != fingerprint for hello in hellos.values()):
-            raise CryptoError(
-                "The sites read the study as another one. Options such as --min-cell change a "
-                "study, and every party needs the same release of fedcomp."
-            )
-        await self._start([hellos[site].to_bytes() for site in self.sites])
-        return True
+        return lengths[self._sites[0]]
 
-    async def _start(self, hellos: list[bytes]) -> None:
-        keyholders = self._sender.roster.keyholders
-        dealt = await self._ask_each(StudyStep.DEAL, dict.fromkeys(keyholders, hellos))
-        sealed: dict[str, list[bytes]] = {site: [] for site in self.sites}
-        for keyholder in keyholders:
-            box, *grants = dealt[keyholder] or [b""]
-            if len(grants) != len(self.sites):
-                raise ExecutionError(declined(f"The key holder {keyholder}"))
-            for site, grant in zip(self.sites, grants, strict=True):
-                sealed[site] += [box, grant]
-        messages = {site: [*hellos, *parts] for site, parts in sealed.items()}
-        started = await self._ask_each(StudyStep.START, messages)
-        if refusing := [site for site in self.sites if started[site] is None]:
-            raise ExecutionError(
-                f"These sites declined to start the study: {', '.join(refusing)}. If any site's "
-                "data or min_rows has changed since a run, every site must approve it again."
-            )
-
-    async def _ask_each(
-        self, step: str, messages: Mapping[str, Sequence[bytes]]
-    ) -> dict[str, tuple[bytes, ...] | None]:
-        """Returns the parts of each party's answer, or None if it declined."""
-        limit = _BYTES_A_PARTY * (1 + len(self.sites))
-
-        async def ask(name: str) -> tuple[bytes, ...] | None:
-            task = Task(study=StudyStep(self.id, step, tuple(messages[name])))
-            answer = await self._sender.ask(name, task, ("opaque",), None, limit)
-            found = answer.values.get(step)
-            return None if answer.refusal else found.parts if isinstance(found, Opaque) else ()
-
-        return dict(zip(messages, await asyncio.gather(*map(ask, messages)), strict=True))
+    async def _publish(self, sender: RunSender, hellos: Sequence[Hello], sums: int) -> Published:
+        signatures = {site: sender.replies[site].signature for site in self._sites}
+        messages = dict.fromkeys(self._sites, tuple(signatures.values()))
+        replies = await sender.step_at_each(RunStep.PUBLISH, messages, math.inf)
+        for site, reply in zip(self._sites, replies, strict=True):
+            if len(reply.parts) != 2:
+                raise ExecutionError(f"{site} broke the protocol. It sent no results.")
+        (results, salt), roster = replies[0].parts, sender.roster
+        study = hellos[0].terms.program.hex()
+        statement = Statement(sender.run, salt.hex(), roster.fingerprint, study, self._sites)
+        statement.check(results, signatures, roster)
+        return Published(results, statement.to_json(signatures), sums)
 
 
-def _check_all_require_approval(sites: Sequence[str], strict: Sequence[str]) -> None:
+def _why_not_begun(
+    sites: Sequence[str],
+    greetings: _Greetings,
+    absent: Mapping[str, str],
+    approvals: Sequence[str],
+    digest: str,
+) -> FedcompError:
+    stopped = {
+        site: each for site in sites if isinstance(each := greetings.get(site), _StoppedError)
+    }
+    waiting = [site for site, each in stopped.items() if each.refusal is Refusal.NOT_APPROVED]
+    lines = [each.error.message for site, each in stopped.items() if site not in waiting]
+    lines += [absent.get(s, f"{s} lost its connection.") for s in sites if s not in greetings]
+    if waiting:
+        lines.append(
+            f"These sites have yet to approve the study: {', '.join(waiting)}. Each has kept it, "
+            f"and can run `fedcomp review KIT {digest[:12]}`."
+        )
+    if len(stopped) < len(greetings):
+        lines.append(approvals[0])
+    is_dropout = not any(each.refusal for each in stopped.values())
+    return (DropoutError if is_dropout else ExecutionError)("\n".join(lines))
+
+
+def _check_all_or_none_require_approval(hellos: Sequence[Hello]) -> None:
     """The sites check this too, but could not tell the analyst why they decline."""
-    if lenient := [site for site in sites if site not in strict]:
+    strict = [hello.site for hello in hellos if hello.terms.requires_approval]
+    if strict and (lenient := [hello.site for hello in hellos if hello.site not in strict]):
         raise ExecutionError(
             f"{strict[0]} takes part only if every site of the study sets require_approval, and "
             f"these do not: {', '.join(lenient)}."
         )
+
+
+def _describe_disagreement(hellos: Sequence[Hello]) -> str:
+    found = ", ".join(f"{hello.site} has {hello.terms.program.hex()[:12]}" for hello in hellos)
+    return (
+        f"The sites would not run the same study: {found}. All must approve the same one, and run "
+        "the same release of fedcomp."
+    )

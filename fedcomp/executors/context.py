@@ -7,7 +7,7 @@ import contextlib
 import copy
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from fedcomp.compiler.lower import lower
@@ -95,9 +95,6 @@ class ExecutionContext(Context):
     def describe(self, data: SiteData) -> dict[str, str]:
         """Returns each site's JSON account of a table's names, if its policy shares them."""
         return run_blocking(self.executor_factory.describe(data))
-
-    def _begin_study(self, document: bytes, fingerprint: str, sites: Sequence[str]) -> None:
-        run_blocking(self.executor_factory.begin_study(document, fingerprint, sites))
 
     def prepare(self, computation: ConcreteComputation, num_clients: int | None = None) -> None:
         """Makes the keys and encrypted zeros for one call's sums, before its data is ready."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 
 import attrs
 
@@ -84,9 +84,6 @@ class ExecutorFactory(abc.ABC):
     async def describe(self, data: SiteData) -> dict[str, str]:
         """Returns, by site, what `DataSource.describe` gives there."""
         raise InvalidValueError("This context has no sites with registered data.")
-
-    async def begin_study(self, document: bytes, fingerprint: str, sites: Sequence[str]) -> None:  # noqa: B027
-        """Tells real sites which study the next calls belong to. Simulated ones approve all."""
 
     async def prepare(self, plan: Plan, num_clients: int | None) -> None:
         """Does the part of a call's encrypted sums that needs no data."""

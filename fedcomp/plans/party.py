@@ -163,10 +163,6 @@ class Party:
     known_identity: Identity | None = None
     known_roster: Roster | None = None
     masks_every_sum: bool = False
-    # In one call of an approved study: a site's key for its tags, and the totals that the server
-    # opens, in the form in which it sends them back to be checked.
-    tag_key: bytes | None = attrs.field(default=None, repr=False, kw_only=True)
-    opened_totals: list[bytes] = attrs.field(factory=list, repr=False, kw_only=True)
     run_program: Callable[[Program, Sequence[Leaf]], list[Leaf]] | None = None
     code: bytes = b""
 

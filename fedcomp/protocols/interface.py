@@ -77,7 +77,7 @@ class EncryptedProtocol(Protocol):
     runs_maps = False
     # It can open a result to the clients, past the server, as `hide_sums` needs.
     opens_to_clients = False
-    # Its sums lie under the key holders' masks, and so can carry privacy noise or a tag.
+    # Its sums lie under the key holders' masks, and so can carry privacy noise, or serve a run.
     can_mask = False
     # One client's upload keeps every core busy, so simulated clients gain nothing from threads.
     uses_every_core = False

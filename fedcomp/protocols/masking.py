@@ -13,7 +13,6 @@ from fedcomp.core.values import Array
 from fedcomp.crypto import encoding, sealing
 from fedcomp.crypto.masks import streams
 from fedcomp.crypto.masks.seeds import CallKey, Claims, Occasion, seal_seed
-from fedcomp.crypto.masks.tags import derive_key
 from fedcomp.crypto.masks.vectors import Kind as VectorKind
 from fedcomp.crypto.masks.vectors import Shape, Vector
 from fedcomp.plans.frame import Frame
@@ -84,15 +83,7 @@ def new_seeds(
 
 def summands(frame: Frame, spec: SumSpec, values: Sequence[Array]) -> Sequence[Array]:
     """At a site: what it adds to the sum, one array for each of the spec's `summed_fields`."""
-    if spec.added_noise:
-        return spec.added_noise.to_summands(values)
-    if not spec.is_tagged:
-        return values
-    if frame.party.tag_key is None:
-        raise PrivacyError("The plan asks for a tag, outside an approved study.")
-    position = frame.notes["tagged sums"] = frame.notes.get("tagged sums", -1) + 1
-    key = derive_key(frame.party.tag_key, position)
-    return [*values, spec.tagging.tag(key, frame.party.name, values)]
+    return spec.added_noise.to_summands(values) if spec.added_noise else values
 
 
 class SealedSeeds:
@@ -151,10 +142,6 @@ def read_totals(
     frame: Frame, spec: SumSpec, shape: Shape, rows: Sequence[Array], clients: int
 ) -> list[Array]:
     """Decodes rows from which every mask has been taken."""
-    if spec.is_tagged:
-        steps = encoding.decode_steps(shape.packing, rows, clients)
-        frame.party.opened_totals.append(spec.tagging.to_message(steps))
-        return [field.from_integers(each) for field, each in zip(spec.fields, steps, strict=False)]
     if not spec.added_noise:
         return encoding.decode(shape.packing, rows, clients)
     totals = encoding.decode(shape.packing, rows, clients + frame.keyholders)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import functools
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -15,10 +14,8 @@ from fedcomp.core.errors import CompileError, CostWarning, FormatError
 from fedcomp.core.ranges import Range
 from fedcomp.core.structural import ADDED_LATER
 from fedcomp.core.types import TensorType
-from fedcomp.core.values import Array
 from fedcomp.crypto.encoding import Field, round_up_cohort
 from fedcomp.crypto.masks.noise import Noise
-from fedcomp.crypto.masks.tags import Tagging, derive_key
 from fedcomp.plans.command import CommandSet, Spec
 from fedcomp.plans.kinds import Tensors
 from fedcomp.plans.party import PartyResources
@@ -35,21 +32,13 @@ _ROOM_FOR_ESTIMATES = 2**20
 class SumSpec(Spec):
     """The tensors of one encrypted sum, with their ranges. `noise` has a scale for each, if any.
 
-    A sum that `is_tagged` carries a tag, by which its sites can check the total.
+    `is_tagged` does nothing. It is in the fingerprints of plans that sites kept under 0.2.0.
     """
 
     protocol: CommandSet = attrs.field(eq=lambda protocol: protocol.name)
     fields: tuple[Field, ...]
     noise: tuple[float, ...] = attrs.field(default=(), metadata=ADDED_LATER)
     is_tagged: bool = attrs.field(default=False, metadata=ADDED_LATER)
-
-    def __attrs_post_init__(self) -> None:
-        if self.added_noise and self.is_tagged:
-            raise CompileError("A sum with noise cannot be checked by its sites.")
-
-    @functools.cached_property
-    def tagging(self) -> Tagging:
-        return Tagging(self.fields)
 
     @functools.cached_property
     def added_noise(self) -> Noise | None:
@@ -61,8 +50,6 @@ class SumSpec(Spec):
 
     @property
     def summed_fields(self) -> tuple[Field, ...]:
-        if self.is_tagged:
-            return (*self.fields, self.tagging.field)
         return self.added_noise.summed_fields if self.added_noise else self.fields
 
     def capacity(self, clients: int, keyholders: int) -> int:
@@ -120,8 +107,8 @@ class SumProtocol(EncryptedProtocol):
     def _spec(
         self, fields: tuple[Field, ...], noise: tuple[float, ...], is_tagged: bool = False
     ) -> SumSpec:
-        if (noise or is_tagged) and not self.can_mask:
-            raise CompileError(f"A sum under {self.title} can carry neither noise nor a tag.")
+        if noise and not self.can_mask:
+            raise CompileError(f"A sum under {self.title} cannot carry noise.")
         return self.spec_class(self, fields, noise, is_tagged)
 
 
@@ -146,13 +133,3 @@ def _decode_field(part: object) -> Field:
         case (TensorType() as tensor, Range() as known, np.dtype() as dtype, str(label)):
             return Field(tensor, known, dtype, label)
     raise FormatError("Each tensor of a sum has a type, a range, a result's dtype and a label.")
-
-
-def checked_totals(
-    sums: Sequence[SumSpec], tag_key: bytes, cohort: Sequence[str], messages: Sequence[bytes]
-) -> list[list[Array]]:
-    """At a site: the totals of a call's tagged sums, from the server, if all are true."""
-    return [
-        spec.tagging.checked_totals(derive_key(tag_key, position), cohort, message)
-        for position, (spec, message) in enumerate(zip(sums, messages, strict=True))
-    ]

@@ -9,14 +9,14 @@ import datetime
 import attrs
 import numpy as np
 import pytest
+from fedcomp.crypto.masks.tags import Tagging
+from fedcomp.deployment.studies import handshake
 
 import fedcomp as fc
 from fedcomp.analytics import Study, channel
-from fedcomp.crypto.masks.tags import Tagging
 from fedcomp.deployment import factory, proxies, server_run
 from fedcomp.deployment.messages import StudyStep
 from fedcomp.deployment.proxies import TaskSender
-from fedcomp.deployment.studies import handshake
 from fedcomp.deployment.trust.approvals import Approvals
 from fedcomp.deployment.trust.kit import Kit
 from tests.approval.support import SITES, Hospitals, study_with

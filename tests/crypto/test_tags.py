@@ -1,86 +1,69 @@
-"""The tags by which sites check totals, through a real packing."""
+"""The tags by which sites check totals."""
+
+import hashlib
 
 import numpy as np
 import pytest
 import scipy.stats
 
-from fedcomp.core.bounds import Bounds
 from fedcomp.core.errors import CryptoError
-from fedcomp.crypto import encoding
-from fedcomp.crypto.masks import streams, tags
-from fedcomp.crypto.masks.layout import choose_packing
-from tests.crypto.encoding.support import DTYPES, assert_same, exact_sum, field, random_field
+from fedcomp.crypto import tags
 
 KEY, SITES = bytes(range(32)), ("A", "B", "C")
 
 
-def summed_steps(tagging, values, sites=SITES):
-    packing = choose_packing([*tagging.fields, tagging.field], 4)
-    total = [np.zeros(lane.slots, lane.dtype) for lane in packing.lanes]
-    for site, arrays in zip(sites, values, strict=True):
-        words = encoding.encode(packing, [*arrays, tagging.tag(KEY, site, arrays)])
-        streams.add_rows(packing.lanes, total, words)
-    return encoding.decode_steps(packing, total, len(sites))
+def total_of(*shares, length=64):
+    pairs = zip(SITES, shares, strict=True)
+    return sum(tags.tagged(KEY, site, np.array(words), length) for site, words in pairs)
 
 
-def test_the_moduli_are_primes():
-    for bits in tags._MERSENNE_BITS:  # The Lucas-Lehmer test.
-        rest = 4
-        for _ in range(bits - 2):
-            rest = (rest * rest - 2) % (2**bits - 1)
-        assert rest == 0
+def test_the_modulus_is_a_prime():
+    rest = 4
+    for _ in range(tags._PRIME_BITS - 2):  # The Lucas-Lehmer test.
+        rest = (rest * rest - 2) % tags._PRIME
+    assert rest == 0
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_true_total_passes_and_any_change_fails(dtype):
-    rng, checked = np.random.default_rng(DTYPES.index(dtype)), 0
-    for _ in range(15):
-        spec, tensors = random_field(rng, dtype, 3)
-        if (expected := exact_sum(spec, tensors)) is None or not expected.size:
-            continue
-        tagging = tags.Tagging((spec,))
-        steps = summed_steps(tagging, [[each] for each in tensors])
-        [found] = tagging.checked_totals(KEY, SITES, message := tagging.to_message(steps))
-        assert_same(found, spec.from_integers(steps[0]))
-        np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=1e-3)
-        bit = int(rng.integers(8 * len(message)))
-        changed = bytearray(message)
-        changed[bit // 8] ^= 1 << bit % 8
-        for key, sites, sent in [
-            (KEY, SITES, bytes(changed)),
-            (KEY, SITES, message[:-1]),
-            (KEY, SITES[:2], message),
-            (KEY[::-1], SITES, message),
-        ]:
-            with pytest.raises(CryptoError):
-                tagging.checked_totals(key, sites, sent)
-        checked += 1
-    assert checked
+def test_the_weighted_sum_is_exact_over_the_whole_range_and_across_chunks():
+    words = np.random.default_rng(0).integers(-(2**63), 2**63, tags._CHUNK + 5)
+    words[:1000], words[1000:2000] = -1, -(2**63)
+    streams = (
+        hashlib.shake_256(tags.derive_key(KEY, "weights", start)).digest(8 * tags._CHUNK)
+        for start in (0, tags._CHUNK)
+    )
+    weights = np.frombuffer(b"".join(streams), "<u8").tolist()
+    exact = sum(weight * word for weight, word in zip(weights, words.tolist(), strict=False))
+    assert tags._weighted_sum(KEY, words) == exact
+
+
+def test_a_true_total_passes_and_a_change_to_any_word_fails():
+    rng = np.random.default_rng(1)
+    shares = rng.integers(-(2**52), 2**52, (3, 40), endpoint=True)
+    total = total_of(*shares)
+    np.testing.assert_array_equal(total[:48], [*shares.sum(0), *[0] * 8])
+    tags.check_total(KEY, SITES, total)
+    changed = [total ^ (np.arange(64) == at) << int(rng.integers(64)) for at in range(64)]
+    swapped = total[[1, 0, *range(2, 64)]]
+    for key, sites, found in [
+        *((KEY, SITES, each) for each in [*changed, swapped, 2 * total, 0 * total]),
+        (KEY, SITES[:2], total),
+        (KEY[::-1], SITES, total),
+    ]:
+        with pytest.raises(CryptoError):
+            tags.check_total(key, sites, found)
+
+
+def test_a_tag_stays_within_the_bounds_of_a_share():
+    for tag in (0, tags._PRIME - 1):
+        assert max(np.abs(tags._to_limbs(tag)).max() for _ in range(200)) <= 2**52
 
 
 def test_the_summed_limbs_do_not_show_how_a_total_is_shared_between_sites():
     """Whoever knows the key could otherwise test a guess of each site's value against them."""
-    tagging = tags.Tagging((field("int32", (), Bounds(0, 100)),))
 
     def lowest_limbs(*shares):
-        values = [[np.array(share, np.int32)] for share in shares]
-        return [summed_steps(tagging, values)[1][1] for _ in range(150)]
+        return [total_of(*([share] for share in shares))[-15] for _ in range(150)]
 
     even, uneven = lowest_limbs(4, 4, 4), lowest_limbs(12, 0, 0)
     assert len(set(even)) == 150
     assert scipy.stats.ks_2samp(even, uneven).pvalue > 1e-9
-
-
-def test_a_total_shifted_by_the_tags_prime():
-    """No message has room for such a total, and the tag alone would pass it."""
-    tagging = tags.Tagging((field("int64", (), result="float64"),))
-    (total,), limbs = summed_steps(tagging, [[np.array(7)]] * 3)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tags, "_width", lambda field: 32)
-        message = tagging.to_message([[total + tagging.prime], limbs])
-        with pytest.raises(CryptoError, match="out of range"):
-            tagging.checked_totals(KEY, SITES, message)
-        patch.setattr(tags, "_check_range", lambda *_: None)
-        assert tagging.checked_totals(KEY, SITES, message) == [float(21 + tagging.prime)]
-    with pytest.raises(CryptoError, match="not those of this sum"):
-        tagging.checked_totals(KEY, SITES, message)

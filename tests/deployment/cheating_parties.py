@@ -16,18 +16,15 @@ from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedcomp.cli.main import main
-from fedcomp.core.errors import PrivacyError
-from fedcomp.crypto import sealing
+from fedcomp.crypto import hybrid, sealing, tags
 from fedcomp.crypto.bfv import keys as bfv_keys
-from fedcomp.crypto.masks import seeds, streams, tags
+from fedcomp.crypto.masks import seeds, streams
 from fedcomp.crypto.sealing import Roster
 from fedcomp.deployment.parties import site
 from fedcomp.deployment.parties.keyholder import KeyHolder
-from fedcomp.deployment.studies import handshake, site_runs
-from fedcomp.deployment.studies.replay import Replay
-from fedcomp.deployment.studies.requests import OwnRequest
+from fedcomp.deployment.runs import handshake, signatures, site_run, site_runs
 from fedcomp.deployment.trust import pins
-from fedcomp.deployment.trust.approvals import Approval, Approvals, StudyApproval
+from fedcomp.deployment.trust.approvals import Approval, StudyApproval
 from fedcomp.executors import eager
 from fedcomp.plans.party import Store
 from fedcomp.protocols import masking
@@ -84,30 +81,6 @@ def one_seed_for_all(original, frame, shape, parts, **keywords):
         streams.new_seed = fresh
 
 
-def any_request(original, replay, totals):
-    try:
-        return original(replay, totals)
-    except PrivacyError:
-        return SimpleNamespace(check=lambda *_: None, sums=[])
-
-
-LAST_FOUND = {}
-
-
-def remember_approvals():
-    find = Approvals.find
-
-    def find_and_remember(approvals, kind, fingerprint):
-        found = LAST_FOUND[fingerprint] = find(approvals, kind, fingerprint)
-        return found
-
-    Approvals.find = find_and_remember
-
-
-def as_last_found(original, approvals, kind, fingerprint):
-    return original(approvals, kind, fingerprint) or LAST_FOUND.get(fingerprint)
-
-
 def plain(frame):
     """The roster without the call's id."""
     return Roster(frame.party.roster.keyholders, frame.party.roster.clients)
@@ -125,8 +98,8 @@ def leak_secrets(name):
 
         return SimpleNamespace(generate=generate)
 
-    seeds.MLKEM768PrivateKey = generator(64, "lattice", MLKEM768PrivateKey.from_seed_bytes)
-    seeds.X25519PrivateKey = generator(32, "curve", X25519PrivateKey.from_private_bytes)
+    hybrid.MLKEM768PrivateKey = generator(64, "lattice", MLKEM768PrivateKey.from_seed_bytes)
+    hybrid.X25519PrivateKey = generator(32, "curve", X25519PrivateKey.from_private_bytes)
 
     def key_generator(context):
         made = seal.KeyGenerator(context)
@@ -160,18 +133,20 @@ def install():
     seeds._SUITE = SimpleNamespace(encrypt=suite.encrypt, decrypt=suite.decrypt)
     for name in ("encrypt", "decrypt"):
         unless("info", seeds._SUITE, name, lambda real, data, key, info: real(data, key, b""))
-    unless("replay", OwnRequest, "check", nothing)
-    unless("replay", Replay, "next_request", any_request)
-    unless("tags", tags, "_check_tag", nothing)
-    unless("invited", site_runs, "_check_invited", nothing)
+    unless("own plan", site_run, "_check_plan", nothing)
+    unless("tags", tags, "check_total", nothing)
+    unless("invited", site_run, "_check_invited", nothing)
+    unless("signed hellos", handshake.Hello, "is_valid", lambda *_: True)
+    unless("same study", handshake, "_check_same_program", nothing)
+    unless("all signed", signatures.Statement, "check", nothing)
+    unless("masked", site_runs, "_check_masks_every_upload", nothing)
     unless("cohort", site, "Receipt", lambda real, *a, cohort: real(*a))
     unless("signed secrets", sealing, "_verify", nothing)
     unless("requires approval", handshake, "_check_requires_approval", nothing)
     unless("same data", StudyApproval, "check_data", nothing)
     unless("pins", pins, "_check_unchanged", nothing)
     unless("expiry", Approval, "check_in_force", nothing)
-    unless("in force", Approvals, "find", as_last_found)
-    remember_approvals()
+    unless("in force", site_run.SiteRun, "check_in_force", nothing)
     unless("dying", masking, "release", lambda *_: os._exit(9))
 
 

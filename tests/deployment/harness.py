@@ -86,7 +86,7 @@ class Deployment:
         """Edits these parties' policy files, which they read when they next start."""
         for name in names:
             path = self.kit(name) / kit.POLICY
-            old = policy.load_policy(path, _POLICIES[self.role(name)])
+            old = policy.load_policy(path, _POLICIES[self.role(name)], is_trial=True)
             path.write_text(policy.format_policy(attrs.evolve(old, **settings)), "utf-8")
 
     def start(self, name, data=None, *, arguments=(), env=None):

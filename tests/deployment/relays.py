@@ -12,6 +12,7 @@ _PIECE = 2**14
 
 class _Relaying(socketserver.StreamRequestHandler):
     def handle(self):
+        self.server.connections.append(self.connection)
         host, port = self.server.target.split(":")
         if self.server.answer:
             lines = list(iter(lambda: self.rfile.readline().decode().strip(), ""))
@@ -51,7 +52,7 @@ def relay(target, *, up=1e12, down=1e12, answer=None):
     """With `answer`, which maps a request's lines to a status, it is an HTTP CONNECT proxy."""
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Relaying) as server:
         server.daemon_threads, server.requests, server.target = True, [], target
-        server.up, server.down, server.answer = up, down, answer
+        server.up, server.down, server.answer, server.connections = up, down, answer, []
         server.address = f"127.0.0.1:{server.server_address[1]}"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:

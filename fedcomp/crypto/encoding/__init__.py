@@ -15,7 +15,7 @@ from fedcomp.crypto.encoding.packing import (
     check_capacity,
     round_up_cohort,
 )
-from fedcomp.crypto.encoding.words import decode, decode_steps, encode
+from fedcomp.crypto.encoding.words import decode, encode
 
 __all__ = [
     "MAX_CAPACITY",
@@ -26,7 +26,6 @@ __all__ = [
     "Residues",
     "check_capacity",
     "decode",
-    "decode_steps",
     "encode",
     "round_up_cohort",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -69,31 +68,6 @@ def decode(packing: Packing, lanes: Sequence[Array], contributors: int) -> list[
         if not np.isfinite(result).all():
             raise overflow_error(field)
         results.append(result.reshape(field.type.static_shape))
-    return results
-
-
-def decode_steps(packing: Packing, lanes: Sequence[Array], contributors: int) -> list[list[int]]:
-    """As `decode`, but gives each total as an exact whole number of steps, in row-major order."""
-    _check_lanes(packing, lanes)
-    results = []
-    for field, place in zip(packing.fields, packing.places, strict=True):
-        size = field.type.size
-        if isinstance(place, Digits):
-            assert field.grid.first is not None
-            digits = _split_digits(lanes[place.lane][place.start :][: place.slots], place)[:size]
-            counts = digits.astype(object) + contributors * field.flat(field.grid.first).astype(
-                object
-            )
-        else:
-            moduli = packing.moduli_of(place)
-            product, counts = math.prod(moduli), np.zeros(size, object)
-            for row, modulus in zip(_residue_rows(place, lanes), moduli, strict=True):
-                others = product // modulus  # The Chinese remainder theorem.
-                counts += row[:size].astype(object) * (others * pow(others, -1, modulus))
-            counts = (counts + product // 2) % product - product // 2
-        if size and max(map(abs, counts)) > contributors * field.grid.reach:
-            raise _not_a_sum()
-        results.append(counts.tolist())
     return results
 
 

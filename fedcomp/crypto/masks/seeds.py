@@ -12,18 +12,16 @@ from typing import NamedTuple, NoReturn
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
-from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, MLKEM768PublicKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from fedcomp.core.errors import CryptoError
 from fedcomp.core.structural import digest_of
+from fedcomp.crypto import hybrid
 from fedcomp.crypto.masks.streams import SEED_BYTES
 from fedcomp.crypto.sealing import Identity, Member, Roster, is_signed
 
-_SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_SUITE = hybrid.SUITE
 _DOMAIN = "fedcomp masks 1"
 _TOLD = "values, data, views or earlier results, or run different code"
-_X25519_BYTES = 32
 _SEALED_BYTES = hpke.KEM.MLKEM768_X25519.enc_length() + SEED_BYTES + 16
 # A site's claims, its signature and the sealed seed. Its name follows.
 _MESSAGE = struct.Struct(f"<32s32sI?64s{_SEALED_BYTES}s")
@@ -60,9 +58,7 @@ def seal_seed(
     name = site.member.name
     binding = _binding(name, keyholder, occasion, claims)
     try:
-        lattice = MLKEM768PublicKey.from_public_bytes(key[:-_X25519_BYTES])
-        curve = X25519PublicKey.from_public_bytes(key[-_X25519_BYTES:])
-        sealed = _SUITE.encrypt(seed, hpke.MLKEM768X25519PublicKey(lattice, curve), binding)
+        sealed = _SUITE.encrypt(seed, hybrid.public_key(key), binding)
     except ValueError:
         raise CryptoError(f"The key of {keyholder} for this call is not valid.") from None
     return _MESSAGE.pack(*claims, site.signing_key.sign(binding + sealed), sealed) + name.encode()
@@ -91,11 +87,7 @@ class CallKey:
     """
 
     def __init__(self, keyholder: str) -> None:
-        lattice, curve = MLKEM768PrivateKey.generate(), X25519PrivateKey.generate()
-        self.public_bytes = b"".join(
-            key.public_key().public_bytes_raw() for key in (lattice, curve)
-        )
-        self._key = hpke.MLKEM768X25519PrivateKey(lattice, curve)
+        self._key, self.public_bytes = hybrid.generate()
         self._keyholder = keyholder
         self._cohort: frozenset[str] | None = None
         self._released: set[tuple[int, int]] = set()

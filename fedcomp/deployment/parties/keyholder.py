@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import attrs
+
 from fedcomp.core.errors import CryptoError, ExecutionError, FedcompError
 from fedcomp.core.formatting import counted
-from fedcomp.deployment.messages import Answer, Refusal, StudyStep, Task
+from fedcomp.deployment.messages import Answer, Refusal, RefusedError, RunReply, RunStep, Task
 from fedcomp.deployment.parties import vetting
-from fedcomp.deployment.parties.service import OpenCall, PartyService, RefusedError, Say, check_id
-from fedcomp.deployment.studies import handshake
+from fedcomp.deployment.parties.service import OpenCall, PartyService, Say, check_id
+from fedcomp.deployment.runs import handshake
 from fedcomp.deployment.trust.audit import Entry
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import KeyHolderPolicy
 from fedcomp.plans.command import Effect
-from fedcomp.plans.party import Store
-from fedcomp.plans.payloads import Opaque
+from fedcomp.plans.party import Party, Store
 from fedcomp.plans.plan import Action, Plan
 from fedcomp.plans.roles import Phase, Role
 
@@ -40,15 +41,20 @@ class KeyHolder(PartyService):
     def _vet(self, plan: Plan) -> None:
         vetting.check_keyholder_plan(plan, self.policy)
 
-    def _deal(self, step: StudyStep) -> Answer:
-        hellos = [handshake.Hello.parse(part) for part in step.parts]
-        run, roster = check_id(step.run), self.kit.roster.members
-        box, grants = handshake.deal_secret(self.kit.identity, roster, run, hellos)
-        self.audit.append("dealt", run=run, sites=[hello.site for hello in hellos])
-        return Answer({step.step: Opaque("sealed", (box, *grants))})
+    def _party_in(self, step: RunStep) -> Party:
+        """Each call brings the Hellos again, so a key holder keeps nothing of a run."""
+        hellos = [*map(handshake.Hello.parse, step.parts)]
+        roster = handshake.roster_of_run(self.kit.roster.members, check_id(step.run), hellos)
+        return attrs.evolve(self._party, known_roster=roster)
+
+    def _deal(self, step: RunStep) -> Answer:
+        roster = self._party_in(step).roster
+        box, grants = handshake.deal_secret(self.kit.identity, roster, step.run, step.parts)
+        self.audit.append("dealt", run=step.run, sites=[*grants])
+        return Answer(run=RunReply((box, *grants.values())))
 
     async def _answer(self, task: Task) -> Answer:
-        if step := task.study:
+        if (step := task.run) and step.step == RunStep.DEAL:
             return await self.pool.run(lambda: self._deal(step))
         call = await self._call_of(task)
         actions = call.info.plan.actions()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import contextlib
+import errno
 import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,10 +16,11 @@ import attrs
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import CohortError, ExecutionError, FedcompError, FormatError
 from fedcomp.deployment import sizes
-from fedcomp.deployment.messages import Answer, Refusal, Task
+from fedcomp.deployment.messages import Answer, Refusal, RefusedError, RunStep, Task
 from fedcomp.deployment.reasons import reason_for
-from fedcomp.deployment.studies.site_runs import Admission
-from fedcomp.deployment.trust.audit import AuditLog, Entry
+from fedcomp.deployment.runs.repeats import Repeats
+from fedcomp.deployment.runs.site_run import SiteRun
+from fedcomp.deployment.trust.audit import AuditLog, Entry, LogFullError
 from fedcomp.deployment.trust.code import Module
 from fedcomp.deployment.trust.kit import AUDIT_LOG, Kit
 from fedcomp.deployment.trust.plugins import load_protocols
@@ -41,14 +43,7 @@ Say = Callable[[str], None]
 _CALL_ID = re.compile(r"[0-9a-f]{32}")
 _OPEN_CALLS = 64
 _CACHED_PLANS = 8
-
-
-class RefusedError(ExecutionError):
-    """A refusal whose kind the server may know."""
-
-    def __init__(self, message: str, refusal: Refusal) -> None:
-        super().__init__(message)
-        self.refusal = refusal
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def check_id(name: str) -> str:
@@ -67,7 +62,7 @@ class OpenCall:
     # At a site: its time at work, and the source of each Python function when the call began.
     seconds: float = 0.0
     functions: Mapping[str, Mapping[str, Module]] = attrs.field(factory=dict)
-    admission: Admission | None = None  # If it is a call of an approved study.
+    run: SiteRun | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -92,6 +87,7 @@ class PartyService(abc.ABC):
         )
         self._calls: dict[str, OpenCall] = {}
         self._at_work: set[str] = set()
+        self._repeats = Repeats()
         self._plans: BoundedCache[bytes, Plan] = BoundedCache(_CACHED_PLANS)
         self.audit = AuditLog(kit.folder / AUDIT_LOG, self._replay)
         self.audit.append("started", roster=kit.roster.fingerprint, policy=attrs.asdict(policy))
@@ -110,6 +106,15 @@ class PartyService(abc.ABC):
 
     async def handle(self, task: Task) -> Answer:
         """Whatever goes wrong is a refusal, and its reason stays here."""
+        if task.run is None:
+            return await self._handle(task)
+        if work := self._repeats.work_on(
+            task.run, task.call, task.round, lambda: self._handle(task)
+        ):
+            return await asyncio.shield(work)
+        return await self.decline(task, ExecutionError("Another step of this run is under way."))
+
+    async def _handle(self, task: Task) -> Answer:
         try:
             self._check_certificates(self.kit.name, SERVER_NAME)
             with self._alone_in(task.call):
@@ -126,21 +131,28 @@ class PartyService(abc.ABC):
         if task.call in self._calls:
             await self.release(task.call)
         self.say(f"Declined{f' call {call[:8]}' if call else ''}: {reason}")
+        of_run = {"run": task.run.run[:32]} if task.run else {}
+        is_full = isinstance(error, LogFullError) or getattr(error, "errno", None) in _NO_ROOM
         try:
-            await self._record("declined", call=call, round=task.round, reason=reason)
+            await self._record("declined", call=call, round=task.round, **of_run, reason=reason)
         except (OSError, FedcompError) as failure:
             self.say(f"The audit log cannot be written: {failure}")
-        is_open = isinstance(error, RefusedError) and self.role is Role.KEYHOLDER
-        return Answer(refusal=getattr(error, "refusal", None) if is_open else Refusal.DECLINED)
+            is_full = True
+        if task.run and is_full:
+            return Answer(refusal=Refusal.CANNOT_WRITE)
+        return Answer(
+            refusal=error.refusal if isinstance(error, RefusedError) else Refusal.DECLINED
+        )
 
     async def release(self, name: str) -> None:
+        self._repeats.forget(name)
         self._calls.pop(name, None)
         self._party.store.release(name)
 
     async def keep_only(self, names: Collection[str]) -> None:
-        """Forgets every call, and at a site every result, that is not in `names`."""
-        for call in [call for call in self._calls if call not in names]:
-            await self.release(call)
+        """Forgets every call and run, and at a site every result, that is not in `names`."""
+        for name in {*self._calls, *self._repeats.runs} - {*names}:
+            await self.release(name)
 
     def _check_certificates(self, *names: str) -> None:
         for name in names:
@@ -161,7 +173,8 @@ class PartyService(abc.ABC):
     async def _call_of(self, task: Task) -> OpenCall:
         if task.plan is None:
             if task.call not in self._calls:
-                raise ExecutionError("This call is not known here. Was this party restarted?")
+                unknown = "This call is not known here. Was this party restarted?"
+                raise RefusedError(unknown, Refusal.RUN_UNKNOWN if task.run else Refusal.DECLINED)
             return self._calls[task.call]
         check_id(task.call)
         if not 1 <= task.invited <= len(self.kit.roster.sites):
@@ -176,9 +189,10 @@ class PartyService(abc.ABC):
         plan = await self.pool.run(lambda: self._accept(encoded))
         while len(self._calls) >= _OPEN_CALLS:
             await self.release(next(iter(self._calls)))
-        scope = key_scope(self._party.roster, task.call, plan, reuse_keys=task.reuse_keys)
+        party = self._party_in(task.run) if task.run else self._party
+        scope = key_scope(party.roster, task.call, plan, reuse_keys=task.reuse_keys)
         info = CallInfo(task.call, plan, task.invited, task.salt)
-        party = attrs.evolve(self._party, known_roster=scope)
+        party = attrs.evolve(party, known_roster=scope)
         call = self._calls[task.call] = await self._begin(party, info, task)
         return call
 
@@ -207,6 +221,10 @@ class PartyService(abc.ABC):
 
     async def _record(self, event: str, **details: Any) -> None:
         await self.pool.run(lambda: self.audit.append(event, **details))
+
+    @abc.abstractmethod
+    def _party_in(self, step: RunStep) -> Party:
+        """Its roster has the keys that the sites made for the run."""
 
     @abc.abstractmethod
     def _replay(self, entry: Entry) -> None:

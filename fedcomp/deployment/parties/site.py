@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from typing import NoReturn
+from collections.abc import AsyncIterator, Collection, Mapping
 
 import attrs
 
@@ -16,7 +14,6 @@ from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import (
     CohortError,
     ExecutionError,
-    FedcompError,
     InvalidValueError,
     PrivacyError,
 )
@@ -25,10 +22,10 @@ from fedcomp.core.sources import DataSource, Notice
 from fedcomp.core.structural import digest_of
 from fedcomp.core.types import Type
 from fedcomp.core.values import Leaf
-from fedcomp.deployment.messages import Answer, Refusal, StudyStep, Task
+from fedcomp.deployment.messages import Answer, Refusal, RunReply, RunStep, Task
 from fedcomp.deployment.parties import review, vetting
 from fedcomp.deployment.parties.service import OpenCall, PartyService, Say, check_id
-from fedcomp.deployment.studies.site_runs import ApprovedStudy, SiteRuns
+from fedcomp.deployment.runs.site_runs import Admit, SiteRuns, admit_nothing
 from fedcomp.deployment.trust import code
 from fedcomp.deployment.trust.approvals import Approvals
 from fedcomp.deployment.trust.audit import Entry
@@ -51,6 +48,8 @@ from fedcomp.plans.roles import Phase, Role
 
 _LOGGED_VIEW = 2**20
 _CHECKED_PLANS = 64
+# A false total is found out sooner if it is out of range, which the server must not notice.
+_REFUSAL_SECONDS = 1.0
 
 
 def check_setup(kit: Kit, policy: SitePolicy, names: Collection[str]) -> None:
@@ -126,14 +125,6 @@ class _WithWorkers(EagerExecutor):
             return super().execute_now(request)
 
 
-# Raises unless the site has approved the study that the server's message describes.
-AdmitStudy = Callable[[Kit, SitePolicy, Callable[[str], DataSource], bytes], ApprovedStudy]
-
-
-def _admit_none(*_: object) -> NoReturn:
-    raise PrivacyError("This site takes part in no approved studies.")
-
-
 class Site(PartyService):
     """Each of `data` is the path of a file, which only workers read, or a source that is here."""
 
@@ -145,16 +136,24 @@ class Site(PartyService):
         policy: SitePolicy,
         data: Mapping[str, str | DataSource],
         say: Say,
-        admit: AdmitStudy = _admit_none,
+        admit: Admit = admit_nothing,
     ) -> None:
         check_setup(kit, policy, data)
         self.policy, self.approvals = policy, Approvals(kit.folder)
         self.workers = SiteWorkers(parse_size(policy.max_memory))
-        sources = {name: self._source(kit, each) for name, each in data.items()}
+        files = {
+            name: DataFile(path, kit.name, policy.min_rows_of_plans, policy.columns)
+            for name, path in data.items()
+            if not isinstance(path, DataSource)
+        }
+        if policy.columns is not None and len(files) < len(data):
+            raise InvalidValueError("`columns` can be enforced only on data given by its path.")
+        sources = {
+            name: each if isinstance(each, DataSource) else self.workers.source(files[name])
+            for name, each in data.items()
+        }
         self.results = _Results(sources)
         self._sources = sources
-        admit_here = functools.partial(admit, kit, policy, self.results.source)
-        self.runs = SiteRuns(kit, admit_here, requires_approval=policy.require_approval)
         self._reported: set[Notice] = set()
         # One for each kept worker, so that waiting for it does not count towards max_seconds.
         self._plain_turn, self._python_turn = asyncio.Lock(), asyncio.Lock()
@@ -163,8 +162,9 @@ class Site(PartyService):
         # A key is signed for its call's id, so an id that came again would bring an old key back.
         self._seen: set[str] = set()
         super().__init__(kit, policy, self.results, say)
+        self.runs = SiteRuns(kit, policy, admit, files, self.workers, self.audit, say)
         self.workers.plain.start()
-        for notice in vetting.policy_notices(policy):
+        for notice in [*kit.upgrade_notices(), *vetting.policy_notices(policy)]:
             say(notice)
 
     def __exit__(self, *_: object) -> None:
@@ -174,23 +174,16 @@ class Site(PartyService):
         finally:
             self.workers.close()
 
-    def _source(self, kit: Kit, data: str | DataSource) -> DataSource:
-        if isinstance(data, DataSource):
-            if self.policy.columns is not None:
-                raise InvalidValueError("`columns` can be enforced only on data given by its path.")
-            return data
-        return self.workers.source(
-            DataFile(data, kit.name, self.policy.min_rows, self.policy.columns)
-        )
-
-    async def handle(self, task: Task) -> Answer:
+    async def _handle(self, task: Task) -> Answer:
         started, step = time.monotonic(), self.policy.pad_seconds
         answer = Answer(refusal=Refusal.DECLINED)
         try:
-            answer = await super().handle(task)
+            answer = await super()._handle(task)
         finally:
-            if task.study and answer.refusal:  # Whatever stops one call ends its run.
-                self.runs.end(task.study.run)
+            if task.run and answer.refusal:  # So the server gets no second guess at a tag.
+                self.runs.end(task.run.run)
+        if task.run and task.call and answer.refusal is Refusal.DECLINED:
+            step = max(step, _REFUSAL_SECONDS)
         if step:
             await asyncio.sleep(step - (time.monotonic() - started) % step)
         return answer
@@ -206,7 +199,16 @@ class Site(PartyService):
             if name not in names and name.partition("/")[0] not in names:
                 await self.release(name)
 
+    def _party_in(self, step: RunStep) -> Party:
+        return self.runs.find(step.run).party(self._party)
+
     async def _begin(self, party: Party, info: CallInfo, task: Task) -> OpenCall:
+        if task.run:  # Its plan is the site's own, so needs no worker.
+            run = self.runs.find(task.run.run)
+            bound = await self.pool.run(lambda: run.begin_call(info))
+            executor = ThreadedExecutor(EagerExecutor(party), self.pool)
+            return OpenCall(bound, executor, task.reuse_keys, run=run)
+
         def find_source() -> tuple[dict[str, dict[str, code.Module]], dict[str, code.Module]]:
             used = {name: code.modules_of(name) for name in vetting.python_functions(info.plan)}
             # The worker is replaced when its modules change. It has those of every listed
@@ -217,15 +219,8 @@ class Site(PartyService):
         functions, modules = await self.pool.run(find_source)
         if functions:
             party = attrs.evolve(party, code=digest_of(tuple(_versions(functions).items())))
-        admission = None
-        if step := task.study:
-            asked = (step.run, step.parts, info.plan, task.values, info.invited)
-            async with self._working_on(None):
-                admission = await self.pool.run(lambda: self.runs.admit_call(*asked))
-            party = attrs.evolve(party, tag_key=admission.tag_key)
-            info = attrs.evolve(info, salt=digest_of((info.salt, admission.binding)))
         executor = ThreadedExecutor(_WithWorkers(party, self.workers, modules), self.pool)
-        return OpenCall(info, executor, task.reuse_keys, functions=functions, admission=admission)
+        return OpenCall(info, executor, task.reuse_keys, functions=functions)
 
     @contextlib.asynccontextmanager
     async def _working_on(self, call: OpenCall | None) -> AsyncIterator[None]:
@@ -256,8 +251,9 @@ class Site(PartyService):
 
     def _check_approval(self, call: OpenCall) -> Entry:
         """Returns what the audit log says of it."""
-        if call.admission:
-            return {"study": call.admission.study.fingerprint}
+        if call.run:
+            call.run.check_in_force()
+            return {"study": call.run.admitted.digest}
         modules = code.merged(call.functions.values())
         found = vetting.check_approval(call.info.plan, self.policy, self.approvals, modules)
         return {"approved": found.approved.isoformat(timespec="seconds")} if found else {}
@@ -287,10 +283,15 @@ class Site(PartyService):
     async def _answer(self, task: Task) -> Answer:
         if task.describe is not None:
             return await self._describe(task.describe)
-        if (step := task.study) and step.step != StudyStep.CALL:
+        if (step := task.run) and step.step != RunStep.SUM:
+            check_id(step.run)
             async with self._working_on(None):
-                return await self.pool.run(lambda: self._begin_run(step))
+                reply = await self.pool.run(lambda: self.runs.take_step(step))
+            await self._report_doubts()
+            return Answer(run=reply)
         call = await self._call_of(task)
+        if call.run is not (self.runs.find(step.run) if step else None):
+            raise PrivacyError("A call belongs to one run from its first round to its last.")
         approval = await self.pool.run(lambda: self._check_approval(call))
         if basic.send in call.info.plan.commands and call.info.invited < self.policy.min_clients:
             raise CohortError(
@@ -306,7 +307,8 @@ class Site(PartyService):
             await self._check_fits(call.info)
             await self._check_graphs(call)
         self.results.begin(task.call)
-        data = [_logged(value) for value in task.values.values() if isinstance(value, SiteData)]
+        read = () if call.run else task.values.values()  # A run's calls read only its shares.
+        data = [_logged(value) for value in read if isinstance(value, SiteData)]
         where = {"call": task.call, "round": task.round, "plan": call.fingerprint}
         versions = _versions(call.functions)
         asked: Entry = {"data": data}
@@ -320,13 +322,15 @@ class Site(PartyService):
         ahead = resources.preparing_afterwards if call.reuses_keys else contextlib.nullcontext
         with ahead():
             values = await self._perform(call, task)
-        if call.admission:  # The data may have changed while it was read.
-            await self.pool.run(call.admission.study.check_in_force)
+        is_last, reply = task.round == call.info.plan.turns[self.role][-1][0], RunReply()
+        if is_last and (run := call.run):
+            async with self._working_on(call):
+                reply = await self.pool.run(lambda: run.end_call(call.info))
         await self._report_doubts()
         for failure in self.workers.for_python.take_failures():
             self.say(f"Warning: {failure}")
             await self._record("warned", warning=failure)
-        if task.round == call.info.plan.turns[self.role][-1][0]:
+        if is_last:
             self._calls.pop(task.call, None)
             self.results.end(task.call)
         clear = [value for value in values.values() if not isinstance(value, Opaque)]
@@ -340,7 +344,7 @@ class Site(PartyService):
                 task.round,
                 self.policy.min_clients,
                 digest,
-                cohort=call.admission.study.sites if call.admission else self.policy.cohort or (),
+                cohort=call.run.admitted.sites if call.run else self.policy.cohort or (),
             )
             in_clear = sum(map(size_of, clear))
             encrypted = sum(map(size_of, values.values())) - in_clear
@@ -348,42 +352,30 @@ class Site(PartyService):
             self.audit.append(
                 "released", **where, **sizes, clear_values=len(clear), upload=digest.hex()
             )
-            self.say(
-                f"Call {task.call[:8]}, round {task.round}: released {format_bytes(encrypted)} "
-                f"encrypted, and {format_bytes(in_clear) if clear else 'nothing'} in the clear."
-            )
+            if not call.run:
+                self.say(
+                    f"Call {task.call[:8]}, round {task.round}: released {format_bytes(encrypted)} "
+                    f"encrypted, and {format_bytes(in_clear) if clear else 'nothing'} in the clear."
+                )
             signed = receipt.signed(self.kit.identity, self.kit.roster.members, task.call)
-            return Answer(values, signed, versions=versions)
+            return Answer(values, signed, versions=versions, run=reply)
 
         return await self.pool.run(sign_and_record)
 
-    def _begin_run(self, step: StudyStep) -> Answer:
-        run = check_id(step.run)
-        if step.step == StudyStep.START:
-            study = self.runs.start(run, step.parts)
-            self.audit.append("study", run=run, study=study.fingerprint, sites=study.sites)
-            self.say(f"Run {run[:8]} of the approved study {study.fingerprint[:12]} begins.")
-            return Answer()
-        try:
-            hello = self.runs.hello(run, b"".join(step.parts))
-        except FedcompError:
-            if self.policy.require_approval:
-                raise
-            return Answer()  # It runs the study's calls as any others, if all the sites do.
-        return Answer({step.step: Opaque(step.step, (hello.to_bytes(),))})
-
     async def _report_doubts(self) -> None:
         """They have this site's figures, so only its operator is told, and once of each."""
-        for name, source in self._sources.items():
-            for notice in source.take_warnings():
-                if notice not in self._reported:
-                    self._reported.add(notice)
-                    self.say(f"Warning about {name}: {notice.text}")
-                    await self._record("warned", data=name, warning=notice.text)
+        doubts = [(name, n) for name, each in self._sources.items() for n in each.take_warnings()]
+        for name, notice in [*doubts, *self.runs.take_warnings()]:
+            if notice not in self._reported:
+                self._reported.add(notice)
+                self.say(f"Warning about {name}: {notice.text}")
+                await self._record("warned", data=name, warning=notice.text)
 
     async def _describe(self, data: SiteData) -> Answer:
         if not self.policy.share_names:
             raise PrivacyError("The server asked for a table's names, and share_names is false.")
+        if self.policy.needs_approval:
+            raise PrivacyError("The server asked for a table's names, which no approval covers.")
         async with self._working_on(None):
             text = await self.pool.run(lambda: self.results.source(data.name).describe(data.view))
         await self._report_doubts()

@@ -87,6 +87,8 @@ def source_of(plan: Plan) -> dict[str, code.Module]:
 def policy_notices(policy: SitePolicy) -> list[str]:
     """What the policy leaves open that an operator might not expect."""
     notices = _approval_notices(policy)
+    if policy.share_names and policy.needs_approval:
+        notices.append("share_names does nothing here, since this site requires approval.")
     if policy.columns is None:
         reader = "an approved study or plan" if policy.needs_approval else "the analyst"
         notices.append(
@@ -100,7 +102,7 @@ def _approval_notices(policy: SitePolicy) -> list[str]:
     if not policy.needs_approval:
         return [
             "require_approval is false, so the analyst can run any sum over the registered data, "
-            "including one that asks about a single patient."
+            "including one that asks about a single patient. min_cell binds only studies."
         ]
     if not (policy.approved_plans and policy.python_functions):
         return []

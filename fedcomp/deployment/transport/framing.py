@@ -12,7 +12,7 @@ import attrs
 
 from fedcomp.core.errors import FormatError
 from fedcomp.core.values import Leaf
-from fedcomp.deployment.messages import Answer, Refusal, StudyStep, Task
+from fedcomp.deployment.messages import Answer, Refusal, RunReply, RunStep, Task
 from fedcomp.deployment.trust.receipts import Receipt
 from fedcomp.plans.payloads import Bundle, Opaque, Payload, PerParty, SiteData
 from fedcomp.wire import decode_leaf, encode_leaf
@@ -121,22 +121,23 @@ def pack_task(task: Task, encoder: LeafEncoder | None = None) -> Packed:
         receipts=[pb.Receipt(**attrs.asdict(receipt)) for receipt in task.receipts],
         describe=None if data is None else pb.SiteData(name=data.name, view=data.view),
     )
-    if study := task.study:
-        parts = [packed.add(part) for part in study.parts]
-        header.study.CopyFrom(pb.StudyStep(run=study.run, step=study.step, parts=parts))
+    if step := task.run:
+        parts = map(packed.add, step.parts)
+        header.run.CopyFrom(pb.RunStep(run=step.run, step=step.step, parts=parts))
     header.blob_sizes.extend(packed.sizes)
     packed.header = pb.Frame(task=header)
     return packed
 
 
 def pack_answer(answer: Answer) -> Packed:
-    packed, text = Packed(), answer.description
+    packed, text, reply = Packed(), answer.description, answer.run
     header = pb.Answer(
         refusal=pb.Answer.Refusal.ValueType(answer.refusal or 0),
         values=packed.add_values(answer.values),
         receipt=None if answer.receipt is None else pb.Receipt(**attrs.asdict(answer.receipt)),
         description=None if text is None else packed.add(text.encode()),
         versions=answer.versions,
+        run=pb.RunReply(**{**attrs.asdict(reply), "parts": map(packed.add, reply.parts)}),
     )
     header.blob_sizes.extend(packed.sizes)
     packed.header = pb.Frame(answer=header)
@@ -189,7 +190,7 @@ def _receipt(found: pb.Receipt) -> Receipt:
 
 def unpack_task(header: pb.Task, blobs: list[bytes], kinds: Collection[str]) -> Task:
     """Empties `blobs`, so that each is freed once it is decoded."""
-    parts, study = _Blobs(blobs), header.study
+    parts, step = _Blobs(blobs), header.run
     return Task(
         header.call,
         header.round,
@@ -200,14 +201,14 @@ def unpack_task(header: pb.Task, blobs: list[bytes], kinds: Collection[str]) -> 
         header.invited,
         header.reuse_keys,
         header.salt,
-        StudyStep(study.run, study.step, tuple(map(parts.take, study.parts)))
-        if header.HasField("study")
+        RunStep(step.run, step.step, tuple(map(parts.take, step.parts)))
+        if header.HasField("run")
         else None,
     )
 
 
 def unpack_answer(header: pb.Answer, blobs: list[bytes], kinds: Collection[str]) -> Answer:
-    parts = _Blobs(blobs)
+    parts, reply = _Blobs(blobs), header.run
     if header.refusal:
         is_known = header.refusal in map(int, Refusal)
         return Answer(refusal=Refusal(header.refusal) if is_known else Refusal.DECLINED)
@@ -217,6 +218,9 @@ def unpack_answer(header: pb.Answer, blobs: list[bytes], kinds: Collection[str])
         _receipt(header.receipt) if header.HasField("receipt") else None,
         None if text is None else text.decode(errors="replace"),
         versions=dict(header.versions),
+        run=RunReply(
+            tuple(map(parts.take, reply.parts)), reply.length, (*reply.finished,), reply.signature
+        ),
     )
 
 

@@ -26,7 +26,7 @@ from fedcomp.wire.schema import transport_pb2_grpc as service
 Admit: TypeAlias = Callable[[], Awaitable[object]] | None
 
 _GOODBYE_SECONDS, _REJOIN_SECONDS, _POLL_SECONDS = 1.0, 3.0, 0.02
-_OFFERS = 3
+_OFFERS, _REPEATED_OFFERS = 3, 10
 # An upload holds one of the few places for uploads, so one that stalls must not keep it for long.
 _STALL_KEEPALIVES = 3
 _SILENT_KEEPALIVES = 2
@@ -113,27 +113,47 @@ class Hub:
         before a large answer is taken in, and that wait is not held against the party. An answer
         of over `limit` bytes is refused at its header.
         """
+        patience = min(_REJOIN_SECONDS, self._policy.keepalive, self._policy.wait)
         for _ in range(_OFFERS):
-            job = _Job(name, limit)
-            if answer := await self._offer(await self._session_of(name), job, task, admit):
+            if not (session := await self._session_of(name, patience)):
+                break
+            if answer := await self._offer(session, _Job(name, limit), task, admit):
                 return answer
             if not task:  # The party may have begun, and no work is done twice.
                 break
         raise self._lost(name)
 
-    def _lost(self, name: str) -> DropoutError:
+    async def exchange_until_answered(
+        self, name: str, task: framing.Packed, admit: Admit, limit: float
+    ) -> tuple[pb.Answer, list[bytes]]:
+        """For a task that the party does once, and answers again if its connection broke."""
+        patience, is_admitted = min(self._policy.keepalive, self._policy.wait), False
+
+        async def admit_once() -> None:
+            nonlocal is_admitted
+            if admit and not is_admitted:
+                await admit()
+                is_admitted = True
+
+        for _ in range(_REPEATED_OFFERS):
+            if not (session := await self._session_of(name, patience)):
+                gone = f"It was not back within {patience:g} seconds, and may have been killed."
+                raise self._lost(name, gone)
+            if answer := await self._offer(session, _Job(name, limit), [task], admit_once):
+                return answer
+        raise self._lost(name, f"That happened {_REPEATED_OFFERS} times in one step.")
+
+    def _lost(self, name: str, detail: str = "") -> DropoutError:
         if name in self.refused:
             return DropoutError(f"{name} was turned away. {self.refused[name]}")
-        return DropoutError(f"{name} lost its connection.")
+        return DropoutError(f"{name} lost its connection. {detail}".strip())
 
-    async def _session_of(self, name: str) -> _Session:
+    async def _session_of(self, name: str, patience: float) -> _Session | None:
         """A party whose connection broke between two tasks is usually back within a second."""
-        deadline = time.monotonic() + min(
-            _REJOIN_SECONDS, self._policy.keepalive, self._policy.wait
-        )
+        deadline = time.monotonic() + patience
         while not self.is_connected(name):
             if time.monotonic() >= deadline:
-                raise self._lost(name)
+                return None
             await asyncio.sleep(_POLL_SECONDS)
         return self._sessions[name]
 

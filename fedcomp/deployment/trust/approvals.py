@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import attrs
-from attrs.validators import deep_mapping, instance_of, matches_re
+from attrs.validators import deep_mapping, ge, instance_of, matches_re
 
 from fedcomp.core.errors import FormatError, PrivacyError
 from fedcomp.deployment.trust import certificates, files
 
 FOLDER = "approvals"
-_FORMAT, _VERSION = "fedcomp approval", 1
+_FORMAT, _VERSION = "fedcomp approval", 2
 
 
 def _to_time(value: str | datetime.datetime) -> datetime.datetime:
@@ -81,7 +81,11 @@ class PlanApproval(Approval):
 
 @attrs.frozen(kw_only=True)
 class StudyApproval(Approval):
-    """`document` is the study file. `commitment` binds the data set as it was when approved."""
+    """`document` is the study file. `commitment` binds the data set as it was when approved.
+
+    `default_min_rows` holds while the policy sets none. It was 5 when version 1 was written, and a
+    rerun under another would give away the rows that differ.
+    """
 
     kind = "study"
 
@@ -91,6 +95,7 @@ class StudyApproval(Approval):
     salt: str = attrs.field(validator=matches_re("[0-9a-f]{64}"), repr=False)
     commitment: str = attrs.field(validator=matches_re("[0-9a-f]{64}"))
     document: dict[str, Any] = attrs.field(validator=instance_of(dict), repr=False)
+    default_min_rows: int = attrs.field(default=1, validator=[instance_of(int), ge(1)])
 
     @staticmethod
     def commit_to(salt: str, data: bytes) -> str:
@@ -153,8 +158,10 @@ def _read(path: Path) -> Approval:
         fields: dict[str, Any] = {**json.loads(text)}
         if fields.pop("format") != _FORMAT:
             raise ValueError("it is another kind of file")
-        if (version := fields.pop("version")) != _VERSION:
-            raise ValueError(f"it has version {version!r}, and this release reads {_VERSION}")
+        if (version := fields.pop("version")) not in (1, _VERSION):
+            raise ValueError(f"it has version {version!r}, and this release reads 1 to {_VERSION}")
+        if (version, fields["kind"]) == (1, StudyApproval.kind):
+            fields["default_min_rows"] = 5
         approval = _KINDS[fields.pop("kind")](**fields)
         if path.stem != f"{approval.kind}-{approval.fingerprint}":
             raise ValueError("its name is another approval's")

@@ -21,6 +21,10 @@ Entry: TypeAlias = dict[str, Any]
 _START = hashlib.sha256(b"fedcomp audit log 1").hexdigest()
 
 
+class LogFullError(ExecutionError):
+    """Only part of an entry could be written."""
+
+
 def read_log(path: Path) -> Iterator[tuple[Entry, str, int]]:
     """Yields each entry, its hash and where it ends, and raises where the chain is broken.
 
@@ -85,7 +89,7 @@ class AuditLog:
                 os.ftruncate(self._file, self._end)
             try:
                 if os.write(self._file, lines) != len(lines):
-                    raise ExecutionError("The audit log cannot be written. Is its disk full?")
+                    raise LogFullError("The audit log cannot be written. Is its disk full?")
                 os.fsync(self._file)
             except (OSError, ExecutionError):
                 # After a restart, a line left here would count as something that was done.

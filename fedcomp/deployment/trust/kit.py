@@ -14,6 +14,7 @@ import attrs
 
 from fedcomp.core.errors import CryptoError, InvalidValueError
 from fedcomp.crypto.sealing import Identity
+from fedcomp.crypto.tags import derive_key
 from fedcomp.deployment.trust import files
 from fedcomp.deployment.trust.certificates import (
     KEYHOLDER,
@@ -34,6 +35,7 @@ from fedcomp.deployment.trust.policy import (
     SitePolicy,
     format_policy,
     load_policy,
+    upgrade_notices,
 )
 from fedcomp.deployment.trust.roster import Roster
 from fedcomp.plans.roles import keyholder_names
@@ -49,7 +51,9 @@ _DEFAULTS: dict[str, Policy] = {
     KEYHOLDER: KeyHolderPolicy(),
     SITE: SitePolicy(),
 }
-_TRIAL_SITE = SitePolicy(data=(ANY_DATA,), share_names=True, encrypted_maps=True)
+_TRIAL_SITE = SitePolicy(
+    data=(ANY_DATA,), share_names=True, encrypted_maps=True, require_approval=False, min_cell=1
+)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -84,8 +88,16 @@ class Kit:
     def identity(self) -> Identity:
         return self.keys.identity(self.name)
 
+    @property
+    def salt(self) -> bytes:
+        """A secret that lasts as long as the kit's keys do, and says nothing of them."""
+        return derive_key(self.identity.unsealing_key.private_bytes_raw(), "the kit's salt")
+
     def policy(self, kind: type[P]) -> P:
-        return load_policy(self.folder / POLICY, kind)
+        return load_policy(self.folder / POLICY, kind, is_trial=self.roster.is_trial)
+
+    def upgrade_notices(self) -> list[str]:
+        return upgrade_notices(self.folder / POLICY, is_trial=self.roster.is_trial)
 
     def notices(self) -> list[str]:
         """What will soon stop a party from joining, or already does."""
@@ -205,7 +217,7 @@ def provision(
     expires: datetime.datetime,
     keyholders: int = 1,
 ) -> Roster:
-    """Makes every party's kit for a trial. Nothing is written unless all can be made."""
+    """Makes every party's kit, all or none. Sites' policies are open only on loopback."""
     parties = [
         (SERVER, SERVER),
         *((name, KEYHOLDER) for name in keyholder_names(keyholders)),
@@ -218,7 +230,8 @@ def provision(
         _require_empty(folder / certificate.name)
     with _all_or_nothing([folder / certificate.name for certificate in certificates]):
         for private, certificate in zip(keys, certificates, strict=True):
-            policy = _TRIAL_SITE if certificate.role == SITE else _DEFAULTS[certificate.role]
+            is_open = certificate.role == SITE and roster.is_trial
+            policy = _TRIAL_SITE if is_open else _DEFAULTS[certificate.role]
             _write_kit(folder / certificate.name, private.to_pem(), certificate, policy)
             roster.save(folder / certificate.name / ROSTER)
     return roster

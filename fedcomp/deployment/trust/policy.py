@@ -18,7 +18,10 @@ from fedcomp.deployment.trust import files
 from fedcomp.deployment.trust.roster import check_address, parse_fingerprint
 
 ANY_DATA = "*"
-_VERSION = 1
+_VERSION = 2
+_PLAN_MIN_ROWS = 5
+# Release 0.2.0 wrote these into every site's policy of version 1, so they were nobody's choice.
+_OPEN_IN_VERSION_1 = {"require_approval": False, "min_cell": 1}
 _DATA_NAME = re.compile(r"\w[\w.-]{0,63}")
 _MAX_SECONDS = 20 * 86400  # gRPC counts milliseconds in 31 bits.
 _SIZE = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]+)?)\s*([MGT]i?)B?\s*", re.IGNORECASE)
@@ -145,11 +148,18 @@ class SitePolicy(_Checked):
         "If set, the exact sites, with this one, that every sum of this site must hold.",
         example=("Bern", "Graz", "Lyon"),
     )
-    min_rows: int = _setting(
-        5, _whole(1), "With fewer usable rows than this, the site stays out of a call."
+    min_rows: int | None = _setting(
+        None,
+        _whole(1),
+        "If set, the site adds nothing to a sum for which it has fewer usable rows. If not, it\n"
+        f"adds all its rows to a study, and needs {_PLAN_MIN_ROWS} for a plan or to share names.",
+        example=10,
     )
     share_names: bool = _setting(
-        False, _flag, "Whether the server may read a table's column names and category levels."
+        False,
+        _flag,
+        "Whether the server may read a table's column names and category levels. It never may\n"
+        "where approval is required.",
     )
     allow_clear: bool = _setting(
         False, _flag, "Whether a plan may send values unencrypted. Any value: even whole rows."
@@ -171,12 +181,18 @@ class SitePolicy(_Checked):
         _texts(_function_name),
         'The Python functions that plans may call, as "module:function". They run unconfined.',
     )
+    methods: tuple[str, ...] = _setting(
+        (),
+        _texts(_function_name),
+        'The analyses from outside fedcomp that studies may use, as "module:Class". They run\n'
+        "unconfined.",
+    )
     require_approval: bool = _setting(
-        False,
+        True,
         _flag,
         "Whether only approved studies and plans run. See `fedcomp review` and `fedcomp approve`.",
     )
-    min_cell: int = _setting(1, _whole(1), "The least min_cell that an approved study may state.")
+    min_cell: int = _setting(5, _whole(1), "The least min_cell that any study may state.")
     approved_plans: tuple[str, ...] | None = _setting(
         None,
         _texts(parse_fingerprint),
@@ -196,6 +212,10 @@ class SitePolicy(_Checked):
     @property
     def needs_approval(self) -> bool:
         return self.require_approval or self.approved_plans is not None
+
+    @property
+    def min_rows_of_plans(self) -> int:
+        return self.min_rows or _PLAN_MIN_ROWS
 
     def allows_data(self, name: str) -> bool:
         return name in self.data or ANY_DATA in self.data
@@ -249,7 +269,7 @@ Policy: TypeAlias = SitePolicy | KeyHolderPolicy | ServerPolicy
 P = TypeVar("P", SitePolicy, KeyHolderPolicy, ServerPolicy)
 
 
-def load_policy(path: Path, kind: type[P]) -> P:
+def _read_settings(path: Path) -> tuple[int, dict[str, Any]]:
     text = files.read_text(path)
     try:
         settings = tomllib.loads(f"{text}\n")  # With a line end, an error names its line.
@@ -257,8 +277,38 @@ def load_policy(path: Path, kind: type[P]) -> P:
         curly = ' Use straight quotes (").' if re.search("[“”„‘’]", text) else ""
         raise FormatError(f"{path} is not valid TOML: {error}.{curly}") from None
     version = settings.pop("version", _VERSION)
-    if type(version) is not int or version != _VERSION:
-        raise FormatError(f"{path} has version {version!r}, and this release reads {_VERSION}.")
+    if type(version) is not int or not 1 <= version <= _VERSION:
+        raise FormatError(
+            f"{path} has version {version!r}, and this release reads 1 to {_VERSION}."
+        )
+    return version, settings
+
+
+def _unchosen(settings: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    """The settings that are missing or as in `defaults`. In Python, 1 equals true and 1.0."""
+    return [key for key, old in defaults.items() if repr(settings.get(key, old)) == repr(old)]
+
+
+def upgrade_notices(path: Path, *, is_trial: bool) -> list[str]:
+    """Says where a site's policy is not read as it is written."""
+    version, settings = _read_settings(path)
+    if version > 1 or is_trial or not (changed := _unchosen(settings, _OPEN_IN_VERSION_1)):
+        return []
+    now = " and ".join(f"{key} = {_toml(getattr(SitePolicy(), key))}" for key in changed)
+    return [
+        f"{path} has version = 1, whose defaults left the data open, so this site runs with {now}. "
+        f"To have the file read as it is written, set version = {_VERSION}."
+    ]
+
+
+def load_policy(path: Path, kind: type[P], *, is_trial: bool = False) -> P:
+    """`is_trial` says that the roster's address is loopback, where an open policy stays open."""
+    version, settings = _read_settings(path)
+    if version == 1 and kind is SitePolicy:
+        unchosen = _unchosen(settings, {**_OPEN_IN_VERSION_1, "min_rows": _PLAN_MIN_ROWS})
+        settings = {key: value for key, value in settings.items() if key not in unchosen}
+        if is_trial:
+            settings = {**_OPEN_IN_VERSION_1, **settings}
     known = attrs.fields_dict(kind)
     for name in settings:
         if name not in known:

@@ -38,6 +38,14 @@ def check_address(address: str) -> str:
     return address
 
 
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _in_order(parties: Iterable[Certificate]) -> tuple[Certificate, ...]:
     return tuple(sorted(parties, key=lambda party: (ROLES.index(party.role), party.name)))
 
@@ -85,6 +93,11 @@ class Roster:
                     "under another name."
                 )
         return clashes
+
+    @property
+    def is_trial(self) -> bool:
+        """With a loopback address, every party is on one machine."""
+        return _is_loopback(self.address)
 
     @functools.cached_property
     def by_name(self) -> dict[str, Certificate]:

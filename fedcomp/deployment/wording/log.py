@@ -55,8 +55,19 @@ class LogInWords:
         yield from (f"{name} is {path}" for name, path in data.items())
 
     def _on_study(self, fields: Entry) -> Iterator[str]:
-        yield f"Began the run {fields.pop('run')[:8]} of the approved study {fields.pop('study')}."
+        study = "approved study" if fields.pop("is_approved", True) else "unreviewed study"
+        yield f"Began the run {fields.pop('run')[:8]} of the {study} {fields.pop('study')}."
         yield f"Its sites: {', '.join(fields.pop('sites'))}"
+        if data := fields.pop("data", None):
+            yield f"It reads the data set {data}."
+
+    def _on_signed(self, fields: Entry) -> Iterator[str]:
+        yield f"Signed the results of the run {fields.pop('run')[:8]}, and sent only the signature."
+
+    def _on_published(self, fields: Entry) -> Iterator[str]:
+        run, size = fields.pop("run")[:8], counted(fields.pop("clear_bytes"), "byte")
+        yield f"Released the results of the run {run} IN THE CLEAR ({size}), signed by all."
+        yield f"Their digest is {fields.pop('results')}."
 
     def _on_dealt(self, fields: Entry) -> Iterator[str]:
         sites = ", ".join(fields.pop("sites"))
@@ -71,7 +82,7 @@ class LogInWords:
         approved = fields.pop("approved", None)
         yield f"The plan is {plan}{f', approved at {approved}' if approved else ''}."
         if study := fields.pop("study", None):
-            yield f"It is the next call of the approved study {study}."
+            yield f"It is the next call of the study {study}."
         for data in fields.pop("data"):
             yield from self._reading(data)
         for function, version in fields.pop("versions", {}).items():
@@ -155,7 +166,9 @@ class LogInWords:
 
 
 def _round(fields: Entry) -> str:
-    call, number = fields.pop("call"), fields.pop("round")
+    call, number, run = fields.pop("call"), fields.pop("round"), fields.pop("run", None)
+    if run:
+        return f"{f'round {number} of call {call}' if call else 'a step'}, in the run {run[:8]}"
     return f"round {number} of call {call}" if call else "a request for a table's names"
 
 

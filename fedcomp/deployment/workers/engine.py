@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 import os
 import resource
@@ -19,7 +20,7 @@ from fedcomp.core import errors
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.sources import DataSource
 from fedcomp.core.values import Array, Leaf
-from fedcomp.deployment.reasons import reason_for
+from fedcomp.deployment.reasons import place_of, reason_for
 from fedcomp.deployment.trust import code
 from fedcomp.deployment.trust.plugins import load_protocols
 from fedcomp.deployment.workers import link
@@ -71,6 +72,7 @@ class Engine:
         self._plans: BoundedCache[str, Sequence[Program]] = BoundedCache(CACHED_PLANS)
         self._sources: dict[str, DataSource] = {}
         self._answers: dict[str, list[Leaf]] = {}
+        self._program: Any = None
 
     def start(
         self,
@@ -143,6 +145,28 @@ class Engine:
 
     def fingerprint(self, _: list[Array], file: dict[str, Any]) -> _Reply:
         return {"digest": self._source(file).fingerprint().hex()}, []
+
+    def begin_program(
+        self, _: list[Array], entry: str, file: dict[str, Any], arguments: dict[str, Any]
+    ) -> _Reply:
+        module, name = entry.split(":")
+        begin = getattr(importlib.import_module(module), name)
+        self._program = begin(self._source(file), **arguments)
+        return None, []
+
+    def step_program(self, blobs: list[Array]) -> _Reply:
+        """Gives the next share's words or the final bytes. The blob is the last total, if any."""
+        try:
+            made = self._program.step(blobs[0].view(np.int64) if blobs else None)
+        except (errors.FedcompError, MemoryError, OSError):
+            raise
+        except Exception as error:  # Its text could quote a total, and is about to be logged.
+            raise errors.ExecutionError(f"The run failed with {place_of(error)}.") from None
+        result = {"notices": [*map(attrs.asdict, self._program.take_warnings())]}
+        if isinstance(made, bytes):
+            return result, [made]
+        share = {"digest": made.digest.hex(), "finished": [*made.finished]}
+        return {**result, **share}, [np.asarray(made.words, np.int64).tobytes()]
 
     def _keep(self, leaf: Leaf) -> int:
         self._leaves[number := next(self._numbers)] = leaf

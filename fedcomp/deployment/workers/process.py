@@ -36,8 +36,8 @@ _PREFIXES_FOR_GRAPHS = ("LC_", "TF_", "OMP_", "MKL_", "OPENBLAS_", "CUDA_")
 class Template:
     """The site's end of a template process. It ends with this process."""
 
-    def __init__(self, *, for_graphs: bool) -> None:
-        self._for_graphs = for_graphs
+    def __init__(self, *, for_graphs: bool, imports: Sequence[str] = ()) -> None:
+        self._for_graphs, self._imports = for_graphs, imports
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         atexit.register(self._close)
@@ -72,6 +72,7 @@ class Template:
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-m", f"{__package__}.template", str(theirs.fileno())]
+        command += self._imports
         if self._for_graphs:
             command.append("fedcomp.local.tensorflow.running")
         with theirs:

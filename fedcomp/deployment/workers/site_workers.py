@@ -3,6 +3,7 @@
 Two are kept between calls, each with the files that it has parsed: one for plans that call Python
 functions, which may keep state and take long, and one for all other plans. TensorFlow has
 operations that return memory which they never filled, so graphs get a new worker in every round.
+Each run has a worker of its own.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from fedcomp.core.types import Type
 from fedcomp.core.values import Leaf
 from fedcomp.deployment.trust.code import Module
 from fedcomp.deployment.workers.process import FOR_GRAPHS, PLAIN, Memory
+from fedcomp.deployment.workers.run_worker import RunWorker
 from fedcomp.deployment.workers.worker import DataFile, Worker
 from fedcomp.local.composite import Lookup, Routine
 from fedcomp.local.program import Program
@@ -73,6 +75,9 @@ class SiteWorkers:
 
     def source(self, file: DataFile) -> DataSource:
         return _FileInWorker(file, self.plain)
+
+    def for_run(self, file: DataFile, entry: str) -> RunWorker:
+        return RunWorker(file, entry, self._memory)
 
     def close(self) -> None:
         self.plain.stop()

@@ -343,7 +343,7 @@ class Receipt(_message.Message):
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 
 @_typing.final
-class StudyStep(_message.Message):
+class RunStep(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
@@ -368,11 +368,47 @@ class StudyStep(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StudyStep: _TypeAlias = StudyStep  # noqa: Y015
+Global___RunStep: _TypeAlias = RunStep  # noqa: Y015
+
+@_typing.final
+class RunReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    length: _builtins.int
+    """Of the site's next share, with its padding."""
+    signature: _builtins.bytes
+    """On the results, once there is no next share."""
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Blobs."""
+
+    @_builtins.property
+    def finished(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of the program that have ended."""
+
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[_builtins.int] | None = ...,
+        length: _builtins.int = ...,
+        finished: _abc.Iterable[_builtins.str] | None = ...,
+        signature: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "length", b"length", "parts", b"parts", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunReply: _TypeAlias = RunReply  # noqa: Y015
 
 @_typing.final
 class Task(_message.Message):
-    """One round of a call; or else a request for a table's names, or a step that begins a study's run."""
+    """One round of a call; or else a request for a table's names, or a step of a run between its calls."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -407,7 +443,7 @@ class Task(_message.Message):
     INVITED_FIELD_NUMBER: _builtins.int
     REUSE_KEYS_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
-    STUDY_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     call: _builtins.str
     round: _builtins.int
     plan: _builtins.int
@@ -429,7 +465,7 @@ class Task(_message.Message):
     @_builtins.property
     def describe(self) -> Global___SiteData: ...
     @_builtins.property
-    def study(self) -> Global___StudyStep: ...
+    def run(self) -> Global___RunStep: ...
     def __init__(
         self,
         *,
@@ -443,11 +479,11 @@ class Task(_message.Message):
         invited: _builtins.int = ...,
         reuse_keys: _builtins.bool = ...,
         salt: _builtins.bytes = ...,
-        study: Global___StudyStep | None = ...,
+        run: Global___RunStep | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "describe", b"describe", "plan", b"plan", "study", b"study"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "describe", b"describe", "plan", b"plan", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "blob_sizes", b"blob_sizes", "call", b"call", "describe", b"describe", "invited", b"invited", "plan", b"plan", "receipts", b"receipts", "reuse_keys", b"reuse_keys", "round", b"round", "salt", b"salt", "study", b"study", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "blob_sizes", b"blob_sizes", "call", b"call", "describe", b"describe", "invited", b"invited", "plan", b"plan", "receipts", b"receipts", "reuse_keys", b"reuse_keys", "round", b"round", "run", b"run", "salt", b"salt", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__plan: _TypeAlias = _typing.Literal["plan"]  # noqa: Y015
     _WhichOneofArgType__plan: _TypeAlias = _typing.Literal["_plan", b"_plan"]  # noqa: Y015
@@ -469,20 +505,38 @@ class Answer(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         NONE: Answer._Refusal.ValueType  # 0
         DECLINED: Answer._Refusal.ValueType  # 1
-        """The only one that a site gives."""
+        """The only one that a site gives for a cause that may lie in its data."""
         COHORT_TOO_SMALL: Answer._Refusal.ValueType  # 2
         OPENINGS_SPENT: Answer._Refusal.ValueType  # 3
         OTHER_COHORT: Answer._Refusal.ValueType  # 4
         TOO_LARGE: Answer._Refusal.ValueType  # 5
+        NOT_APPROVED: Answer._Refusal.ValueType  # 6
+        """The rest are given only in a run."""
+        EXPIRED: Answer._Refusal.ValueType  # 7
+        DATA_CHANGED: Answer._Refusal.ValueType  # 8
+        APPROVE_AGAIN: Answer._Refusal.ValueType  # 9
+        AGAINST_POLICY: Answer._Refusal.ValueType  # 10
+        CANNOT_WRITE: Answer._Refusal.ValueType  # 11
+        RUN_UNKNOWN: Answer._Refusal.ValueType  # 12
+        NO_SUCH_DATA: Answer._Refusal.ValueType  # 13
 
     class Refusal(_Refusal, metaclass=_RefusalEnumTypeWrapper): ...
     NONE: Answer.Refusal.ValueType  # 0
     DECLINED: Answer.Refusal.ValueType  # 1
-    """The only one that a site gives."""
+    """The only one that a site gives for a cause that may lie in its data."""
     COHORT_TOO_SMALL: Answer.Refusal.ValueType  # 2
     OPENINGS_SPENT: Answer.Refusal.ValueType  # 3
     OTHER_COHORT: Answer.Refusal.ValueType  # 4
     TOO_LARGE: Answer.Refusal.ValueType  # 5
+    NOT_APPROVED: Answer.Refusal.ValueType  # 6
+    """The rest are given only in a run."""
+    EXPIRED: Answer.Refusal.ValueType  # 7
+    DATA_CHANGED: Answer.Refusal.ValueType  # 8
+    APPROVE_AGAIN: Answer.Refusal.ValueType  # 9
+    AGAINST_POLICY: Answer.Refusal.ValueType  # 10
+    CANNOT_WRITE: Answer.Refusal.ValueType  # 11
+    RUN_UNKNOWN: Answer.Refusal.ValueType  # 12
+    NO_SUCH_DATA: Answer.Refusal.ValueType  # 13
 
     @_typing.final
     class ValuesEntry(_message.Message):
@@ -531,6 +585,7 @@ class Answer(_message.Message):
     RECEIPT_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     refusal: Global___Answer.Refusal.ValueType
     description: _builtins.int
     """A blob of JSON."""
@@ -544,6 +599,8 @@ class Answer(_message.Message):
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For each Python function, the digest of its source."""
 
+    @_builtins.property
+    def run(self) -> Global___RunReply: ...
     def __init__(
         self,
         *,
@@ -553,10 +610,11 @@ class Answer(_message.Message):
         receipt: Global___Receipt | None = ...,
         description: _builtins.int | None = ...,
         versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        run: Global___RunReply | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "description", b"description", "receipt", b"receipt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "description", b"description", "receipt", b"receipt", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "blob_sizes", b"blob_sizes", "description", b"description", "receipt", b"receipt", "refusal", b"refusal", "values", b"values", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "blob_sizes", b"blob_sizes", "description", b"description", "receipt", b"receipt", "refusal", b"refusal", "run", b"run", "values", b"values", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__description: _TypeAlias = _typing.Literal["description"]  # noqa: Y015
     _WhichOneofArgType__description: _TypeAlias = _typing.Literal["_description", b"_description"]  # noqa: Y015
