@@ -156,8 +156,8 @@ def schemes() -> Iterator[str]:
 
 # Each table's page, and the function that makes it.
 TABLES: dict[str, tuple[str, Callable[[], Iterator[str]]]] = {
-    "calls": ("deployment.md", calls),
-    "rounds": ("deployment.md", rounds),
+    "calls": ("performance.md", calls),
+    "rounds": ("performance.md", rounds),
     "schemes": ("performance.md", schemes),
 }
 

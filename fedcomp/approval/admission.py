@@ -1,105 +1,199 @@
-"""Lets a running site take part in the studies that it has approved, by replaying their code."""
+"""Decides whether a site runs the study that the server asks for, and under which approval."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 
-import fedcomp as fc
-from fedcomp.analytics import Study
-from fedcomp.analytics.channel import Answer, Request
-from fedcomp.analytics.studyfile import load_study_file
+from fedcomp.analytics.engine import amendments, summing
+from fedcomp.analytics.engine.planning import StudyPlan, plan_study
+from fedcomp.analytics.engine.run import SiteRun
 from fedcomp.approval import received
-from fedcomp.approval.checks import CompleteStudy, check_acceptable
-from fedcomp.core.errors import InvalidValueError, PrivacyError
+from fedcomp.approval.checks import check_acceptable, data_name, plan_at_site
+from fedcomp.compiler.lower import lower
+from fedcomp.core.errors import FedcompError, InvalidValueError, PrivacyError
 from fedcomp.core.sources import DataSource
 from fedcomp.core.structural import digest_of
-from fedcomp.deployment.studies.replay import Call
+from fedcomp.deployment.messages import Refusal, RefusedError, refusing_as
 from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.pins import Pins
 from fedcomp.deployment.trust.policy import SitePolicy
+from fedcomp.plans.plan import Plan
 from fedcomp.tables import documents
+from fedcomp.tables.source import TableSource
 
 _LONGEST_STUDY = 2**20
 
 
-def admit(
-    kit: Kit, policy: SitePolicy, source_named: Callable[[str], DataSource], message: bytes
-) -> _ApprovedStudy:
-    """`message` is from the server: the study file as JSON, and the scheme for its sums."""
+@attrs.frozen(eq=False)
+class Approved:
+    """An approval, and its study as this release plans it. Their digests differ if it is older."""
+
+    approval: StudyApproval
+    study: StudyPlan
+
+
+def approved_studies(kit: Kit, policy: SitePolicy, data: str) -> list[Approved]:
+    """The latest approval of each study on this data set, oldest first, whether in force or not."""
+    latest: dict[str, Approved] = {}
+    for approval in Approvals(kit.folder).all():
+        if isinstance(approval, StudyApproval) and approval.data == data:
+            with contextlib.suppress(FedcompError):  # As when its method is no longer listed.
+                study = plan_at_site(approval.document, policy)
+                latest.pop(study.digest, None)
+                latest[study.digest] = Approved(approval, study)
+    return list(latest.values())
+
+
+def admit(kit: Kit, policy: SitePolicy, message: bytes, preferred: str = "") -> AdmittedStudy:
+    """`message` is JSON from the server: the study, the analyses to publish, and the scheme."""
     if len(message) > _LONGEST_STUDY:
         raise InvalidValueError(f"A study file has at most {_LONGEST_STUDY:,} bytes.")
     what = "The server's study"
     parsed = documents.parse_json(message.decode(errors="replace"), what)
-    given = documents.mapping(parsed, what, ("study", "sums"))
-    study = CompleteStudy.of(load_study_file(documents.mapping(given.get("study"), what)))
-    received.keep_study(kit, study)
-    check_acceptable(study, kit, policy)
-    approval = Approvals(kit.folder).find(StudyApproval, study.fingerprint)
-    if approval is None:
-        raise PrivacyError(
-            f"The study {study.title!r} is not approved. To read it, run: fedcomp review KIT "
-            f"{study.fingerprint[:12]} --data {study.data}=FILE"
-        )
+    given = documents.mapping(parsed, what, ("study", "only", "sums"))
+    with refusing_as(Refusal.AGAINST_POLICY):
+        asked = plan_at_site(documents.mapping(given.get("study"), what), policy)
+        received.keep_study(kit, asked)
+        check_acceptable(asked, kit, policy)
+    only = [*asked.analyses]
+    if given.get("only") is not None:
+        only = [*documents.texts(given["only"], what, len(only))]
+        if not only or not asked.analyses.keys() >= {*only}:
+            raise InvalidValueError("The server asks for analyses that its study does not have.")
     sums = None if given.get("sums") is None else documents.text(given["sums"], what)
-    approved = _ApprovedStudy(kit, approval, source_named(approval.data), policy.min_rows, sums)
-    approved.check_in_force()
-    return approved
+    if not policy.needs_approval:
+        return AdmittedStudy(kit, policy, asked, asked.document, only, sums)
+    chosen, alternatives = _choose_approval(kit, policy, asked, preferred)
+    with refusing_as(Refusal.AGAINST_POLICY):
+        check_acceptable(chosen.study, kit, policy)
+    # The text that runs is the approved one, rather than the server's, which only means the same.
+    document = amendments.relabelled(chosen.study, asked)
+    return AdmittedStudy(
+        kit, policy, chosen.study, document, only, sums, chosen.approval, alternatives
+    )
 
 
-@attrs.frozen(eq=False)
-class _ApprovedStudy:
+def _choose_approval(
+    kit: Kit, policy: SitePolicy, asked: StudyPlan, preferred: str
+) -> tuple[Approved, list[str]]:
+    """Returns one that covers the request, and the digests of all that would do."""
+    approved = approved_studies(kit, policy, data_name(asked))
+    covering = [each for each in approved if amendments.covers(each.study, asked)]
+    if not covering:
+        raise RefusedError(
+            f"The study {asked.title or 'with no title'!r} is not approved. To read it, run: "
+            f"fedcomp review KIT {asked.digest[:12]} --data {asked.data}=FILE",
+            Refusal.NOT_APPROVED,
+        )
+    live = [each for each in covering if not each.approval.has_expired] or covering
+    current = [each for each in live if each.approval.commitment == live[-1].approval.commitment]
+    by_digest = {each.study.digest: each for each in current}
+    return by_digest.get(preferred) or by_digest.get(asked.digest) or current[-1], [*by_digest]
+
+
+@attrs.define(eq=False)
+class AdmittedStudy:
+    """The whole of `study` runs, so that its rules give the same figures whatever `only` lists."""
+
     _kit: Kit
-    _approval: StudyApproval
-    _source: DataSource
-    _min_rows: int
+    _policy: SitePolicy
+    _study: StudyPlan
+    _document: Mapping[str, Any]
+    _only: Sequence[str]
     _sums: str | None
+    _approval: StudyApproval | None = None
+    alternatives: Sequence[str] = ()
+    _data_at_start: bytes | None = attrs.field(default=None, init=False)
+
+    entry = f"{__name__}:begin_study"
 
     @property
-    def fingerprint(self) -> str:
-        return self._approval.fingerprint
+    def digest(self) -> str:
+        return self._study.digest
 
     @property
     def sites(self) -> tuple[str, ...]:
-        return self._approval.sites
+        return self._study.sites
 
     @property
-    def commitment(self) -> bytes:
+    def data_name(self) -> str:
+        return data_name(self._study)
+
+    @property
+    def _min_rows(self) -> int:
+        return self._policy.min_rows or (self._approval.default_min_rows if self._approval else 1)
+
+    def commit_to(self, data: bytes) -> bytes:
         """Under another min_rows a site withholds other rows, which a rerun would give away."""
-        given = digest_of((self._approval.commitment, self._min_rows))
-        return bytes.fromhex(StudyApproval.commit_to(self._approval.salt, given))
+        salt = self._approval.salt if self._approval else self._kit.salt.hex()
+        given = digest_of((StudyApproval.commit_to(salt, data), self._min_rows))
+        return bytes.fromhex(StudyApproval.commit_to(salt, given))
 
-    def check_in_force(self) -> None:
-        if Approvals(self._kit.folder).find(StudyApproval, self.fingerprint) != self._approval:
-            raise PrivacyError(f"The approval of the study {self.fingerprint} was withdrawn.")
-        self._approval.check_in_force()
-        self._approval.check_data(self._source.fingerprint())
+    def check_in_force(self, data: bytes) -> None:
+        if approval := self._approval:
+            if Approvals(self._kit.folder).find(StudyApproval, approval.fingerprint) != approval:
+                withdrawn = f"The approval of the study {approval.fingerprint} was withdrawn."
+                raise RefusedError(withdrawn, Refusal.NOT_APPROVED)
+            with refusing_as(Refusal.EXPIRED):
+                approval.check_in_force()
+            with refusing_as(Refusal.DATA_CHANGED):
+                approval.check_data(data)
+        self._data_at_start = self._data_at_start or data
+        if data != self._data_at_start:
+            changed = f"The data set {self.data_name!r} changed during the run."
+            raise RefusedError(changed, Refusal.DATA_CHANGED)
 
-    def pin(self, commitments: Mapping[str, bytes]) -> None:
-        Pins(self._kit.folder).pin(self._approval, {s: c.hex() for s, c in commitments.items()})
+    def start(self, commitments: Mapping[str, bytes], seed: bytes) -> dict[str, Any]:
+        """A study has no use for the seed: its random draws must repeat from run to run."""
+        if self._approval:
+            with refusing_as(Refusal.APPROVE_AGAIN):
+                pinned = {site: each.hex() for site, each in commitments.items()}
+                Pins(self._kit.folder).pin(self._approval, pinned)
+        return {
+            "document": self._document,
+            "methods": self._policy.methods,
+            "only": self._only,
+            "min_rows": self._min_rows,
+            "folder": str(self._kit.folder.absolute()) if self._approval else None,
+            "salt": self._kit.salt.hex(),
+            "all_data": digest_of(tuple(sorted(commitments.items()))).hex(),
+        }
 
-    def analyse(self, call: Call) -> object:
-        """Runs the text that was approved, rather than the server's, which only means the same."""
-        return Study._over(
-            _ReplayChannel(call, self.sites), self._approval.document, self._sums
-        ).run()
+    def summing(self, words: int) -> tuple[int, Plan]:
+        length = summing.padded_length(words)
+        return length, _plan_of_sum(length, self._study.limits.min_clients, self._sums)
 
 
-@attrs.frozen
-class _ReplayChannel:
-    _call: Call
-    _sites: tuple[str, ...]
+@functools.lru_cache(32)
+def _plan_of_sum(length: int, min_clients: int, sums: str | None) -> Plan:
+    try:
+        return lower(summing.pipeline(min_clients, sums)(summing.total_of(length)))
+    except FedcompError as error:
+        raise PrivacyError(f"A study's sums cannot be made that way. {error.message}") from None
 
-    def begin(self, *_: Any) -> None:
-        """The run has begun already."""
 
-    def call(self, request: Request) -> Answer:
-        arguments = (request.data, *request.arguments)
-        totals = self._call(request.computation, fc.fhe_pipeline(request.policy), arguments)
-        return Answer(totals, self._sites)
+def begin_study(
+    source: DataSource,
+    *,
+    document: dict[str, Any],
+    methods: Sequence[str],
+    only: Sequence[str],
+    min_rows: int,
+    folder: str | None,
+    salt: str,
+    all_data: str,
+) -> SiteRun:
+    """Runs in the run's worker.
 
-    def describe(self, data: fc.SiteData) -> NoReturn:
-        raise PrivacyError("An approved study asks for no names.")
+    `folder` is the kit of a site that requires approval, `salt` the site's lasting secret, and
+    `all_data` a digest that changes when any site's data or min_rows does.
+    """
+    if not isinstance(source, TableSource):
+        raise InvalidValueError("A study reads a table, and this data set holds arrays.")
+    return SiteRun(plan_study(document, methods), source, min_rows=min_rows, only=only)

@@ -134,7 +134,7 @@ class ServerRun:
                 replies = await self._greet(sender, preferred)
                 hellos = [Hello.parse(reply.parts[0] if reply.parts else b"") for reply in replies]
                 _check_all_or_none_require_approval(hellos)
-                if len({hello.terms.program for hello in hellos}) == 1:
+                if _agree(hellos):
                     await self._start(sender, hellos)
                     return await self._publish(sender, hellos, await self._make_sums(sender))
             common = set.intersection(*({*reply.parts[1:]} for reply in replies))
@@ -265,6 +265,10 @@ def _check_all_or_none_require_approval(hellos: Sequence[Hello]) -> None:
             f"{strict[0]} takes part only if every site of the study sets require_approval, and "
             f"these do not: {', '.join(lenient)}."
         )
+
+
+def _agree(hellos: Sequence[Hello]) -> bool:
+    return len({hello.terms.program for hello in hellos}) == 1
 
 
 def _describe_disagreement(hellos: Sequence[Hello]) -> str:

@@ -6,7 +6,11 @@ import json
 import tomllib
 
 from examples.study.write_files import write_files
+from fedcomp.analytics.engine import remote
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.analytics.engine.run import run_locally
 from fedcomp.cli.main import main
+from fedcomp.tables import open_source
 from tests.deployment.harness import ROOT, Deployment
 
 TUTORIAL = ROOT / "examples" / "study" / "study.toml"
@@ -18,14 +22,25 @@ def study_with(**analyses):
     return {**tomllib.loads(TUTORIAL.read_text("utf-8")), "analyses": analyses}
 
 
+def run_study(deployment, study, sums="masks", only=None, progress=lambda _: None):
+    with remote.connected(deployment.kit("server"), progress) as sites:
+        return sites.run(plan_study(study), only, sums)
+
+
 class Hospitals(Deployment):
     def __init__(self, folder, module="fedcomp"):
         super().__init__(folder, SITES, 2, module)
         self.files = {path.stem: path for path in write_files(self.folder / "data")}
-        self.set_policy(*SITES, require_approval=True, min_rows=1)
+        self.set_policy(*SITES, require_approval=True, min_cell=5)
 
     def start_parties(self, **env):
         self.start_all({site: {"cgd": path} for site, path in self.files.items()}, env=env)
+
+    run = run_study
+
+    def local_figures(self, study, only=None):
+        sources = {site: open_source(path, site=site) for site, path in self.files.items()}
+        return run_locally(plan_study(study), sources, only=only, sums="masks").ran.figures
 
     def file_of(self, study):
         (path := self.folder / "study.json").write_text(json.dumps(study))

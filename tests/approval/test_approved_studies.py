@@ -5,11 +5,15 @@ import re
 import shutil
 import signal
 
+import numpy as np
 import pytest
 
 import fedcomp as fc
-from fedcomp.analytics import Study
+from fedcomp.analytics.engine import remote
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.core.errors import NamesNotSharedError
 from fedcomp.deployment.proxies import TaskSender
+from fedcomp.tables.view import View
 from fedcomp.deployment.trust.approvals import Approvals
 from fedcomp.deployment.trust.pins import Pins
 from tests.approval.support import SITES, TUTORIAL, Hospitals, study_with
@@ -44,84 +48,130 @@ def hospitals(tmp_path_factory):
         yield made
 
 
-def run_remotely(hospitals, study, sums="masks"):
-    return Study.remote(hospitals.kit("server"), schema=study, sums=sums).run()
-
-
-def findings(result):
-    """All but what depends on where and when it ran."""
-    ignored = ("who_saw_what", "rules")
-    analyses = result["analyses"].items()
-    return result["flow"], {
-        n: {k: v for k, v in a.items() if k not in ignored} for n, a in analyses
-    }
-
-
 def test_the_tutorials_study_waits_for_every_site_and_then_equals_the_local_one(hospitals):
-    with pytest.raises(
-        fc.ExecutionError, match="yet to approve the study: Amsterdam, Europe, NIH, US"
-    ):
-        run_remotely(hospitals, TUTORIAL)
+    everyone = "yet to approve the study: Amsterdam, Europe, NIH, US"
+    with pytest.raises(fc.ExecutionError, match=everyone):
+        hospitals.run(TUTORIAL)
     hospitals.approve("last", "Amsterdam")
     hospitals.approve(TUTORIAL, "NIH")
-    with pytest.raises(fc.ExecutionError, match=r"yet to approve the study: Europe, US\.") as error:
-        run_remotely(hospitals, TUTORIAL)
+    half = r"yet to approve the study: Europe, US\..*\nReady to run the study: Amsterdam, NIH\."
+    with pytest.raises(fc.ExecutionError, match=half) as error:
+        hospitals.run(TUTORIAL)
     assert not [entry for site in SITES for entry in hospitals.audit(site, "released")]
     hospitals.approve(re.search(r"review KIT (\w+)", str(error.value))[1], "Europe", "US")
-    local = Study(hospitals.files, schema=TUTORIAL, sums="masks", min_rows=1).run()
-    assert findings(run_remotely(hospitals, TUTORIAL)) == findings(local)
-    digest = local["record"]["digest"]
+    shown = []
+    ran = hospitals.run(TUTORIAL, progress=shown.append)
+    assert ran.figures == hospitals.local_figures(TUTORIAL)
+    assert f"Ready to run the study: {', '.join(SITES)}." in shown
+    assert "[..........] 0 of 3 done, at sum 1: baseline, infection, cox" in shown
+    assert any("2 of 3 done" in line for line in shown)
+    digest = ran.signed["study"]
     assert {entry["study"] for entry in hospitals.audit("US", "accepted")} == {digest}
-    assert f"of the approved study {digest}" in hospitals.command("audit", hospitals.kit("US"))
+    in_words = hospitals.command("audit", hospitals.kit("US"))
+    assert f"of the approved study {digest}" in in_words
+    assert "Released the results of the run" in in_words
 
 
 def test_a_site_with_no_matching_patient_stays_in_the_cohort_under_bfv(hospitals):
     study = {**COUNT, "include": ["site != 'NIH'"]}
     hospitals.approve(study)
-    found = run_remotely(hospitals, study, "bfv")
-    assert findings(found) == findings(Study(hospitals.files, schema=study, min_rows=1).run())
-    assert found["sites"] == [*SITES]
+    assert hospitals.run(study, "bfv").figures == hospitals.local_figures(study)
     assert [*hospitals.audit("keyholder2", "opened")[-1]["sites"]] == [*SITES]
+
+
+def test_new_labels_and_fewer_analyses_need_no_new_approval(hospitals):
+    """One site has approved the shorter study too, and all must still run the same one."""
+    part = study_with(under_10={"kind": "count", "where": "age < 10"})
+    whole = study_with(**part["analyses"], over_25={"kind": "count", "where": "age > 25"})
+    hospitals.approve(whole)
+    hospitals.approve(part, "NIH")
+    asked = study_with(under_10={"kind": "count", "where": "age<10", "title": "Children"})
+    ran = hospitals.run(asked)
+    analyses = json.loads(ran.figures)["analyses"]
+    assert ([*analyses], analyses["under_10"]["title"]) == (["under_10"], "Children")
+    assert ran.signed["study"] == plan_study(whole).digest
+    only = ["over_25"]
+    assert hospitals.run(whole, only=only).figures == hospitals.local_figures(whole, only)
 
 
 def test_nothing_else_runs(hospitals):
     hospitals.approve(COUNT)
-    with pytest.raises(fc.CohortError):
-        Study.remote(hospitals.kit("server"), schema=COUNT).count("age > 15")
-    assert "has not approved it" in hospitals.last_refusal("US")
-    with pytest.raises(fc.CryptoError, match="read the study as another"):
-        Study.remote(hospitals.kit("server"), schema=COUNT, min_cell=1).run()
+    with pytest.raises(fc.ExecutionError, match="US declined: its policy does not allow") as error:
+        hospitals.run({**COUNT, "study": {**COUNT["study"], "min_cell": 1}})
+    assert "min_cell is 1, and this site's is 5" in hospitals.last_refusal("US")
+    assert "lower" not in str(error.value)
+
+    @fc.federated_computation(fc.FederatedType(fc.TensorType(np.float64, [3]), fc.CLIENTS))
+    def total(values):
+        return fc.federated_sum(values)
+
+    with remote.connected(hospitals.kit("server"), print) as sites:
+        with pytest.raises(NamesNotSharedError):
+            sites.describe(fc.SiteData("cgd", view=View().to_json()))
+        assert "which no approval covers" in hospitals.last_refusal("US")
+        with sites.context_for(fc.fhe_pipeline()), pytest.raises(fc.CohortError):
+            total(fc.SiteData("cgd"))
+        assert "has not approved it" in hospitals.last_refusal("US")
+        assert sites.choose_sites("cgd", 3) == (SITES, {})
+        with pytest.raises(fc.CohortError, match="US has not registered a table of that name"):
+            sites.choose_sites("other", 3)
 
 
-@pytest.mark.parametrize(("victim", "step"), [("NIH", 2), ("keyholder2", 3), ("Europe", 4)])
-def test_killing_a_party_gives_a_clear_error_and_the_next_run_works(
-    hospitals, monkeypatch, victim, step
-):
+def steps_of(hospitals, monkeypatch, party, at=None, act=None):
+    """Runs the study, calling `act` before the party's task number `at`. Returns its tasks."""
     original, asked = TaskSender.ask, []
 
-    async def ask(self, name, *rest):
-        if name == victim:
-            asked.append(name)
-            if len(asked) == step:
-                hospitals.kill(victim)
-        return await original(self, name, *rest)
+    async def ask(self, name, task, *rest):
+        if name == party:
+            if len(asked) == at:
+                act()
+            asked.append((task.run.step, task.round))
+        return await original(self, name, task, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TaskSender, "ask", ask)
+        assert hospitals.run(COUNT).figures == hospitals.local_figures(COUNT)
+    return asked
+
+
+@pytest.mark.parametrize("victim", ["NIH", "keyholder", "keyholder2"])
+def test_killing_a_party_at_each_kind_of_step_names_it_and_the_next_run_works(
+    hospitals, monkeypatch, victim
+):
+    hospitals.approve(COUNT)
+    steps = steps_of(hospitals, monkeypatch, victim)
+    for step in dict.fromkeys(steps):
+        hospitals.set_policy("server", keepalive=3)
+        with pytest.raises(fc.DropoutError, match=f"^{victim} lost its connection.* been killed"):
+            steps_of(
+                hospitals, monkeypatch, victim, steps.index(step), lambda: hospitals.kill(victim)
+            )
+        hospitals.set_policy("server", keepalive=20)
+        hospitals.restart(victim)
+    assert steps_of(hospitals, monkeypatch, victim) == steps
+
+
+def test_a_party_that_is_killed_and_comes_back_in_time(hospitals, monkeypatch):
+    def restarting(party, at):
+        def restart():
+            hospitals.kill(party)
+            hospitals.restart(party)
+
+        return steps_of(hospitals, monkeypatch, party, at, restart)
 
     hospitals.approve(COUNT)
-    with monkeypatch.context() as patch, pytest.raises(fc.FedcompError, match=victim):
-        patch.setattr(TaskSender, "ask", ask)
-        run_remotely(hospitals, COUNT)
-    hospitals.restart(victim)
-    local = Study(hospitals.files, schema=COUNT, sums="masks", min_rows=1).run()
-    assert findings(run_remotely(hospitals, COUNT)) == findings(local)
+    assert restarting("keyholder", 3)[3] == ("sum", 0)  # Between two sums it holds nothing.
+    for party, at in [("keyholder", 2), ("NIH", 3)]:
+        with pytest.raises(fc.ExecutionError, match=f"{party} no longer knows the run.* restarted"):
+            restarting(party, at)
 
 
-@pytest.mark.parametrize(("party", "step"), [("NIH", 2), ("keyholder2", 3)])
+@pytest.mark.parametrize(("party", "step"), [("NIH", 2), ("keyholder2", 3), ("US", 4)])
 def test_a_study_runs_again_after_the_server_was_killed_in_it(hospitals, party, step):
     hospitals.approve(COUNT)
     done = run_python("-c", DYING_SERVER, hospitals.kit("server"), json.dumps(COUNT), party, step)
     assert done.returncode == -signal.SIGKILL, done.stderr
-    local = Study(hospitals.files, schema=COUNT, sums="masks", min_rows=1).run()
-    assert findings(run_remotely(hospitals, COUNT)) == findings(local)
+    assert hospitals.run(COUNT).figures == hospitals.local_figures(COUNT)
 
 
 def test_what_a_site_will_not_approve(tmp_path):

@@ -1,34 +1,44 @@
 """A server that departs from an approved study, against real sites and key holders.
 
-Each attack is refused, and then goes through once its guard is switched off.
+Each departure is refused, and then goes through once its guard is switched off.
 """
 
+import asyncio
 import contextlib
 import datetime
+import json
+import math
+import time
 
 import attrs
 import numpy as np
 import pytest
-from fedcomp.crypto.masks.tags import Tagging
-from fedcomp.deployment.studies import handshake
 
 import fedcomp as fc
-from fedcomp.analytics import Study, channel
-from fedcomp.deployment import factory, proxies, server_run
-from fedcomp.deployment.messages import StudyStep
+from fedcomp.analytics.engine import summing
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.crypto import sealing
+from fedcomp.crypto.masks import vectors
+from fedcomp.deployment import proxies, server_run
+from fedcomp.deployment.messages import Answer, Refusal, RunStep
 from fedcomp.deployment.proxies import TaskSender
+from fedcomp.deployment.runs import handshake
 from fedcomp.deployment.trust.approvals import Approvals
 from fedcomp.deployment.trust.kit import Kit
+from fedcomp.plans.payloads import Opaque
+from fedcomp.protocols import registry
+from fedcomp.wire import decode_plan, encode_plan
 from tests.approval.support import SITES, Hospitals, study_with
+from tests.approval.unmasked import Unmasked
+from tests.deployment.cheating_server import opening_to_the_server
 
 COUNTS = study_with(
     older={"kind": "count", "where": "age > 15"}, younger={"kind": "count", "where": "age < 8"}
 )
-MODEL = study_with(model={"kind": "regress", "formula": "infected ~ age", "model": "logistic"})
 
 
 class EnoughError(Exception):
-    """Ends a run once the sites have answered the request that matters."""
+    """Ends a run once a party has answered the request that matters. It holds what that gave."""
 
 
 @pytest.fixture(scope="module")
@@ -36,67 +46,60 @@ def hospitals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cheating")
     (folder / "off").touch()
     with Hospitals(folder, "tests.deployment.cheating_parties") as made:
+        made.set_policy(*SITES, *made.keyholders, protocols=["tests.approval.unmasked:Unmasked"])
         made.start_parties(CONTROLS=str(folder))
         made.approve(COUNTS)
-        made.approve(MODEL)
         yield made
 
 
 @pytest.fixture
 def run(hospitals):
-    def run_study(study=COUNTS):
-        with contextlib.suppress(EnoughError):
-            return Study.remote(hospitals.kit("server"), schema=study, sums="masks").run()
+    def run_study(study=COUNTS, **options):
+        try:
+            return json.loads(hospitals.run(study, **options).figures)
+        except EnoughError as enough:
+            return enough.args[0]
 
     return run_study
 
 
+@contextlib.contextmanager
+def switched_off(hospitals, *guards):
+    (hospitals.folder / "off").write_text("\n".join(guards))
+    try:
+        yield
+    finally:
+        (hospitals.folder / "off").write_text("")
+
+
 @pytest.fixture
 def refused(hospitals, run):
-    def check(reason, *guards, attack=run, by="US"):
+    def check(reason, *guards, attack=run, by="US", without=(), told=None):
+        """The guards `without` are off throughout, so that the one in question stands alone."""
         before = len(hospitals.audit(by, "declined"))
-        with pytest.raises(fc.FedcompError):
+        with switched_off(hospitals, *without), pytest.raises(fc.FedcompError, match=told):
             attack()
         reasons = [entry["reason"] for entry in hospitals.audit(by, "declined")[before:]]
         assert any(reason in each for each in reasons), reasons
-        (hospitals.folder / "off").write_text("\n".join(guards))
-        try:
-            return attack()
-        finally:
-            (hospitals.folder / "off").write_text("")
+        if guards:
+            with switched_off(hospitals, *without, *guards):
+                return attack()
 
     return check
 
 
 @pytest.fixture
-def with_calls(monkeypatch, run):
-    """Runs a study in which `change(send, earlier, request)` makes each call. It ends the run."""
+def relay(monkeypatch):
+    """Installs `change(send, name, task)`, which stands between the server and each party."""
 
-    def attack_with(change, study=COUNTS):
-        def attack():
-            original, earlier = channel._ContextChannel.call, []
-
-            def call(self, request):
-                answer = change(lambda each: original(self, each), earlier, request)
-                earlier.append(request)
-                return answer
-
-            with monkeypatch.context() as patch:
-                patch.setattr(channel._ContextChannel, "call", call)
-                return run(study)
-
-        return attack
-
-    return attack_with
-
-
-@pytest.fixture
-def change_tasks(monkeypatch):
     def install(change):
         original = TaskSender.ask
 
-        async def ask(self, name, task, *rest):
-            return await original(self, name, change(name, task) if task.study else task, *rest)
+        async def ask(self, name, task, kinds, admit, limit):
+            def send(changed):
+                return original(self, name, changed, kinds, admit, math.inf)
+
+            return await (change(send, name, task) if task.run else send(task))
 
         monkeypatch.setattr(TaskSender, "ask", ask)
 
@@ -104,119 +107,275 @@ def change_tasks(monkeypatch):
 
 
 def with_parts(task, parts):
-    return attrs.evolve(task, study=attrs.evolve(task.study, parts=tuple(parts)))
+    return attrs.evolve(task, run=attrs.evolve(task.run, parts=tuple(parts)))
 
 
-def last_call(send, request):
-    send(request)
-    raise EnoughError
+def last(answer):
+    if answer.refusal:
+        return answer
+    raise EnoughError(answer)
 
 
-def test_an_edited_study(refused, run, monkeypatch):
-    edited = study_with(**{**COUNTS["analyses"], "older": {"kind": "count", "where": "age > 16"}})
-    with pytest.raises(fc.ExecutionError, match="yet to approve"):
-        run(edited)
-    approved, begin = run()["record"]["digest"], channel._ContextChannel.begin
-    monkeypatch.setattr(  # So the server claims the approved study, and runs its own.
-        channel._ContextChannel,
-        "begin",
-        lambda self, text, _, sites: begin(self, text.replace(b"> 16", b"> 15"), approved, sites),
-    )
-    assert refused("not what the study asks for next", "replay", attack=lambda: run(edited))
+async def never():
+    await asyncio.Event().wait()
 
 
-@pytest.mark.parametrize("trick", ["repeated", "reordered", "extra"])
-def test_another_call_than_the_next(refused, with_calls, trick):
-    honest = []
-    with_calls(lambda send, earlier, request: honest.append(request) or send(request))()
-
-    def change(send, earlier, request):
-        if trick == "extra" and len(earlier) == len(honest) - 1:
-            send(request)
-            last_call(send, request)
-        elif trick != "extra" and len(earlier) == 1:
-            last_call(send, honest[0] if trick == "repeated" else honest[-1])
-        return send(request)
-
-    reason = "made all of its calls" if trick == "extra" else "the study"
-    refused(reason, "replay", attack=with_calls(change))
+def opens_a_total(name, task):
+    return name in SITES and task.round == 2
 
 
-def test_a_broadcast_value_changed_by_one_bit(refused, with_calls):
-    def change(send, earlier, request):
-        [values] = request.arguments
-        if len(values) == 5:  # A step of Newton's method, whose fourth value is the coefficients.
-            flipped = np.array(values[3], np.float64)
-            flipped[:1].view(np.uint64)[0] ^= np.uint64(1)
-            last_call(send, attrs.evolve(request, arguments=((*values[:3], flipped, values[4]),)))
-        return send(request)
-
-    refused("broadcast values are not what", "replay", attack=with_calls(change, MODEL))
-
-
-def two_calls(send, earlier, request):
-    return last_call(send, request) if earlier else send(request)
+def with_total(task, change):
+    """Applies `change` to the words of the masked total that the task brings."""
+    [(key, total)] = [item for item in task.values.items() if item[1].kind == "masked total"]
+    [spec] = fc.ir.lower(summing.pipeline(3, "masks")(summing.total_of(1024))).specs
+    shape = spec.shape(len(SITES), 2)
+    count, [words] = shape.read(vectors.Kind.MASKED, *total.parts)
+    vector = vectors.Vector(shape, vectors.Kind.MASKED)
+    vector.add([change(words.copy())])
+    changed = Opaque(total.kind, (vector.finish(count),))
+    return attrs.evolve(task, values={**task.values, key: changed})
 
 
-def test_a_false_total(refused, with_calls, monkeypatch):
-    original = Tagging.to_message
-
-    def one_more(self, totals):
-        return original(self, [[totals[0][0] + 1, *totals[0][1:]], *totals[1:]])
-
-    monkeypatch.setattr(Tagging, "to_message", one_more)
-    refused("not the sum of the study's sites", "tags", attack=with_calls(two_calls))
+def shifted(by):
+    return lambda words: words + np.uint64(by) * (np.arange(len(words)) == 0).astype(np.uint64)
 
 
-def test_a_total_replayed_from_an_earlier_run(refused, with_calls, change_tasks):
-    recorded = []
+@pytest.mark.parametrize("sums", ["bfv", "masks"])
+def test_asking_the_key_holders_for_a_release_in_the_clear(refused, relay, run, sums):
+    async def unsealed(send, name, task):
+        if name != "keyholder":
+            return await send(task)
+        if task.plan:
+            edited = opening_to_the_server(decode_plan(task.plan))
+            task = attrs.evolve(task, plan=encode_plan(edited))
+        return last(await send(task)) if task.round == 1 else await send(task)
 
-    def replay(name, task):
-        if task.study.step != StudyStep.CALL or not task.study.parts:
-            return task
-        recorded.append(task.study.parts)
-        return with_parts(task, recorded[0])
-
-    change_tasks(replay)
-    with_calls(two_calls)()
-    refused("not the sum of the study's sites", "tags", attack=with_calls(two_calls))
+    relay(unsealed)
+    answer = refused("may not leave", "readers", by="keyholder", attack=lambda: run(sums=sums))
+    assert answer.values["leak"].kind in ("release", "masked sum")
 
 
-def test_a_substituted_tag_secret(hospitals, refused, change_tasks):
+def test_asking_the_sites_for_a_sum_that_the_server_reads(refused, relay, monkeypatch):
+    def total_of(length):
+        share = fc.FederatedType(fc.TensorType(np.int64, [length]), fc.CLIENTS)
+        return fc.federated_computation(share)(lambda shares: fc.federated_sum(shares))
+
+    async def only_us(send, name, task):
+        if task.run.step != RunStep.SUM or name not in SITES:
+            return await send(task)
+        return last(await send(task)) if name == "US" else await never()
+
+    monkeypatch.setattr(summing, "total_of", total_of)
+    monkeypatch.setattr(summing, "pipeline", lambda *_: fc.fhe_pipeline())
+    relay(only_us)
+    assert refused("not the one sum that a run makes", "own plan").values
+
+
+def test_a_protocol_without_masks(refused, run, monkeypatch):
+    monkeypatch.setitem(registry._registered, "unmasked", Unmasked())
+    options = {"attack": lambda: run(sums="unmasked"), "told": "US declined: its policy"}
+    assert refused("needs masks on every upload", "masked", **options)["analyses"]
+
+
+@pytest.mark.parametrize("trick", ["shifted", "reordered", "replayed"])
+def test_a_false_total(refused, relay, run, trick):
+    """Under masks the last two give random words, so the masks are off, and only the tag is left."""
+    seen = []
+
+    def replayed(words):
+        seen.append(words)
+        return seen[0]
+
+    changes = {"shifted": shifted(1), "reordered": lambda w: np.roll(w, 1), "replayed": replayed}
+
+    async def falsify(send, name, task):
+        if name != "US" or not opens_a_total(name, task):
+            return await send(task)
+        answer = await send(with_total(task, changes[trick]))
+        return answer if len(seen) == 1 else last(answer)
+
+    def attack():
+        seen.clear()
+        return run()
+
+    relay(falsify)
+    without = () if trick == "shifted" else ("masks",)
+    refused("not the sum of what", "tags", attack=attack, without=without)
+
+
+def test_a_whole_opening_replayed_from_an_earlier_run(refused, relay, run):
+    recorded = {}
+
+    async def replay(send, name, task):
+        if name == "US" and opens_a_total(name, task):
+            task = attrs.evolve(task, values=recorded.setdefault("values", task.values))
+            return last(await send(task))
+        return await send(task)
+
+    relay(replay)
+    run()
+    refused("not signed by keyholder")
+
+
+def test_every_false_total_looks_the_same_and_ends_the_run(hospitals, relay, run):
+    """One shift leaves the total in range, and the other does not."""
+    seen = []
+
+    async def guess(send, name, task):
+        if name != "US" or not opens_a_total(name, task):
+            return await send(task)
+        started = time.monotonic()
+        answer = await send(with_total(task, shifted(shift)))
+        seen.append((attrs.astuple(answer), time.monotonic() - started >= 1))
+        raise EnoughError([await send(task), await send(attrs.evolve(task, run=None))])
+
+    relay(guess)
+    reasons = set()
+    for shift in (1, 2**62):  # noqa: B007
+        assert [answer.refusal for answer in run()] == [Refusal.DECLINED] * 2
+        reasons.add(hospitals.audit("US", "declined")[-2]["reason"])
+    assert seen == [(attrs.astuple(Answer(refusal=Refusal.DECLINED)), True)] * 2
+    assert len(reasons) == 2
+
+
+def test_different_totals_for_different_sites(hospitals, refused, relay, run):
+    """Even with no tags, sites that were told different things release nothing."""
+
+    async def differently(send, name, task):
+        is_changed = name == "US" and opens_a_total(name, task)
+        return await send(with_total(task, shifted(7)) if is_changed else task)
+
+    relay(differently)
+    refused("not the sum of what")
+    published = len(hospitals.audit("NIH", "published"))
+    with pytest.raises(fc.CryptoError, match="did not sign"):  # The server's own check.
+        refused("did not sign these results", "all signed", without=["tags"], by="NIH")
+    assert len(hospitals.audit("NIH", "published")) == published + 1
+
+
+def test_different_studies_for_different_sites(hospitals, refused, relay, run, monkeypatch):
+    """Each is approved. If the sites did not compare them, their sums would still stay closed."""
+    other = study_with(**{**COUNTS["analyses"], "older": {"kind": "count", "where": "age > 25"}})
+    hospitals.approve(other, "US")
+
+    async def differently(send, name, task):
+        if name == "US" and task.run.step == RunStep.HELLO:
+            request = {**json.loads(task.run.parts[0]), "study": other}
+            task = with_parts(task, [json.dumps(request).encode(), b""])
+        if name == "keyholder2" and task.round == 1:
+            await asyncio.sleep(0.2)  # So that the first key holder's refusal comes first.
+        return last(await send(task)) if task.run.step == RunStep.PUBLISH else await send(task)
+
+    relay(differently)
+    with pytest.raises(fc.CryptoError, match="would not run the same study"):
+        run()
+    monkeypatch.setattr(server_run, "_agree", lambda hellos: True)
+    refused("signed for another study")
+    without = ["same study", "all signed"]
+    assert refused("were given different", "contexts agree", without=without, by="keyholder")
+
+
+def test_a_substituted_run_key(hospitals, refused, relay):
+    spy = sealing.Identity("US").for_one_run()
+    roster = Kit.load(hospitals.kit("server"), "server").roster.members
+
+    async def substitute(send, name, task):
+        if (name, task.run.step) != ("keyholder", RunStep.DEAL):
+            return await send(task)
+        *hellos, of_us = map(handshake.Hello.parse, task.run.parts)
+        hellos.append(of_us._replace(key=spy.member.seal_key))
+        parts = [hello.to_bytes() for hello in hellos]
+        if (answer := await send(with_parts(task, parts))).refusal:
+            return answer
+        keys = (attrs.evolve(roster.clients_by_name[h.site], seal_key=h.key) for h in hellos)
+        forged, purpose = attrs.evolve(roster, clients=(*keys,)), (task.run.run, parts)
+        box, *_, grant = answer.run.parts
+        sender = roster.keyholders[0]
+        raise EnoughError(
+            sealing.unseal(spy, sender, forged, handshake._purpose(*purpose), box, grant)[0]
+        )
+
+    relay(substitute)
+    assert len(refused("did not sign for it", "signed hellos", by="keyholder")) == 32
+
+
+def test_key_holders_that_are_not_told_of_the_run_and_would_seal_to_lasting_keys(refused, relay):
+    async def as_any_call(send, name, task):
+        if task.run.step == RunStep.SUM and name not in SITES:
+            return await send(attrs.evolve(task, run=None))
+        return await send(task) if task.run.step != RunStep.SUM or name == "US" else await never()
+
+    relay(as_any_call)
+    refused("not signed by keyholder")
+
+
+def test_a_substituted_tag_secret(hospitals, refused, relay):
     """The server has the first key holder's keys, and makes the second's secret too."""
     kit, forged = Kit.load(hospitals.kit("keyholder"), "keyholder"), {}
 
-    def substitute(name, task):
-        step = task.study
-        if step.step != StudyStep.START:
-            return task
-        hellos = [handshake.Hello.parse(part) for part in step.parts[:4]]
+    async def substitute(send, name, task):
+        if (step := task.run).step != RunStep.START:
+            return await send(task)
+        hellos = step.parts[:4]
         if step.run not in forged:
-            forged[step.run] = handshake.deal_secret(
-                kit.identity, kit.roster.members, step.run, hellos
-            )
+            parsed = [*map(handshake.Hello.parse, hellos)]
+            roster = handshake.roster_of_run(kit.roster.members, step.run, parsed)
+            forged[step.run] = handshake.deal_secret(kit.identity, roster, step.run, hellos)
         box, grants = forged[step.run]
-        return with_parts(task, [*step.parts[:-2], box, grants[SITES.index(name)]])
+        return await send(with_parts(task, [*step.parts[:-2], box, grants[name]]))
 
-    change_tasks(substitute)
-    assert refused("not signed by keyholder2", "signed secrets")
-
-
-def test_a_cohort_without_one_site(refused, with_calls, monkeypatch):
-    def without_nih(send, earlier, request):
-        last_call(send, attrs.evolve(request, data=attrs.evolve(request.data, sites=others)))
-
-    others, start = [site for site in SITES if site != "NIH"], server_run.ServerRun._start
-
-    async def start_then_forget(self, hellos):
-        await start(self, hellos)
-        self.sites = tuple(others)
-
-    monkeypatch.setattr(server_run.ServerRun, "_start", start_then_forget)
-    refused("The call asks 3 sites", "invited", "cohort", attack=with_calls(without_nih))
+    relay(substitute)
+    assert refused("not signed by keyholder2", "signed secrets")["analyses"]
 
 
-def test_a_site_whose_upload_is_dropped(refused, with_calls, monkeypatch):
+def test_a_missing_signature(refused, relay):
+    async def drop_one(send, name, task):
+        if task.run.step == RunStep.PUBLISH:
+            task = with_parts(task, [b"", *task.run.parts[1:]])
+        return await send(task)
+
+    relay(drop_one)
+    assert refused("'Amsterdam' did not sign these results", "all signed")["analyses"]
+
+
+@pytest.mark.parametrize(
+    ("trick", "reason"),
+    [("early results", "no results to release"), ("extra sum", "no share to add up")],
+)
+def test_steps_out_of_order(refused, relay, trick, reason):
+    first = {}
+
+    async def out_of_order(send, name, task):
+        if name == "US" and task.plan:
+            first.setdefault("call", task)
+            if trick == "early results":
+                task = attrs.evolve(task, run=RunStep(task.run.run, RunStep.PUBLISH))
+        if name == "US" and task.run.step == RunStep.PUBLISH and trick == "extra sum":
+            task = attrs.evolve(first["call"], call="0" * 32)
+        return await send(task)
+
+    relay(out_of_order)
+    refused(reason)
+
+
+def test_an_edited_study(run):
+    edited = study_with(**{**COUNTS["analyses"], "older": {"kind": "count", "where": "age > 16"}})
+    with pytest.raises(fc.ExecutionError, match="yet to approve the study: Amsterdam, Europe, N"):
+        run(edited)
+
+
+def test_a_cohort_without_one_site(refused, relay, monkeypatch):
+    async def until_opened(send, name, task):
+        answer = await send(task)
+        return last(answer) if (name, task.round) == ("keyholder", 1) else answer
+
+    others = [site for site in SITES if site != "NIH"]
+    monkeypatch.setattr(server_run, "SiteData", lambda name, sites: fc.SiteData(name, sites=others))
+    relay(until_opened)
+    refused("The call asks 3 sites", "invited", "cohort")
+
+
+def test_a_site_whose_upload_is_dropped(refused, relay, monkeypatch):
     original = proxies.SiteProxy.execute
 
     async def execute(self, request):
@@ -224,10 +383,15 @@ def test_a_site_whose_upload_is_dropped(refused, with_calls, monkeypatch):
             raise fc.DropoutError("NIH is said to be away.")
         return await original(self, request)
 
+    async def until_opened(send, name, task):
+        if name == "keyholder2" and task.round == 1:
+            await never()
+        answer = await send(task)
+        return last(answer) if (name, task.round) == ("keyholder", 1) else answer
+
     monkeypatch.setattr(proxies.SiteProxy, "execute", execute)
-    monkeypatch.setattr(factory._Server, "_quorum", 1)
-    attack = with_calls(lambda send, earlier, request: last_call(send, request))
-    refused("demands exactly", "cohort", attack=attack, by="keyholder")
+    relay(until_opened)
+    refused("demands exactly", "cohort", by="keyholder")
 
 
 def test_a_site_that_does_not_require_approval(hospitals, refused, run, monkeypatch):
@@ -236,11 +400,38 @@ def test_a_site_that_does_not_require_approval(hospitals, refused, run, monkeypa
     try:
         with pytest.raises(fc.ExecutionError, match="and these do not: NIH"):
             run()
-        monkeypatch.setattr(server_run, "_check_all_require_approval", lambda *_: None)
-        assert refused("NIH does not set require_approval", "requires approval")
+        monkeypatch.setattr(server_run, "_check_all_or_none_require_approval", lambda *_: None)
+        assert refused("NIH does not set require_approval", "requires approval", without=["pins"])
     finally:
         hospitals.set_policy("NIH", require_approval=True)
         hospitals.restart("NIH")
+
+
+def test_an_expired_approval(hospitals, refused):
+    approvals = Approvals(hospitals.kit("US"))
+    before = approvals.all()
+    for approval in before:
+        approvals.add(attrs.evolve(approval, expires=approval.approved - datetime.timedelta(1)))
+    assert refused("expired on", "expiry", told="^US approved the study, but .* expired")
+    for approval in before:
+        approvals.add(approval)
+
+
+def test_an_approval_that_is_revoked_during_a_run(hospitals, refused, relay, run):
+    async def revoke(send, name, task):
+        if name == "US" and task.run.step == RunStep.PUBLISH:
+            hospitals.command("approve", hospitals.kit("US"), "--revoke", plan_study(COUNTS).digest)
+        return await send(task)
+
+    def attack():
+        hospitals.approve(COUNTS, "US")
+        return run()
+
+    relay(revoke)
+    assert refused("was withdrawn", "in force", attack=attack, told="^US has not approved")
+    with pytest.raises(fc.ExecutionError, match=r"yet to approve the study: US\."):
+        run()
+    hospitals.approve(COUNTS, "US")
 
 
 def test_a_rerun_after_one_sites_data_changed(hospitals, refused, run):
@@ -250,39 +441,13 @@ def test_a_rerun_after_one_sites_data_changed(hospitals, refused, run):
     before, path = older(run()), hospitals.files["NIH"]
     header, *rows = path.read_text().splitlines()
     patient = dict(zip(header.split(","), rows[0].split(","), strict=True))
-    path.write_text(
-        "\n".join([header, *rows, ",".join({**patient, "patient": "999", "age": "40"}.values())])
-    )
-    assert older(refused("not as it was when", "same data", by="NIH")) == before + 1
+    added = [{**patient, "patient": str(900 + each), "age": "40"} for each in range(10)]
+    path.write_text("\n".join([header, *rows, *(",".join(each.values()) for each in added)]))
+    told = "^NIH has changed its data"
+    changed = refused("not as it was when", "same data", "pins", by="NIH", told=told)
+    assert older(changed) == before + 10
     hospitals.approve(COUNTS, "NIH")
-    assert older(refused("The data of NIH has changed", "pins")) == before + 1
-    assert "it has run before" in hospitals.approve(COUNTS)
-    hospitals.approve(MODEL)
-    assert older(run()) == before + 1
-
-
-def test_an_expired_approval(hospitals, refused, run):
-    approvals = Approvals(hospitals.kit("US"))
-    for approval in approvals.all():
-        approvals.add(attrs.evolve(approval, expires=approval.approved - datetime.timedelta(1)))
-    assert refused("expired on", "expiry")
-    hospitals.approve(COUNTS, "US")
-    hospitals.approve(MODEL, "US")
-
-
-def test_an_approval_that_is_revoked_during_a_run(hospitals, refused, run, with_calls):
-    digest = run()["record"]["digest"]
-
-    def revoke(send, earlier, request):
-        if earlier:
-            hospitals.command("approve", hospitals.kit("US"), "--revoke", digest)
-        return two_calls(send, earlier, request)
-
-    def attack():
-        hospitals.approve(COUNTS)
-        with_calls(revoke)()
-
-    refused("was withdrawn", "in force", attack=attack)
-    with pytest.raises(fc.ExecutionError, match=r"yet to approve the study: US\."):
-        run()
+    told = "US must approve the study again"
+    assert older(refused("The data of NIH has changed", "pins", told=told)) == before + 10
     hospitals.approve(COUNTS)
+    assert older(run()) == before + 10

@@ -13,7 +13,7 @@ from fedcomp.tables import open_source
 from tests.approval.support import SITES, Hospitals, study_with
 
 OLDER, YOUNGER = (study_with(n={"kind": "count", "where": w}) for w in ("age > 15", "age < 8"))
-POLICY = SitePolicy(data=("cgd",), min_rows=1)
+POLICY = SitePolicy(data=("cgd",))
 
 
 @pytest.fixture
@@ -25,18 +25,20 @@ def start(hospitals, study, policy_of_nih=POLICY):
     """Has US pin what NIH commits to."""
 
     def admitted(site, policy):
-        kit, source = Kit.load(hospitals.kit(site), "site"), open_source(hospitals.files[site])
-        return admit(kit, policy, lambda _: source, json.dumps({"study": study}).encode())
+        kit = Kit.load(hospitals.kit(site), "site")
+        return admit(kit, policy, json.dumps({"study": study}).encode())
 
-    of_nih = admitted("NIH", policy_of_nih).commitment
-    admitted("US", POLICY).pin({**dict.fromkeys(SITES, b"unchanged"), "NIH": of_nih})
+    of_nih = admitted("NIH", policy_of_nih).commit_to(
+        open_source(hospitals.files["NIH"]).fingerprint()
+    )
+    admitted("US", POLICY).start({**dict.fromkeys(SITES, b"unchanged"), "NIH": of_nih}, b"")
 
 
 def test_a_rerun_after_a_site_changed_its_min_rows(hospitals):
     hospitals.approve(OLDER, "US", "NIH")
     start(hospitals, OLDER)
     start(hospitals, OLDER)
-    with pytest.raises(fc.PrivacyError, match="The data of NIH has changed"):
+    with pytest.raises(fc.ExecutionError, match="The data of NIH has changed"):
         start(hospitals, OLDER, attrs.evolve(POLICY, min_rows=50))
 
 
@@ -49,7 +51,7 @@ def test_a_second_study_after_a_site_changed_its_data(hospitals):
     path = hospitals.files["NIH"]
     path.write_text("\n".join(path.read_text().splitlines()[:-1]))
     hospitals.approve(YOUNGER, "NIH")
-    with pytest.raises(fc.PrivacyError, match="NIH has changed since another study ran"):
+    with pytest.raises(fc.ExecutionError, match="NIH has changed since another study ran"):
         start(hospitals, YOUNGER)
     hospitals.approve(YOUNGER, "US")
     start(hospitals, YOUNGER)

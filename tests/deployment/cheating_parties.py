@@ -20,6 +20,7 @@ from fedcomp.crypto import hybrid, sealing, tags
 from fedcomp.crypto.bfv import keys as bfv_keys
 from fedcomp.crypto.masks import seeds, streams
 from fedcomp.crypto.sealing import Roster
+from fedcomp.deployment.messages import RunReply
 from fedcomp.deployment.parties import site
 from fedcomp.deployment.parties.keyholder import KeyHolder
 from fedcomp.deployment.runs import handshake, signatures, site_run, site_runs
@@ -134,6 +135,7 @@ def install():
     for name in ("encrypt", "decrypt"):
         unless("info", seeds._SUITE, name, lambda real, data, key, info: real(data, key, b""))
     unless("own plan", site_run, "_check_plan", nothing)
+    unless("own plan", site_run.SiteRun, "end_call", lambda *_: RunReply())
     unless("tags", tags, "check_total", nothing)
     unless("invited", site_run, "_check_invited", nothing)
     unless("signed hellos", handshake.Hello, "is_valid", lambda *_: True)

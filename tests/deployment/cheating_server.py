@@ -166,16 +166,19 @@ class Cheat:
         return seeds._MESSAGE.pack(*sealed.claims, signature, sealed.sealed) + accomplice.encode()
 
     def open_to_the_server(self):
-        """Edits the key holders' plan, so that they send round 1's release unsealed."""
-        view = self.keyholder_view
-        received, opening, *_ = view.rounds[1].phases[-1]
-        assert Effect.OPENS in opening.command.effects
-        operands = (attrs.evolve(opening.args[0], id=opening.results[0]),)
-        kind = opening.command.gives[0].name
-        sending = attrs.evolve(opening, command=basic.send, target=kind, args=operands, kwargs=())
-        phases = (
-            *view.rounds[1].phases[:-1],
-            (received, opening, attrs.evolve(sending, results=("leak",))),
-        )
-        rounds = (view.rounds[0], attrs.evolve(view.rounds[1], phases=phases))
-        self.keyholder_view = attrs.evolve(view, rounds=rounds)
+        self.keyholder_view = opening_to_the_server(self.keyholder_view)
+
+
+def opening_to_the_server(view):
+    """Edits the key holders' plan, so that they send round 1's release unsealed."""
+    received, opening, *_ = view.rounds[1].phases[-1]
+    assert Effect.OPENS in opening.command.effects
+    operands = (attrs.evolve(opening.args[0], id=opening.results[0]),)
+    kind = opening.command.gives[0].name
+    sending = attrs.evolve(opening, command=basic.send, target=kind, args=operands, kwargs=())
+    phases = (
+        *view.rounds[1].phases[:-1],
+        (received, opening, attrs.evolve(sending, results=("leak",))),
+    )
+    rounds = (view.rounds[0], attrs.evolve(view.rounds[1], phases=phases))
+    return attrs.evolve(view, rounds=rounds)

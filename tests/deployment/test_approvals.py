@@ -195,7 +195,7 @@ def test_an_approval_of_the_first_format_still_loads_and_a_damaged_one_does_not(
     [path] = approvals.matching("abab")
     text = path.read_text()
     for old, new, cause in (
-        ('"version": 1', '"version": 2', "it has version 2"),
+        ('"version": 1', '"version": 3', "it has version 3"),
         ('"sources"', '"source"', "source"),
         ('"ab', '"cd', "another approval's"),
         ("+00:00", "", "no zone"),

@@ -60,6 +60,8 @@ def test_a_kit_of_the_first_format_still_loads(run, tmp_path):
         min_clients=4,
         python_functions=["study.model:train"],
         approved_plans=["ab" * 32],
+        require_approval=False,  # Its roster's address is loopback.
+        min_cell=1,
     )
     assert "2 lines, chain unbroken, ending with 0edb9252fe1d4dae" in run("audit", folder)
 
@@ -204,13 +206,53 @@ def test_files_read_the_same_as_other_systems_save_them(trial, encoding, line_en
         ('python_functions = ["study.*"]', "not an import name"),
         ('approved_plans = ["abcd"]', "not a fingerprint"),
         ("allow_clear = false\nallow_clear = true", "line 2"),
-        ("version = 2", "this release reads 1"),
+        ("version = 3", "this release reads 1 to 2"),
+        ("version = 1\nrequire_approval = 0", "true or false"),
     ],
 )
 def test_a_policy_is_never_guessed_at(tmp_path, text, reason):
     (path := tmp_path / "policy.toml").write_text(text, "utf-8")
     with pytest.raises(fc.FormatError, match=f"policy.toml.*{reason}"):
         load_policy(path, SitePolicy)
+
+
+RELEASED = "version = 1\nmin_rows = 5\nrequire_approval = false\nmin_cell = 1"
+
+
+@pytest.mark.parametrize(
+    ("address", "text", "expected", "notice"),
+    [
+        (
+            "h.example:1",
+            RELEASED,
+            (True, 5, None),
+            "with require_approval = true and min_cell = 5.",
+        ),
+        ("10.0.0.1:1", "version = 1", (True, 5, None), "set version = 2"),
+        ("h.example:1", "version = 1\nmin_cell = 3\nmin_rows = 6", (True, 3, 6), "= true. To"),
+        ("h.example:1", "version = 1\nmin_cell = 9\nrequire_approval = true", (True, 9, None), ""),
+        ("h.example:1", RELEASED.replace("version = 1", "version = 2"), (False, 1, 5), ""),
+        (ADDRESS, RELEASED, (False, 1, None), ""),
+        ("[::1]:1", RELEASED, (False, 1, None), ""),
+        ("localhost:1", "version = 1", (False, 1, None), ""),
+        (ADDRESS, 'data = ["patients"]', (True, 5, None), ""),
+    ],
+)
+def test_what_an_earlier_release_wrote_was_nobodys_choice(run, address, text, expected, notice):
+    run("provision", "kits", "--address", address, "--sites", "A", "B", "C")
+    Path("kits/A/policy.toml").write_text(text)
+    policy = Kit.load("kits/A", "site").policy(SitePolicy)
+    assert (policy.require_approval, policy.min_cell, policy.min_rows) == expected
+    printed = run("site", "kits/A", "--check")
+    assert notice in printed
+    assert ("has version = 1" in printed) == bool(notice)
+
+
+def test_only_kits_for_loopback_are_open(run, trial):
+    assert not Kit.load(trial / "A", "site").policy(SitePolicy).require_approval
+    printed = run("provision", "real", "--address", "h.example:1", "--sites", "A", "B", "C")
+    assert "requires approval" in printed
+    assert Kit.load("real/A", "site").policy(SitePolicy) == SitePolicy()
 
 
 def test_a_written_policy_reads_back(tmp_path):

@@ -203,6 +203,7 @@ def test_the_systemd_units_are_valid_and_run_a_real_command(tmp_path, role):
     text = (ROOT / "deploy" / f"fedcomp-{role}.service").read_text()
     program, *arguments = shlex.split(text.split("ExecStart=")[1].split("\n")[0])
     assert _parser(arguments).parse_args(arguments).command == role
+    assert "%d" not in text  # It needs systemd 251, and the docs promise 247.
     if not shutil.which("systemd-analyze"):
         pytest.skip("systemd is not installed")
     unit = tmp_path / f"fedcomp-{role}.service"

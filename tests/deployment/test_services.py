@@ -266,7 +266,8 @@ def test_a_review_says_what_leaves_the_site(tmp_path):
     def describe(plan, policy):
         return review.describe_plan(plan, policy, Approvals(tmp_path))
 
-    encrypted = describe(view(total), SitePolicy())
+    assert "The policy refuses it" in describe(view(total), SitePolicy())
+    encrypted = describe(view(total), SitePolicy(require_approval=False))
     assert "The policy accepts it." in encrypted
     assert "encrypts int64 for a sum" in encrypted
     assert "CLEAR" not in encrypted

@@ -66,7 +66,9 @@ def test_being_registered_does_not_make_a_protocol_listed(tmp_path):
     view = fc.ir.lower(PIPELINE.compile(programs.total)).views[Role.CLIENT]
 
     def described(**policy):
-        return review.describe_plan(view, SitePolicy(**policy), Approvals(tmp_path))
+        return review.describe_plan(
+            view, SitePolicy(require_approval=False, **policy), Approvals(tmp_path)
+        )
 
     assert "which is not in `protocols`" in described()
     assert "which is not in `protocols`" in described(protocols=["examples.paillier:PaillierSums"])

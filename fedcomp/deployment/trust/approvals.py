@@ -46,8 +46,12 @@ class Approval:
         default=None, converter=attrs.converters.optional(_to_time)
     )
 
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and certificates.now() > self.expires
+
     def check_in_force(self) -> None:
-        if self.expires is not None and certificates.now() > self.expires:
+        if self.has_expired:
             raise PrivacyError(
                 f"The approval of the {self.kind} {self.fingerprint} expired on "
                 f"{self.expires:%Y-%m-%d}."

@@ -1,0 +1,85 @@
+"""The analyst's side of a study at real sites. They run it, and this process only relays."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+import fedcomp as fc
+from fedcomp.analytics.engine import summing
+from fedcomp.analytics.engine.planning import StudyPlan
+from fedcomp.analytics.engine.run import Ran
+from fedcomp.core.formatting import counted
+
+_BAR_WIDTH = 10
+
+
+@attrs.frozen(eq=False)
+class RemoteSites:
+    _context: Any
+    _progress: Callable[[str], None]
+
+    def describe(self, data: fc.SiteData) -> dict[str, str]:
+        """Raises NamesNotSharedError if no site answers."""
+        return dict(self._context.describe(data))
+
+    def choose_sites(self, data: str, least: int) -> tuple[tuple[str, ...], dict[str, str]]:
+        """The sites that are here and have this data set, and why each other is left out."""
+        sites, left_out = self._context._sites_with(data, least)
+        if len(sites) < least:
+            found = f"The study needs {counted(least, 'site')}, and {len(sites)} can take part."
+            raise fc.CohortError("\n".join([found, *left_out.values()]))
+        return sites, left_out
+
+    def context_for(self, compiler: Any) -> Any:
+        """For ordinary calls to the same sites. Leaving it keeps them connected."""
+        return self._context._with_compiler(compiler)
+
+    def run(self, plan: StudyPlan, only: Sequence[str] | None, sums: str | None) -> Ran:
+        context = self.context_for(summing.pipeline(plan.limits.min_clients, sums))
+        context.plan(summing.total_of(summing.padded_length(1)))  # A mistake should not wait.
+        names = [*(only or plan.analyses)]
+
+        def on_sum(number: int, finished: Sequence[str]) -> None:
+            self._progress(_describe_progress(number, names, finished))
+
+        with fc.record() as transcript:
+            published = context._run_at_sites(
+                request=json.dumps({"study": plan.document, "only": names, "sums": sums}).encode(),
+                digest=plan.digest,
+                sites=plan.sites,
+                plan_for=lambda length: context.plan(summing.total_of(length)),
+                progress=self._progress,
+                on_sum=on_sum,
+            )
+        uploads = [message for message in transcript if message.is_upload]
+        return Ran(
+            figures=published.results,
+            calls=published.sums,
+            uploads=len(uploads),
+            upload_bytes=sum(message.nbytes for message in uploads),
+            uploads_in_the_clear=sum(not message.encrypted for message in uploads),
+            signed=published.signed,
+        )
+
+
+def _describe_progress(number: int, names: Sequence[str], finished: Sequence[str]) -> str:
+    running = [name for name in names if name not in finished]
+    done = len(names) - len(running)
+    bar = "#" * (_BAR_WIDTH * done // len(names))
+    line = f"[{bar:.<{_BAR_WIDTH}}] {done} of {len(names)} done, at sum {number}"
+    return f"{line}: {', '.join(running)}" if running else line
+
+
+@contextlib.contextmanager
+def connected(
+    kit: str | os.PathLike[str], progress: Callable[[str], None]
+) -> Iterator[RemoteSites]:
+    """Listens for the parties until the block ends."""
+    with contextlib.closing(fc.remote_context(kit, None)) as context:
+        yield RemoteSites(context, progress)

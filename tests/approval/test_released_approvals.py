@@ -1,0 +1,51 @@
+"""Approvals, pins, a policy and a kept plan that release 0.2.0 wrote, after one run of a study."""
+
+import json
+import shutil
+
+import pytest
+
+import fedcomp as fc
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.cli.main import main
+from fedcomp.wire import decode_plan
+from tests.approval.support import run_study
+from tests.deployment.harness import ROOT, Deployment
+
+RELEASED = ROOT / "tests" / "approval" / "fixtures" / "released"
+STUDY = RELEASED / "study.toml"
+
+
+def test_a_plan_with_tagged_sums_keeps_its_fingerprint():
+    [path] = RELEASED.glob("*.plan")
+    assert decode_plan(path.read_bytes()).digest.hex() == path.stem
+
+
+@pytest.mark.slow
+def test_an_approved_study_runs_again_on_the_same_rows_until_all_approve_again(tmp_path):
+    """Site D has 3 rows, which that release withheld. Adding them now would give them away."""
+
+    def count():
+        return json.loads(run_study(sites, STUDY).figures)["analyses"]["older"]["count"]
+
+    def approve(*names):
+        for name in names:
+            data = f"patients={RELEASED / name / 'patients.csv'}"
+            assert main(["approve", str(sites.kit(name)), str(STUDY), "--data", data]) == 0
+
+    with Deployment(tmp_path, "ABCD") as sites:
+        for name in sites.sites:
+            shutil.copy(RELEASED / "policy.toml", sites.kit(name))
+            folder = shutil.copytree(RELEASED / name / "approvals", sites.kit(name) / "approvals")
+            for path in folder.rglob("*.json"):  # So that the test passes in any year.
+                assert path.stem != f"study-{plan_study(STUDY).digest}"
+                path.write_text(
+                    path.read_text().replace('"2026-', '"2006-').replace('"2036-', '"2936-')
+                )
+        sites.start_all({n: {"patients": RELEASED / n / "patients.csv"} for n in sites.sites})
+        assert count() == 20
+        approve("D")
+        with pytest.raises(fc.ExecutionError, match="A must approve the study again"):
+            count()
+        approve("A", "B", "C")
+        assert count() == 23
