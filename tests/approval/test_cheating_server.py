@@ -179,7 +179,7 @@ def test_a_protocol_without_masks(refused, run, monkeypatch):
 
 @pytest.mark.parametrize("trick", ["shifted", "reordered", "replayed"])
 def test_a_false_total(refused, relay, run, trick):
-    """Under masks the last two give random words, so the masks are off, and only the tag is left."""
+    """Under masks the last two give random words. With the masks off, only the tag is left."""
     seen = []
 
     def replayed(words):
