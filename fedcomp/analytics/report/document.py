@@ -14,9 +14,9 @@ import attrs
 from fedcomp.core.formatting import printable
 
 # The characters of small print that fit across a page, upright and on its side.
-UPRIGHT, SIDEWAYS = 136, 200
+UPRIGHT, SIDEWAYS = 138, 200
 # A column's labels wrap past this many characters, and so many stand between two columns.
-_LONGEST_LABEL, _GAP = 30, 3
+_LONGEST_LABEL, _GAP = 32, 3
 
 
 def legible(text: str) -> str:
@@ -80,22 +80,16 @@ class Table(_Captioned):
             for start, bracket, end in parts
         ]
 
-    def widths(self) -> list[int]:
-        """The characters that each column needs, if headings and long labels wrap."""
-        widths: list[int] = []
+    def widths(self, room: int = 0) -> list[int]:
+        """The characters that each column needs. Long labels wrap, unless there is `room`."""
+        needs = []
         for heading, *cells in zip(self.headings(), *map(self.cells_of, self.rows), strict=True):
-            # Headings are bold, and so wider.
-            words = [len(word) + 1 for word in heading.split(" ")]
-            longest = max([4, len(heading) // 2 + 1, *words, *map(len, cells)])
-            widths.append(min(longest, 2 * _LONGEST_LABEL if widths else _LONGEST_LABEL) + _GAP)
-        return widths
-
-    def shares(self, room: int) -> list[float]:
-        """Each column's part of a line of `room` characters. Long labels get any spare ones."""
-        label, *needs = self.widths()
-        unwrapped = max((len(row.label) + 2 * _GAP for row in self.rows), default=0)
-        label = max(label, min(unwrapped, room - sum(needs)))
-        return [need / (label + sum(needs)) for need in (label, *needs)]
+            # Bold letters and digits are wider than the mean letter, and spaces are narrower.
+            words = [len(word) + 2 for word in heading.split(" ")]
+            words += [len(word) + 1 for cell in cells for word in cell.split(" ")]
+            needs.append(max(4, len(heading) // 2 + 1, *words, *map(len, cells)) + _GAP)
+        label, others = needs[0] + _GAP, [min(need, 2 * _LONGEST_LABEL) for need in needs[1:]]
+        return [min(label, max(_LONGEST_LABEL, room - sum(others))), *others]
 
     def split(self, room: int) -> list[Table]:
         """Tables of at most `room` characters across. Each repeats the rows' labels."""

@@ -95,7 +95,7 @@ def as_latex(document: Document) -> str:
     if document.mark:
         lines.append(rf"\pagestyle{{myheadings}}\markright{{\upshape {escaped(document.mark)}}}")
     if document.title:
-        lines.append(rf"\section*{{{escaped(document.title)}}}")
+        lines.append(rf"\section*{{\raggedright {escaped(document.title)}}}")
     lines += [*_blocks(document.blocks, 1, document.page_width), "\\end{document}\n"]
     body = "\n".join(lines)
     unusual = sorted(letter for letter in set(body) if not letter.isascii())
@@ -161,10 +161,11 @@ def _figure(figure: Figure) -> Iterator[str]:
 
 
 def _table(table: Table, width: int) -> Iterator[str]:
+    needs = table.widths(width)
     columns = "".join(
         rf">{{\ragged{'left' if index else 'right'}\arraybackslash}}"
-        rf"p{{\dimexpr{0.99 * share:.3f}\linewidth-2\tabcolsep}}"
-        for index, share in enumerate(table.shares(width))
+        rf"p{{\dimexpr{0.99 * need / sum(needs):.3f}\linewidth-2\tabcolsep}}"
+        for index, need in enumerate(needs)
     )
     names = ("~".join(map(escaped, name.split("\N{NO-BREAK SPACE}"))) for name in table.headings())
     header = " & ".join(rf"\textbf{{{name}}}" for name in names)

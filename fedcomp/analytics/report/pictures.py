@@ -36,7 +36,7 @@ _STYLE = {
     "pdf.fonttype": 42,
     "svg.hashsalt": "fedcomp",
 }
-_MARK_STYLE = {"color": "#b3261e", "alpha": 0.4, "weight": "bold", "rotation": 15, "ha": "center"}
+_MARK_STYLE = {"color": "#b3261e", "alpha": 0.4, "weight": "bold", "ha": "center", "va": "center"}
 
 
 def wrapped(text: str, letters: int) -> str:
@@ -51,7 +51,7 @@ def _drawn(figure: Figure) -> Any:
     axes = canvas.add_axes((0, 0, 1, 1))
     figure.draw(axes)
     if figure.mark:
-        canvas.text(0.5, 0.5, figure.mark, _MARK_STYLE, size=9 if figure.is_small else 13)
+        canvas.text(0.5, 0.5, figure.mark, _MARK_STYLE, size=9 if figure.size[0] < 3 else 13)
     return canvas
 
 

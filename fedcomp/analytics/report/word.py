@@ -125,18 +125,19 @@ def _add_picture(word: Any, figure: Figure, width: int) -> None:
 
 
 def _add_table(word: Any, table: Table, width: int, room: int) -> None:
+    from docx.enum.table import WD_ALIGN_VERTICAL
     from docx.enum.text import WD_ALIGN_PARAGRAPH
     from docx.oxml import OxmlElement
     from docx.shared import Pt
 
+    needs = table.widths(room)
     # Word's sizes are in half points.
-    fitting = math.floor(2 * _SMALL_PRINT * room / sum(table.widths())) / 2
+    fitting = math.floor(2 * _SMALL_PRINT * room / sum(needs)) / 2
     size = min(max(fitting, _SMALL_PRINT), _FONT_SIZES["Normal"])
     grid = word.add_table(0, len(table.header))
     grid.autofit = False
-    shares = table.shares(int(room * _SMALL_PRINT / size))
-    for column, share in zip(grid.columns, shares, strict=True):
-        column.width = int(width * share)
+    for column, need in zip(grid.columns, needs, strict=True):
+        column.width = width * need // sum(needs)
     lines = [(table.headings(), False), *((table.cells_of(r), r.is_indented) for r in table.rows)]
     for index, (texts, is_indented) in enumerate(lines):
         row = grid.add_row()
@@ -157,6 +158,8 @@ def _add_table(word: Any, table: Table, width: int, room: int) -> None:
                 layout.left_indent = Pt(10)
             if rules:
                 _draw_rules(cell, rules)
+            if index == 0:
+                cell.vertical_alignment = WD_ALIGN_VERTICAL.BOTTOM
 
 
 def _draw_rules(cell: Any, sides: list[str]) -> None:

@@ -140,7 +140,8 @@ def _fit_notes(effects: Effects) -> Iterator[str]:
         scale = ", on the log scale," if has_ratios(result) else ""
         texts.append(f"Intercept{scale} {coef} (standard error {se}).")
     if texts:
-        yield " ".join(texts)
+        # A line can break after a hyphen, but not after a minus sign.
+        yield " ".join(texts).replace(" -", " −")
 
 
 def _measured(value: float) -> str:

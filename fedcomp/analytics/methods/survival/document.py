@@ -27,7 +27,7 @@ from fedcomp.analytics.report.pictures import wrapped
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes serve print.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("-", "--", ":")
-_MOST_BANDS = 4
+_MOST_BANDS, _MOST_DOTS = 4, 20
 _WIDTH, _HEIGHT, _POINTS_PER_INCH = 5, 2.8, 72
 
 
@@ -111,8 +111,8 @@ def _figure_notes(result: Curves, curves: int, min_cell: int) -> list[str]:
     notes = ["Bands are pointwise 95% confidence intervals."] if curves <= _MOST_BANDS else []
     if min_cell > 1:
         notes.append(
-            f"A curve is published at some times only, so that a step holds {min_cell} or more "
-            "events. It is exact where it steps, and can be too high in between."
+            "To protect patients, a curve is published at some times only. It is exact where it "
+            "steps, and can be too high in between."
         )
     ticks = [tick for group in result.groups.values() for tick in group.at_risk or ()]
     if any(tick.rows is None for tick in ticks):
@@ -136,6 +136,8 @@ def _draw(groups: list[tuple[str, Curve]], time: str, test: str, is_exact: bool,
         )
         colour = _COLOURS[index % len(_COLOURS)]
         look = {"color": colour, "linestyle": _DASHES[index % len(_DASHES)], "clip_on": False}
+        if not is_exact and len(points) <= _MOST_DOTS:
+            look |= {"marker": "o", "markersize": 3}
         axes.step(times, survival, where="post", **look)
         if len(groups) <= _MOST_BANDS:
             axes.fill_between(times, low, high, step="post", color=colour, alpha=0.13, linewidth=0)
@@ -169,11 +171,11 @@ def _draw_at_risk(groups: list[tuple[str, Curve]], last: float, lines: int, axes
     axes.set_xlim(0, end * 1.02)
     y = -(0.55 + LINE * lines) / _HEIGHT
     place = {"transform": axes.get_xaxis_transform(), "va": "top"}
-    axes.text(-gap * 0.7, y, "Number at risk", ha="right", weight="bold", **place)
+    axes.text(-gap * 0.85, y, "Number at risk", ha="right", weight="bold", **place)
     y -= 1.2 * LINE / _HEIGHT
     for (name, _), rows in zip(groups, at_risk, strict=True):
         label = wrapped(name, 24)
-        axes.text(-gap * 0.7, y, label, ha="right", **place)
+        axes.text(-gap * 0.85, y, label, ha="right", **place)
         for tick in ticks:
             axes.text(tick, y, count(rows[tick]) if tick in rows else "", ha="center", **place)
         y -= (1.1 + label.count("\n")) * LINE / _HEIGHT
