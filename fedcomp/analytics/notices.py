@@ -17,12 +17,16 @@ DOUBT = "doubt"
 
 @attrs.frozen
 class Notice:
-    """`text` says what was found, and `advice` what the analyst can do about it."""
+    """`text` says what was found, and `advice` what the analyst can do about it.
+
+    Where sites stand out, `subject` says in what.
+    """
 
     kind: str
     text: str
     advice: str = optional("")
     column: str | None = optional()
+    subject: str | None = optional()
 
     def __str__(self) -> str:
         return f"{self.text} {self.advice}".strip()

@@ -20,8 +20,8 @@ _TOKEN = re.compile(
     r"""|(?P<text>"[^"]+"|'[^']+')"""
     r"|(?P<mark>\*\*|<=|>=|==|!=|<>|&&|\|\||[-+*/^<>=≤≥≠&|()\[\],~:])"
 )
-_SYNONYMS = {"=": "==", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">=", "^": "**"}
-_SYNONYMS |= {"&": "and", "&&": "and", "|": "or", "||": "or"}
+SYNONYMS = {"=": "==", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">=", "^": "**"}
+SYNONYMS |= {"&": "and", "&&": "and", "|": "or", "||": "or"}
 _CLOSING = {"(": ")", "[": "]"}
 
 
@@ -49,7 +49,7 @@ def _tokens(source: str, origin: str) -> list[Token]:
             raise error_at(Span(source, position, position + 1, origin), cause)
         kind, text = str(found.lastgroup), found[0]
         if kind == "mark" or text.lower() in nodes.KEYWORDS:
-            kind = _SYNONYMS.get(text, text.lower())
+            kind = SYNONYMS.get(text, text.lower())
         tokens.append(Token(kind, Span(source, position, found.end(), origin)))
         position = found.end()
     return [*tokens, Token("end", Span(source, position, position, origin))]

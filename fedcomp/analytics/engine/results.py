@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from fedcomp.analytics.encoding import inline, optional
+from fedcomp.analytics.encoding import inline, optional, signed_only
 from fedcomp.analytics.notices import Notice
 
 
@@ -41,9 +41,13 @@ class Outcome:
 
 @attrs.frozen
 class Withheld:
-    """Stands for an analysis that has no result. `withheld` says why."""
+    """Stands for an analysis that has no result. `withheld` says why.
+
+    Its `cause` is a "rule", too few "sites", or a "failure".
+    """
 
     withheld: str
+    cause: str | None = signed_only()
 
 
 @attrs.frozen

@@ -1,0 +1,261 @@
+"""A whole study, as every site runs it: count, settle the sets, analyse, and pass the gate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from fedcomp.analytics.engine import comparing
+from fedcomp.analytics.engine.driver import Permit, SiteFailedError, attempt, under
+from fedcomp.analytics.engine.passing import Finished, Inspected, pass_the_gate
+from fedcomp.analytics.engine.planning import Planned, StudyPlan
+from fedcomp.analytics.engine.results import StudyOutcome
+from fedcomp.analytics.methods.interface import Bound
+from fedcomp.analytics.notices import DOUBT, RULE, Notice, WithheldError
+from fedcomp.analytics.queries.basis import Basis
+from fedcomp.analytics.queries.rows import INCLUDED, Patients, Selection
+from fedcomp.analytics.queries.steps import Steps, ask, each, together
+from fedcomp.analytics.rules import leverage, sets
+from fedcomp.analytics.rules.census import Extent, Flow, Gaps, HowMany, WhatIsMissing
+from fedcomp.analytics.rules.gate import counts_in
+from fedcomp.analytics.rules.sets import History, Use
+from fedcomp.analytics.study.variables import Variable
+from fedcomp.core.errors import CohortError, InvalidValueError
+from fedcomp.core.formatting import counted
+from fedcomp.expressions.sources import columns_in
+
+
+def _main_set(planned: Planned) -> Patients:
+    declared = planned.declaration
+    needs = dict.fromkeys(each.node for each in (*declared.needs, *declared.groups_by))
+    return Patients((Selection(planned.where, tuple(needs)),))
+
+
+def _with(planned: Planned, variable: Variable) -> Patients:
+    [main] = _main_set(planned).selections
+    return Patients((main, Selection(main.where, (*main.needs, variable.node))))
+
+
+def uses_of(planned: Planned) -> Iterator[Use]:
+    """The sets of patients over which an analysis would sum each column."""
+    declared, is_primary = planned.declaration, planned.method.primary
+    if columns := frozenset().union(*(columns_in(each.node) for each in declared.needs)):
+        yield Use(planned.name, None, columns, _main_set(planned), is_primary)
+    for own in declared.describes:
+        yield Use(planned.name, own.name, columns_in(own.node), _with(planned, own), is_primary)
+
+
+class Program:
+    """`errors` has what stopped each analysis that has no result. `finished` grows as they end."""
+
+    def __init__(self, plan: StudyPlan, history: History | None) -> None:
+        self._plan, self._limits, self._history = plan, plan.limits, history
+        self._rules = Permit("", frozenset(plan.columns))
+        self._gaps: dict[Variable, Gaps] = {}
+        self._extents: dict[Patients, Extent] = {}
+        self._among: dict[tuple[str, str | None], Patients] = {}
+        self.errors: dict[str, Exception] = {}
+        self.finished: list[str] = []
+
+    @property
+    def _going(self) -> dict[str, Planned]:
+        return {name: own for name, own in self._plan.analyses.items() if name not in self.errors}
+
+    def steps(self) -> Steps[StudyOutcome]:
+        flow, counted_first = yield from together(
+            [self._count_flow(), each({n: self._count(own) for n, own in self._going.items()})]
+        )
+        self._keep_errors(counted_first)
+        yield from under(self._rules, self._settle())
+        going = self._going
+        named = (v for own in going.values() for v in own.scope.variables)
+        raw = {v.name: v for v in (*self._plan.scope.variables, *named) if v.value is None}
+        compared = comparing.compare(
+            {variable: self._gaps[variable] for variable in raw.values()},
+            len(self._plan.sites),
+            self._limits,
+        )
+        comparison, results = yield from together(
+            [under(self._rules, compared), each({n: self._analyse(own) for n, own in going.items()})]
+        )
+        self._keep_errors(results)
+        inspected = Inspected(flow, self._gaps, [*self._extents.values()], comparison)
+        finished = {name: results[name] for name in self._going}
+        return pass_the_gate(self._plan, inspected, finished, self.errors)
+
+    def _keep_errors(self, outcomes: dict[str, Any]) -> None:
+        for name, outcome in outcomes.items():
+            if isinstance(outcome, Exception):
+                self.errors[name] = self._explained(outcome)
+
+    def _explained(self, error: Exception) -> Exception:
+        if not isinstance(error, SiteFailedError):
+            return error
+        site = "A site" if error.site is None else self._plan.sites[error.site]
+        return SiteFailedError(f"{site} could not read or work out its part. Its own log says why.")
+
+    def _learn(self, variables: Sequence[Variable], sets: Sequence[Patients]) -> Steps[None]:
+        raw = {variable.name: variable.node for variable in variables if variable.value is None}
+
+        def gaps_of(variable: Variable) -> Steps[Gaps]:
+            names = sorted(columns_in(variable.node)) if variable.value is not None else []
+            return ask(WhatIsMissing(INCLUDED, variable.node, tuple(raw[name] for name in names)))
+
+        gaps, extents = yield from together(
+            [
+                each({variable: gaps_of(variable) for variable in variables}),
+                each({among: ask(HowMany(among, self._plan.sites)) for among in sets}),
+            ]
+        )
+        self._gaps |= gaps
+        self._extents |= extents
+
+    def _count_flow(self) -> Steps[list[tuple[int, int]]]:
+        plan = self._plan
+        counting = [ask(Flow(INCLUDED, len(plan.criteria))), self._learn(plan.scope.variables, [])]
+        try:
+            permit = attrs.evolve(self._rules, names_sites=True)
+            flow, _ = yield from under(permit, together(counting))
+        except SiteFailedError as error:
+            raise self._explained(error) from None
+        return list(flow)
+
+    def _count(self, planned: Planned) -> Steps[Exception | None]:
+        """Reads every column that the analysis will, so that a site's fault comes up here."""
+        chosen = Patients((Selection(planned.where),), in_full=True)
+        wanted = [chosen, _main_set(planned), *(use.among for use in uses_of(planned))]
+        variables = [*planned.scope.variables, *planned.variables]
+        permit = attrs.evolve(self._rules, task=planned.name, names_sites=True)
+
+        def count() -> Steps[None]:
+            yield from under(permit, self._learn(variables, wanted))
+            self._require_enough(planned, self._extents[_main_set(planned)])
+
+        return attempt(count)
+
+    def _require_enough(self, planned: Planned, extent: Extent) -> None:
+        limits = self._limits
+        for variable in (*planned.declaration.needs, *planned.declaration.groups_by):
+            if variable.value is None and not self._gaps[variable].present:
+                raise InvalidValueError(f"{variable.name} has no values.")
+        if not limits.is_enough(extent.size):
+            few = "no patients" if limits.are_off else limits.few
+            raise WithheldError(f"The analysis would have {few}.")
+        if (sites := self._sites_counting(extent)) < limits.min_clients:
+            lacking = [site for site in self._plan.sites if site not in extent.sites]
+            raise CohortError(
+                f"Refused: the analysis needs at least {limits.min_clients} contributing sites, so "
+                f"that it shows no site's own figures, and has {sites}. A site counts if it has "
+                "more than one patient with all that the analysis needs."
+                + (f" There is none at {', '.join(lacking)}." if lacking else "")
+            )
+
+    def _sites_counting(self, extent: Extent) -> int:
+        return len(extent.sites) if self._limits.are_off else extent.with_several
+
+    def _narrowest(self, planned: Planned, use: Use) -> Use:
+        """A column that no row lacks is described over the analysis's own set."""
+        main = _main_set(planned)
+        is_whole = self._extents[use.among].size == self._extents[main].size
+        return attrs.evolve(use, among=main) if is_whole else use
+
+    def _settle(self) -> Steps[None]:
+        going = self._going
+        uses = [self._narrowest(own, use) for own in going.values() for use in uses_of(own)]
+        settled = yield from sets.settle(uses, self._limits)
+        now = [attrs.evolve(use, among=among) for use, among in settled.among.items()]
+        changed = [use.among for use in now if use.among not in self._extents]
+        recounting = [self._learn([], changed)]
+        if self._history and not self._limits.are_off:
+            recounting.append(self._history.check(now, self._limits))  # type: ignore[arg-type]
+        _, *earlier = yield from together(recounting)
+        for conflicts in (settled.withheld, *earlier):
+            self.errors |= {name: WithheldError(reason) for name, reason in conflicts.items()}
+        self._among = {(use.analysis, use.subject): use.among for use in now}
+        for use, others in settled.because.items():
+            if self._extents[settled.among[use]].size < self._extents[use.among].size:
+                going[use.analysis].scope.notices[self._why_left_out(use, others)] = None
+
+    def _why_left_out(self, use: Use, others: list[str]) -> Notice:
+        of = "the analysis" if use.subject is None else use.subject
+        other = [name for name in dict.fromkeys(others) if name != use.analysis]
+        who = f"that {' or '.join(other)} needs" if other else "that a related column needs"
+        return Notice(
+            RULE,
+            f"A few patients are left out of {of}, and count as missing, because they lack a value "
+            f"{who}. The difference between the two would otherwise describe them.",
+            column=use.subject,
+        )
+
+    def _analyse(self, planned: Planned) -> Steps[Finished | Exception]:
+        def analyse() -> Steps[Finished]:
+            bound, declared = self._bound(planned), planned.declaration
+            allowed = {bound.patients, *(n.among for n in bound.described.values() if n is not None)}
+            queries = (*declared.queries, leverage.StandsApart)
+            permit = Permit(planned.name, planned.columns, queries, allowed)
+            rules = attrs.evolve(self._rules, task=planned.name)
+            checks = under(rules, together(self._leverage_checks(planned, bound)))
+            _, body = yield from together([checks, under(permit, planned.method.run(bound))])
+            chosen = self._extents[Patients((Selection(planned.where),), in_full=True)].size
+            return Finished(self._extents[bound.patients], chosen, body, [*counts_in(body)])
+
+        outcome = yield from attempt(analyse)
+        self.finished.append(planned.name)
+        return outcome
+
+    def _bound(self, planned: Planned) -> Bound:
+        extent = self._extents[self._among.get((planned.name, None), _main_set(planned))]
+        self._require_enough(planned, extent)
+        notices, limits, described = planned.scope.notices, self._limits, {}
+        held_back = []
+        if lacking := [site for site in self._plan.sites if site not in extent.sites]:
+            text = f"The result leaves out {', '.join(lacking)}, where no row could be used."
+            notices[Notice(DOUBT, text)] = None
+        if extent.complete > extent.size:
+            text = "A site with fewer usable rows than its min_rows withholds them all."
+            notices[Notice(RULE, text)] = None
+        for variable in planned.declaration.describes:
+            own = self._extents[self._among[planned.name, variable.name]]
+            is_narrow = own.size > 0 and self._sites_counting(own) < limits.min_clients
+            described[variable] = None if is_narrow else own.size
+            if own.complete > own.size:
+                held_back.append(variable)
+            if is_narrow:
+                few = f"fewer than {counted(limits.min_clients, 'site')}"
+                text = f"{variable.name} is suppressed: {few} have values for it."
+                notices[Notice(RULE, text, column=variable.name)] = None
+        return Bound(
+            scope=planned.scope,
+            declaration=planned.declaration,
+            limits=limits,
+            size=extent.size,
+            sites=extent.sites,
+            described=described,
+            held_back=held_back,
+            stands_apart=functools.partial(self._stands_apart, extent),
+        )
+
+    def _stands_apart(self, extent: Extent, basis: Basis) -> Steps[bool]:
+        query = leverage.StandsApart(extent.size.among, basis, int(extent.size))
+        return not self._limits.are_off and (yield from ask(query))
+
+    def _leverage_checks(self, planned: Planned, bound: Bound) -> Iterator[Steps[None]]:
+        declared = planned.declaration
+        if declared.only_counts:
+            return
+        groups = [group for by in declared.groups_by for group in by.groups().values()]
+        summed = {bound.patients: list(declared.needs)}
+        for variable, size in bound.described.items():
+            if size is not None and self._limits.is_enough(size) and not variable.is_condition:
+                summed.setdefault(size.among, []).append(variable)
+        for among, variables in summed.items():
+            yield leverage.check_derived(self._limits, among, variables, groups, self._derived)
+
+    @functools.cached_property
+    def _derived(self) -> list[Variable]:
+        summing = (own for own in self._going.values() if not own.declaration.only_counts)
+        found = leverage.derived_numbers(v for own in summing for v in own.variables)
+        return [variable for variable in dict.fromkeys(found) if not variable.is_condition]

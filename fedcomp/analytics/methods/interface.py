@@ -1,0 +1,107 @@
+"""What a kind of analysis is. docs/extending.md shows how to write one."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import attrs
+
+from fedcomp.analytics.methods import options
+from fedcomp.analytics.notices import Notice
+from fedcomp.analytics.queries.basis import Basis
+from fedcomp.analytics.queries.counts import Count
+from fedcomp.analytics.queries.rows import Patients
+from fedcomp.analytics.queries.steps import Query, Steps
+from fedcomp.analytics.report import Context, Document
+from fedcomp.analytics.rules.limits import Limits
+from fedcomp.analytics.study.scope import Scope
+from fedcomp.analytics.study.variables import Variable
+
+R = TypeVar("R")
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Declaration:
+    """All that an analysis reads and asks. The review shows it, and the driver holds it to it.
+
+    A row is used only if it has all of `needs` and `groups_by`. Each of `describes` is summed by
+    itself, over the rows that have it. `clusters` names columns that only tell rows apart.
+
+    `words` finish the sentence "The analysis ...". `meaning` has whatever else the options that
+    are expressions say, however they are spelled.
+    """
+
+    words: str
+    queries: Sequence[type[Query[Any]]]
+    needs: Sequence[Variable] = ()
+    describes: Sequence[Variable] = ()
+    groups_by: Sequence[Variable] = ()
+    clusters: Sequence[str] = ()
+    meaning: Any = None
+    only_counts: bool = False
+    shows_sites: bool = False
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Bound:
+    """An analysis whose patients are settled: `size` of them, at `sites`.
+
+    `described` has the count of each column that it `describes`, or None if too few sites have
+    values. Of those that are `held_back`, some site has fewer than its min_rows values.
+    `stands_apart` checks a basis of the patients' rows against the rule on leverage.
+    """
+
+    scope: Scope
+    declaration: Declaration
+    limits: Limits
+    size: Count
+    sites: Sequence[str]
+    described: Mapping[Variable, Count | None]
+    held_back: Collection[Variable]
+    stands_apart: Callable[[Basis], Steps[bool]]
+
+    @property
+    def patients(self) -> Patients:
+        return self.size.among
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some patient has several rows."""
+        return self.size.patients < self.size
+
+    def note(self, kind: str, text: str, advice: str = "", column: str | None = None) -> None:
+        self.scope.notices[Notice(kind, text, advice, column)] = None
+
+
+@attrs.frozen(kw_only=True)
+class Method(abc.ABC, Generic[R]):
+    """A subclass's fields, made by `options`, are its flags, study keys and keywords."""
+
+    kind: ClassVar[str]
+    result_type: ClassVar[type[Any]]
+    # Whether `where` is the method's to read, and not a choice of rows.
+    reads_where: ClassVar[bool] = False
+
+    title: str | None = options.text(cosmetic=True)
+    primary: bool = options.switch()
+    where: str | None = options.expression("only these rows, as in 'age>=65'", "CONDITION")
+    categorical: tuple[str, ...] = options.names("columns whose numbers are codes for categories")
+
+    @abc.abstractmethod
+    def declare(self, scope: Scope) -> Declaration:
+        """Gives the options their meaning, with no data."""
+
+    @abc.abstractmethod
+    def run(self, bound: Bound) -> Steps[R]:
+        """Every site runs this. Each number in its result is a Count, or is marked by `about`."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def document(result: R, context: Context) -> Document: ...
+
+    @staticmethod
+    def methods_sentence(result: R, context: Context) -> str:
+        """What a paper's methods say of it."""
+        return ""

@@ -1,0 +1,223 @@
+"""`regress`: a model, with its weights, errors, tests and measures of fit."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+from fedcomp.analytics.methods import options
+from fedcomp.analytics.methods.interface import Bound, Declaration, Method
+from fedcomp.analytics.methods.regress import (
+    document,
+    heterogeneity,
+    performance,
+    propensity,
+    reporting,
+)
+from fedcomp.analytics.methods.regress.results import Regression
+from fedcomp.analytics.methods.stats.summary import Request, summarise
+from fedcomp.analytics.models import fitting, robust
+from fedcomp.analytics.models.families import families
+from fedcomp.analytics.models.formula import Factor, Formula, parse_formula
+from fedcomp.analytics.models.model import Model, expect
+from fedcomp.analytics.models.risk_sets import TIES
+from fedcomp.analytics.notices import METHOD, Notice
+from fedcomp.analytics.queries.steps import Steps, done, together
+from fedcomp.analytics.study.phrases import Phrase
+from fedcomp.analytics.study.scope import SITE, Scope
+from fedcomp.analytics.study.variables import Variable
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.expressions.nodes import Name
+from fedcomp.tables.spelling import matching_names
+
+
+@attrs.frozen(eq=False)
+class _Models:
+    """`treatment` gives the propensity weights."""
+
+    outcome: Model
+    treatment: Model | None
+    errors: robust.Errors | None
+
+    @property
+    def needs(self) -> list[Variable]:
+        category = [self.errors.category] if self.errors and self.errors.category else []
+        return [*self.outcome.needs, *(self.treatment.needs if self.treatment else []), *category]
+
+
+@attrs.frozen(kw_only=True)
+class Regress(Method[Regression]):
+    kind: ClassVar[str] = "regress"
+    result_type: ClassVar[type] = Regression
+    methods_sentence = staticmethod(document.methods_sentence)
+    document = staticmethod(document.document)
+
+    formula: str | None = options.expression(
+        "such as 'died ~ arm * sex + log(crp)', or 'Surv(days, died) ~ arm'"
+    )
+    label: str | None = options.expression(
+        "without a formula, the outcome: a column, or a condition such as 'num>0'"
+    )
+    features: tuple[str, ...] = options.names("with --label, the terms", parsed=True)
+    model: str | None = options.text(
+        "default: cox for Surv(...), logistic for an outcome of 0 and 1, else linear",
+        choices=families,
+    )
+    se: str | None = options.text("model (the default), HC0, HC1, HC3 or cluster:COLUMN", "KIND")
+    ties: str | None = options.text("in a Cox model (default: efron)", choices=lambda: TIES)
+    iptw: str | None = options.expression(
+        "weigh by a propensity model, as in 'arm ~ age + sex'", "FORMULA"
+    )
+    by_site: bool = options.switch("add the heterogeneity between the sites")
+    site_estimates: bool = options.switch("with --by-site, show each site's estimate")
+    reference: Mapping[str, Any] = options.pairs(
+        "the level that the others are compared with (default: the first)", "COLUMN=LEVEL"
+    )
+    per: Mapping[str, float] = options.pairs("give the effect of N units, as in age=10", "COLUMN=N")
+    site_effects: bool = options.switch("add a term for each site, which shows its own figures")
+    table: bool = options.switch()
+
+    def __attrs_post_init__(self) -> None:
+        problem, se = None, self.se or "model"
+        if self.formula is not None and (self.label is not None or self.features):
+            problem = "Give a formula, or else a label and features."
+        elif self.formula is None and not (self.label and self.features):
+            problem = "A model needs a formula, or else a label and at least one feature."
+        elif se not in robust.KINDS and not (se.startswith(robust.CLUSTER) and self._cluster):
+            problem = f"`se` is {', '.join(robust.KINDS)} or cluster:COLUMN."
+        elif self.iptw and self.se == "model":
+            problem = "With propensity weights, the model's own errors are wrong. Use HC0."
+        elif self.by_site and (self.iptw or self.site_effects):
+            problem = "--by-site takes a model without propensity weights or site effects."
+        elif self.site_estimates and not self.by_site:
+            problem = "--site-estimates needs --by-site."
+        if problem:
+            raise InvalidValueError(problem)
+
+    @property
+    def _cluster(self) -> str:
+        return (self.se or "").partition(":")[2].strip()
+
+    def _models(self, scope: Scope) -> _Models:
+        if self.formula is not None:
+            formula = parse_formula(self.formula)
+        else:
+            terms = tuple((Factor(Phrase.of(Name(name))),) for name in self.features)
+            formula = Formula(scope.read(str(self.label), "the label"), terms)
+        treatment = parse_formula(self.iptw, "iptw") if self.iptw else None
+        if treatment and (treatment.time or treatment.offsets):
+            raise InvalidValueError("A propensity formula is like `arm ~ age + sex`.")
+        if not formula.time and self.ties:
+            raise InvalidValueError("`ties` is for a Cox model.")
+        if formula.time and self.se == "HC3":
+            raise InvalidValueError("A Cox model has no HC3 errors. Use HC0.")
+        scope.expect([], [name for name in self.reference if not (self.site_effects and name == SITE)])
+        for own in filter(None, (formula, treatment)):
+            expect(scope, own)
+        return _Models(
+            Model(scope, formula, self.model, self.reference, self.site_effects),
+            Model(scope, treatment, propensity.FAMILY, self._shared_references) if treatment else None,
+            self._errors(scope),
+        )
+
+    @property
+    def _shared_references(self) -> dict[str, Any]:
+        return {name: level for name, level in self.reference.items() if name != SITE}
+
+    def _errors(self, scope: Scope) -> robust.Errors | None:
+        """None if they are left to the data."""
+        if not (name := self._cluster):
+            return robust.Errors(self.se) if self.se else None
+        if scope.means_the_sites(name):
+            return robust.BY_SITE
+        if scope.has_levels(name):
+            if (variable := scope.column(name)).levels is None:
+                raise InvalidValueError(f"To cluster by {name}, list its `levels`.")
+            return robust.Errors(str(self.se), category=variable)
+        if not scope.is_id(name):
+            text = f"Each value of {name} at each site counts as a cluster."
+            advice = "If a cluster can span sites, list the column's `levels` in a schema."
+            scope.notices[Notice(METHOD, text, advice, name)] = None
+        return robust.Errors(str(self.se), name)
+
+    def declare(self, scope: Scope) -> Declaration:
+        models = self._models(scope)
+        model, treatment, errors = models.outcome, models.treatment, models.errors
+        for name in self.reference:
+            if not matching_names(name, [variable.name for variable in models.needs]):
+                raise InvalidValueError(
+                    f"--reference takes a feature, or a label that is a column. {name} is neither."
+                )
+        numeric = [name for name, variable in model.factors.items() if not variable.levels]
+        for name, unit in self.per.items():
+            is_positive = isinstance(unit, numbers.Real) and 0 < float(unit) < math.inf
+            if not is_positive or not matching_names(name, numeric):
+                raise InvalidValueError("--per takes a numeric feature and a positive number.")
+        if self.by_site and model.within_sites and not model.time:
+            raise InvalidValueError("--by-site fits the model at each site, so leave `site` out of it.")
+        patient = scope.file.schema.id
+        queries = fitting.queries_of(model)
+        if errors or treatment or patient:
+            queries.append(robust.ScoreProducts)
+        if errors and errors.category:
+            queries.append(robust.ClusterScores)
+        if any(family.gives_odds for family in model.families):
+            queries += performance.QUERIES
+        if treatment:
+            queries += [*fitting.queries_of(treatment), propensity.BalanceSums]
+        if self.by_site:
+            queries += [heterogeneity.HasEstimates, heterogeneity.WeightedEstimates]
+        if self.site_estimates:
+            queries.append(heterogeneity.OwnEstimates)
+        if self.table:
+            queries += Request(model.label, histograms=True).queries
+        cluster = errors.clusters if errors and isinstance(errors.clusters, str) else None
+        return Declaration(
+            words="fits a regression model",
+            queries=[*dict.fromkeys(queries)],
+            needs=[*dict.fromkeys(models.needs)],
+            clusters=[*dict.fromkeys(filter(None, (cluster, patient)))],
+            meaning=[model.meaning, treatment and treatment.meaning],
+            shows_sites=self.site_estimates,
+        )
+
+    def run(self, bound: Bound) -> Steps[Regression]:
+        models, weights, balance = self._models(bound.scope), None, None
+        if models.treatment:
+            treated = yield from fitting.fit_model(bound, models.treatment)
+            weights, balance = yield from propensity.weigh(bound, treated, str(self.iptw))
+        fitted = yield from fitting.fit_model(bound, models.outcome, weights, self.ties or TIES[0])
+        per = {matching_names(name, fitted.model.factors)[0]: n for name, n in self.per.items()}
+        reporter = reporting.Reporter(bound, fitted, per)
+        regression, assessed, spread, table = yield from together(
+            [
+                reporter.regression(models.errors or self._default_errors(bound), self.formula),
+                performance.assess(bound, fitted) if fitted.family.gives_odds else done(None),
+                heterogeneity.compare(reporter, self.site_estimates) if self.by_site else done(None),
+                self._table_1(bound, fitted) if self.table else done(None),
+            ]
+        )
+        return reporter.guarded(
+            attrs.evolve(
+                regression, performance=assessed, heterogeneity=spread, iptw=balance, table=table
+            )
+        )
+
+    def _default_errors(self, bound: Bound) -> robust.Errors:
+        if not bound.has_repeats:
+            return robust.Errors("HC0" if self.iptw else "model")
+        patient = str(bound.scope.file.schema.id)
+        bound.note(METHOD, "Some patients have several rows, so the errors are clustered by patient.")
+        return robust.Errors(f"{robust.CLUSTER}{patient}", patient)
+
+    def _table_1(self, bound: Bound, fitted: fitting.Fitted) -> Steps[Any]:
+        """Compares the two outcomes, if there are two and each patient has one."""
+        label, shown = fitted.model.label, [*fitted.model.factors.values()]
+        by = label if label.levels else fitted.outcome if fitted.outcome.is_condition else None
+        if by is None or bound.has_repeats:
+            by, shown = None, [label, *shown]
+        return summarise(bound, dict.fromkeys(shown, bound.size), Request(by, histograms=True))

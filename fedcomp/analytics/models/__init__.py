@@ -1,0 +1,1 @@
+"""Formulas, Newton's method, and one file for each family of models."""

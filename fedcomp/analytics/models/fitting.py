@@ -1,0 +1,280 @@
+"""From a model to its fit: its outcome, its columns, the checks, and Newton's loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcomp.analytics.models import design, doubts
+from fedcomp.analytics.models.design import Category, Column
+from fedcomp.analytics.models.formula import MAX_TERMS
+from fedcomp.analytics.models.likelihood import (
+    Contributions,
+    Family,
+    FollowUp,
+    Likelihood,
+    Point,
+    RowWeights,
+)
+from fedcomp.analytics.models.model import Model
+from fedcomp.analytics.models.newton import Fit, maximise
+from fedcomp.analytics.models.setting import Setting
+from fedcomp.analytics.notices import RULE, WithheldError
+from fedcomp.analytics.queries import algebra, times
+from fedcomp.analytics.queries.basis import Basis, Products, find_basis
+from fedcomp.analytics.queries.counts import Count, Counts, Tabulation
+from fedcomp.analytics.queries.moments import Moments, Profile
+from fedcomp.analytics.queries.search import NearQuantiles
+from fedcomp.analytics.queries.steps import Query, Steps, ask, each, together
+from fedcomp.analytics.study.variables import Variable
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.formatting import counted
+from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Constant, Name, Node, call
+
+
+def queries_of(model: Model) -> list[type[Query[Any]]]:
+    own = [] if model.within_sites else [q for family in model.families for q in family.queries]
+    return [Counts, Tabulation, Moments, NearQuantiles, Products, Contributions, *own]
+
+
+@attrs.frozen(eq=False)
+class Design:
+    """The model's columns, once the data have settled its levels and knots.
+
+    `is_rare` marks the columns that are left out because they tell only a few patients apart.
+    """
+
+    columns: list[Column]
+    profiles: list[Profile]
+    is_rare: list[bool]
+    categories: dict[str, Category]
+    references: dict[str, str]
+    knots: dict[str, list[float]]
+
+
+@attrs.frozen(eq=False)
+class Fitted:
+    """If the outcome is 0 or 1, then `outcome` is a condition, which `events` rows meet."""
+
+    model: Model
+    outcome: Variable
+    events: Count | None
+    design: Design
+    likelihood: Likelihood
+    fit: Fit
+    dof: int
+
+    @property
+    def family(self) -> Family:
+        return self.likelihood.family
+
+    @property
+    def point(self) -> Point:
+        return Point(self.likelihood, self.fit.at)
+
+    @property
+    def to_units(self) -> Array:
+        """From the parameters to the intercept and the columns' coefficients, less the start."""
+        matrix = self.likelihood.reported.to_units * self.family.unit
+        return np.pad(matrix, ((0, 0), (0, self.family.extras)))
+
+    @property
+    def coefficients(self) -> Array:
+        coefficients = algebra.product(self.to_units, self.fit.at)
+        coefficients[0] += self.family.start
+        return coefficients
+
+
+def fit_model(
+    setting: Setting, model: Model, weights: RowWeights | None = None, ties: str = "efron"
+) -> Steps[Fitted]:
+    among, outcome = setting.patients, model.outcome
+    offset = _added([own.node for own in model.offsets]) if model.offsets else None
+    time = times.tied(model.time.node) if model.time else None
+    numbers = [own.node for own in model.factors.values() if own.levels is None]
+    nodes = dict.fromkeys([outcome.node, *numbers, *filter(None, (offset, time))])
+    profiles, categories, [outcomes] = yield from together(
+        [
+            each({node: ask(Moments(among, node)) for node in nodes}),
+            _categories(setting, model),
+            ask(Counts(among, [call("==", outcome.node, code) for code in (0, 1)])),
+        ]
+    )
+    for node in (node for node in nodes if isinstance(node, Name)):
+        doubts.of_zeros(setting, node.name, profiles[node])
+    if model.time and profiles[time].negatives:
+        raise InvalidValueError(f"{model.time.name} has negative values, so it is no time.")
+    family = _family(setting, model, profiles[outcome.node], outcomes, profiles.get(offset))
+    found = yield from _design(setting, model, categories, profiles)
+    basis = yield from _basis(setting, found, family)
+    likelihood = Likelihood(
+        family,
+        among,
+        basis,
+        outcome.node,
+        offset,
+        weights,
+        follow_up=time and _follow_up(model, time, categories, ties),
+        site_intercepts=model.within_sites and not time,
+    )
+    if not likelihood.coefficients:
+        raise InvalidValueError("Every feature is the same in all the complete rows.")
+    own_intercepts = len(setting.sites) if likelihood.site_intercepts else 0
+    if (dof := setting.size - likelihood.coefficients - family.extras - own_intercepts) < 1:
+        raise _too_few_rows(setting)
+    _, (likelihood, fit) = yield from together(
+        [_refuse_outlier(setting, found, basis), _maximise(setting, likelihood)]
+    )
+    yield from doubts.refuse_extremes(setting, _suspects(found, [*basis.collinear, *fit.separating]))
+    if family.needs_binary:
+        return Fitted(model, _as_condition(outcome), outcomes[1], found, likelihood, fit, dof)
+    return Fitted(model, outcome, None, found, likelihood, fit, dof)
+
+
+def _added(nodes: Sequence[Node]) -> Node:
+    return functools.reduce(functools.partial(call, "+"), nodes)
+
+
+def _as_condition(outcome: Variable) -> Variable:
+    if outcome.is_condition:
+        return outcome
+    name, value = outcome.name, call("==", outcome.node, 1)
+    return Variable(f"{name}==1", outcome.label, value=value, is_condition=True, opposite=f"{name}!=1")
+
+
+def _too_few_rows(setting: Setting) -> InvalidValueError:
+    rows = counted(int(setting.size), "complete row")
+    return InvalidValueError(f"There are too many terms for {rows}. Use fewer features.")
+
+
+def _categories(setting: Setting, model: Model) -> Steps[dict[str, Category]]:
+    def settle(variable: Variable) -> Steps[Category | None]:
+        levels = len(variable.levels or ())
+        [sizes] = yield from ask(Tabulation.of_levels(setting.patients, variable.node, levels + 1))
+        if sizes[-1]:
+            raise variable.unnamed_level_error()
+        is_pooled = variable.name in model.factors or not model.within_sites
+        if variable is model.label or not is_pooled:
+            return None
+        return design.without_rare_levels(setting, variable, sizes)
+
+    found = yield from each({own.name: settle(own) for own in model.needs if own.levels})
+    return {name: category for name, category in found.items() if category}
+
+
+def _family(
+    setting: Setting, model: Model, outcome: Profile, sizes: Sequence[Count], offset: Profile | None
+) -> Family:
+    kind, name = max(model.families, key=lambda family: family.suits(outcome)), model.outcome.name
+    if not outcome.std > 0 and not (kind.follows_up and sizes[1]):
+        raise InvalidValueError(f"The label {name} is the same in every complete row.")
+    if kind.needs_binary and not outcome.is_binary:
+        raise InvalidValueError(
+            f"A {kind.name} model needs a label of 0 and 1, or a condition such as '{name}>0' or "
+            f"'{name}==2'."
+        )
+    if outcome.is_binary:
+        setting.limits.require_outcomes(*(sizes[1:] if kind.follows_up else sizes))
+    else:
+        setting.limits.require_outcomes(outcome.exceptions)
+    family: Family = kind(outcome, offset.mean if offset else None)
+    family.check(name)
+    return family
+
+
+def _design(
+    setting: Setting, model: Model, categories: Mapping[str, Category], known: Mapping[Node, Profile]
+) -> Steps[Design]:
+    among, size, profiles = setting.patients, int(setting.size), dict(known)
+    factors = {n: categories[n].variable if n in categories else v for n, v in model.factors.items()}
+    knots = yield from each(
+        {
+            name: design.place_knots(setting, factors[name], profiles[factors[name].node], given)
+            for name, given in model.splines.items()
+        }
+    )
+    options = {
+        name: design.spline_columns(own, knots[name]) if name in knots else design.columns_of(own)
+        for name, own in factors.items()
+    }
+    if sum(map(len, options.values())) > MAX_TERMS:
+        raise InvalidValueError(f"The model has more than {MAX_TERMS} terms.")
+    references = {}
+    for name in (name for name in factors if name in categories):
+        fitted_as, given = categories[name].fitted_as, model.references.get(name)
+        if given is not None and given not in fitted_as:
+            raise InvalidValueError(f"No complete row has the reference level {name}={given}.")
+        references[name] = fitted_as[given] if given else next(iter(fitted_as.values()))
+        for column, rows in zip(options[name], categories[name].rows, strict=True):
+            profiles[column.node] = Profile.of_flag(rows, size)
+    columns = design.expand(model.terms, options, references)
+    unknown = [column.node for column in columns if column.node not in profiles]
+    profiles |= yield from each({node: ask(Moments(among, node)) for node in unknown})
+    own = [profiles[column.node] for column in columns]
+    is_rare = yield from _rare(setting, columns, own)
+    return Design(columns, own, is_rare, dict(categories), references, knots)
+
+
+def _rare(setting: Setting, columns: list[Column], profiles: list[Profile]) -> Steps[list[bool]]:
+    exceptions: Sequence[int] = [profile.exceptions for profile in profiles]
+    if setting.has_repeats:
+        pairs = zip(columns, profiles, strict=True)
+        differ = [call("!=", column.node, int(np.argmax(own.codes))) for column, own in pairs]
+        [exceptions] = yield from ask(Counts(setting.patients, differ))
+    is_rare = [*map(setting.limits.is_thin, exceptions)]
+    for column in (column for column, rare in zip(columns, is_rare, strict=True) if rare):
+        text = f"{column.name} is suppressed and left out: it tells {setting.limits.few} apart."
+        setting.note(RULE, text, column=column.variable)
+    return is_rare
+
+
+def _basis(setting: Setting, found: Design, family: Family) -> Steps[Basis]:
+    columns = found.columns
+    if setting.size <= len(columns):
+        raise _too_few_rows(setting)
+    parameters = (not family.follows_up) + found.is_rare.count(False) + family.extras
+    setting.limits.require_size(parameters, setting.size)
+    plain = Basis.standardising([column.node for column in columns], found.profiles)
+    plain = attrs.evolve(plain, standard=np.where([False, *found.is_rare], 0.0, plain.standard))
+    return find_basis(setting.patients, plain, int(setting.size), [each.name for each in columns])
+
+
+def _follow_up(model: Model, time: Node, categories: Mapping[str, Category], ties: str) -> FollowUp:
+    stratum: Node = Constant(0)
+    count = 1
+    for variable in model.strata:
+        if variable.name in categories:
+            variable = categories[variable.name].variable
+        size = len(variable.levels or (0, 1))
+        stratum, count = call("+", call("*", stratum, size), variable.node), count * size
+    return FollowUp(time, stratum, count, model.within_sites, ties)
+
+
+def _suspects(found: Design, terms: Sequence[int]) -> dict[str, tuple[Node, Profile]]:
+    return {
+        found.columns[term - 1].name: (found.columns[term - 1].node, found.profiles[term - 1])
+        for term in terms
+        if not found.is_rare[term - 1]
+    }
+
+
+def _refuse_outlier(setting: Setting, found: Design, basis: Basis) -> Steps[None]:
+    if (yield from setting.stands_apart(basis)):
+        yield from doubts.refuse_extremes(setting, _suspects(found, range(1, len(found.columns) + 1)))
+        raise WithheldError(
+            "The model's terms set one patient apart from all the others, so its figures could "
+            "give that patient's outcome. Look for an extreme value, or for two terms that nearly "
+            "agree."
+        )
+
+
+def _maximise(setting: Setting, plain: Likelihood) -> Steps[tuple[Likelihood, Fit]]:
+    likelihood = yield from plain.family.prepare(plain, setting)
+    fit = yield from maximise(likelihood)
+    yield from likelihood.check_fit(fit.last, fit.root)
+    return likelihood, fit

@@ -1,0 +1,293 @@
+"""What a family of models is, and how its likelihood is summed over the sites."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import attrs
+import numpy as np
+
+from fedcomp.analytics.models.setting import Setting
+from fedcomp.analytics.queries.basis import Basis, blocks_of
+from fedcomp.analytics.queries.moments import Profile
+from fedcomp.analytics.queries.rows import Patients, Rows
+from fedcomp.analytics.queries.steps import Query, Steps, ask, done
+from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Node
+
+# The most steps in which a site finds its own intercept, and the longest of them.
+_OWN_STEPS, _OWN_STRIDE = 60, 4.0
+
+
+class RowWeights(Protocol):
+    def at_site(self, rows: Rows) -> Array: ...
+
+
+@attrs.frozen
+class FollowUp:
+    """`stratum` numbers the strata from 0 to `strata` - 1. Each site may have baselines of its own."""
+
+    time: Node
+    stratum: Node
+    strata: int
+    within_sites: bool
+    ties: str
+
+
+@attrs.frozen(eq=False)
+class ModelRows:
+    """One site's rows. `z` has the design, in a basis in which the pooled one is orthonormal."""
+
+    z: Array
+    outcome: Array
+    offset: Array | float
+    weights: Array
+    follow_up: FollowUp | None
+    source: Rows
+
+
+@attrs.frozen(eq=False)
+class Derivatives:
+    """Of the loss, which is minus the log-likelihood. The `gradient` points to where it falls.
+
+    `scores` gives each row's share of the gradient, and `curvature` is its weight in the Hessian.
+    `summaries` are any other sums that the family's measures need.
+    """
+
+    hessian: Array
+    gradient: Array
+    loss: float
+    scores: Callable[[], Array]
+    curvature: Array | None = None
+    summaries: Sequence[float] = ()
+
+
+def weighted_products(z: Array, weights: Array) -> Array:
+    products = np.zeros((z.shape[1], z.shape[1]))
+    for block in blocks_of(len(z)):
+        products += z[block].T @ (z[block] * weights[block, None])
+    return products
+
+
+def of_one_predictor(
+    rows: ModelRows, residual: Array, curvature: Array, loss: Array, summaries: Sequence[float] = ()
+) -> Derivatives:
+    """Takes each row's loss, and its two derivatives by the linear predictor."""
+    z, pull, curvature = rows.z, rows.weights * residual, rows.weights * curvature
+    hessian, total = weighted_products(z, curvature), float(rows.weights @ loss)
+    return Derivatives(hessian, pull @ z, total, lambda: z * pull[:, None], curvature, summaries)
+
+
+@attrs.frozen(eq=False)
+class Totals:
+    """What a finished fit's measures are made from. `dof` is the rows less the parameters."""
+
+    loss: float
+    summaries: Array
+    extras: Array
+    dof: int
+
+
+@attrs.frozen(eq=False)
+class Family(abc.ABC):
+    """A subclass in a file of its own in `families/` is all that a new kind of model needs.
+
+    Its parameters are the design's coefficients, and then its `extras`. All start at zero.
+    """
+
+    name: ClassVar[str]
+    # What the exponential of a coefficient is a ratio of, if anything.
+    ratio_of: ClassVar[str | None] = None
+    extras: ClassVar[int] = 0
+    needs_binary: ClassVar[bool] = False
+    follows_up: ClassVar[bool] = False
+    # Whether its linear predictor is the log of the odds of the outcome.
+    gives_odds: ClassVar[bool] = False
+    # Whether it estimates its own variance, so that its tests are t and F.
+    has_variance: ClassVar[bool] = False
+    # The queries that it asks, beside Contributions.
+    queries: ClassVar[tuple[type[Query[Any]], ...]] = ()
+
+    outcome: Profile
+    mean_offset: float | None
+
+    @classmethod
+    def suits(cls, outcome: Profile) -> int:
+        """The family that gives the most is the default. Zero is never."""
+        return 0
+
+    def check(self, outcome_name: str) -> None:  # noqa: B027
+        """Raises if the outcome is not of its kind."""
+
+    @property
+    def size(self) -> float:
+        """What brings the Hessian near 1."""
+        return self.outcome.count
+
+    @property
+    def start(self) -> float:
+        """The intercept that coefficients of zero stand for."""
+        return 0.0
+
+    @property
+    def unit(self) -> float:
+        """What a linear predictor of 1 is in the outcome's terms."""
+        return 1.0
+
+    @property
+    def events(self) -> int | None:
+        """For an outcome that counts events, their total."""
+        return None
+
+    @property
+    def effect(self) -> str | None:
+        """What a paper calls the ratio, if not after `ratio_of`."""
+        return None
+
+    def predictor(self, rows: ModelRows, at: Array) -> Array:
+        return np.asarray(rows.z @ at[: rows.z.shape[1]] + (rows.offset + self.start))
+
+    @abc.abstractmethod
+    def contributions(self, rows: ModelRows, at: Array) -> Derivatives: ...
+
+    def variance(self, loss: float, dof: float) -> float:
+        """What the inverse of the Hessian is multiplied by, to give the covariance."""
+        return 1.0
+
+    def measures(self, totals: Totals, setting: Setting) -> dict[str, float | None]:
+        return {"log_likelihood": -totals.loss}
+
+    def prepare(self, likelihood: Likelihood, setting: Setting) -> Steps[Likelihood]:
+        """A family whose likelihood is not a sum over the sites' rows gives another."""
+        return done(likelihood)
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """Totals at a `point`, divided by the family's size."""
+
+    point: Point
+    hessian: Array
+    gradient: Array
+    loss: float
+    summaries: Array
+
+
+@attrs.frozen(eq=False)
+class Likelihood:
+    """With `site_intercepts`, each site finds its own, so that no site's own sums are opened."""
+
+    family: Family
+    among: Patients
+    basis: Basis
+    outcome: Node
+    offset: Node | None = None
+    weights: RowWeights | None = None
+    follow_up: FollowUp | None = None
+    site_intercepts: bool = False
+
+    @property
+    def has_intercept(self) -> bool:
+        return not (self.site_intercepts or self.follow_up)
+
+    @property
+    def coefficients(self) -> int:
+        return self.basis.rank - (not self.has_intercept)
+
+    @property
+    def reported(self) -> Basis:
+        """The basis of the coefficients."""
+        return self.basis if self.has_intercept else self.basis.without_intercept()
+
+    @property
+    def time_groups(self) -> int | None:
+        """If it is only approximate, the number of groups that its times are in."""
+        return None
+
+    def rows(self, rows: Rows) -> ModelRows:
+        def make() -> ModelRows:
+            z = rows.cached(self.basis, lambda: self.basis.at_site(rows))
+            offset = 0.0 if self.offset is None else rows.values(self.offset)
+            weights = self.weights.at_site(rows) if self.weights else np.ones(len(rows))
+            z = z[:, 1:] if self.follow_up else z
+            return ModelRows(z, rows.values(self.outcome), offset, weights, self.follow_up, rows)
+
+        return rows.cached(self, make)
+
+    def evaluate(self, at: Array) -> Steps[Step | None]:
+        """None if the parameters are so far off that the sums overflow."""
+        return ask(Contributions(self.among, Point(self, at)))
+
+    def check_fit(self, step: Step, root: Array) -> Steps[None]:
+        """Raises if the fit is too far from the exact one. `root` is that of the covariance."""
+        return done(None)
+
+
+@attrs.frozen(eq=False)
+class Point:
+    """A likelihood at some parameters, as a site works it out."""
+
+    likelihood: Likelihood
+    at: Array
+
+    def _with_own_intercept(self, rows: ModelRows) -> Array:
+        likelihood, count = self.likelihood, self.likelihood.coefficients
+        if not likelihood.site_intercepts:
+            return self.at
+        rest = rows.z[:, 1:] @ self.at[:count]
+        narrow = attrs.evolve(rows, z=np.column_stack([rows.z[:, 0], rest]))
+        own = np.array([0.0, 1.0, *self.at[count:]])
+        for _ in range(_OWN_STEPS):
+            found = likelihood.family.contributions(narrow, own)
+            # If all the site's patients have one outcome, it tends to infinity and adds nothing.
+            if not found.hessian[0, 0] > 1e-14:
+                break
+            own[0] += (move := np.clip(found.gradient[0] / found.hessian[0, 0], -_OWN_STRIDE, _OWN_STRIDE))
+            if abs(move) < 1e-9:
+                break
+        return np.array([own[0], *self.at])
+
+    def predictor(self, rows: Rows) -> Array:
+        def work_out() -> Array:
+            own = self.likelihood.rows(rows)
+            return self.likelihood.family.predictor(own, self._with_own_intercept(own))
+
+        return rows.cached(self, work_out)
+
+    def derivatives(self, rows: Rows) -> Derivatives:
+        own = self.likelihood.rows(rows)
+        found = self.likelihood.family.contributions(own, self._with_own_intercept(own))
+        if not self.likelihood.site_intercepts:
+            return found
+        hessian = found.hessian
+        # The profile likelihood: what the site's own intercept takes up is taken out of the rest.
+        shares = hessian[0, 1:] / hessian[0, 0] if hessian[0, 0] > 0 else hessian[0, 1:]
+
+        def scores() -> Array:
+            whole = found.scores()
+            return np.asarray(whole[:, 1:] - whole[:, :1] * shares)
+
+        return attrs.evolve(
+            found,
+            hessian=hessian[1:, 1:] - np.outer(hessian[0, 1:], shares),
+            gradient=found.gradient[1:] - found.gradient[0] * shares,
+            scores=scores,
+        )
+
+
+@attrs.frozen(eq=False)
+class Contributions(Query[Step | None]):
+    reveals = "the gradient, Hessian and loss of each step of a model's fit"
+
+    point: Point
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        found, size = self.point.derivatives(rows), self.point.likelihood.family.size
+        parts = found.hessian, found.gradient, found.loss, found.summaries
+        return [np.asarray(part, np.float64) / size for part in parts]
+
+    def decode(self, totals: Sequence[Array]) -> Step | None:
+        hessian, gradient, loss, summaries = totals
+        return None if np.isnan(loss) else Step(self.point, hessian, gradient, float(loss), summaries)

@@ -1,0 +1,135 @@
+"""A formula whose names have been given their meaning, which needs no data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedcomp.analytics.models import design
+from fedcomp.analytics.models.families import families
+from fedcomp.analytics.models.formula import Formula
+from fedcomp.analytics.notices import METHOD, Notice
+from fedcomp.analytics.study.phrases import Phrase
+from fedcomp.analytics.study.scope import SITE, Scope
+from fedcomp.analytics.study.variables import Variable
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.expressions.nodes import COMPARISONS, Call, Name
+
+INTERCEPT = "intercept"
+
+
+def _is_name(phrase: Phrase) -> bool:
+    return isinstance(phrase.node, Name)
+
+
+def expect(scope: Scope, formula: Formula) -> None:
+    """Tells the scope of all the formula's columns, before any of them is bound."""
+    strata = [p for p in formula.strata if not (_is_name(p) and scope.means_the_sites(p.text))]
+    codes = [f.phrase for f in formula.factors if f.is_category] + [*filter(_is_name, strata)]
+    scope.expect([p.node for p in (*formula.phrases, *strata)], [p.text for p in codes])
+
+
+class Model:
+    """`families` are those that it may turn out to be, once its outcome's values are known.
+
+    `site` by itself is absorbed, unless `site_effects` asks for each site's term.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        formula: Formula,
+        family: str | None = None,
+        reference: Mapping[str, Any] = {},
+        site_effects: bool = False,
+    ) -> None:
+        self.label = scope.bind(formula.outcome)
+        self.time = scope.bind(formula.time) if formula.time else None
+        self.families = self._possible_families(family, formula)
+        self.is_family_given = family is not None
+        bound = {factor: scope.bind(factor.phrase) for factor in formula.factors}
+        self.factors = {variable.name: variable for variable in bound.values()}
+        self.terms = [[bound[factor].name for factor in term] for term in formula.terms]
+        self.splines = {
+            variable.name: design.read_knots(variable, factor.knots)
+            for factor, variable in bound.items()
+            if factor.knots is not None
+        }
+        self.offsets = [scope.bind(phrase) for phrase in formula.offsets]
+        is_site = [_is_name(p) and scope.means_the_sites(p.text) for p in formula.strata]
+        self.strata = [scope.bind(p) for p, own in zip(formula.strata, is_site, strict=True) if not own]
+        self.within_sites = any(is_site)
+        self._check_names([variable.name for variable in bound.values()], site_effects)
+        if site_effects:
+            self.factors[SITE] = scope.site()
+            self.terms.append([SITE])
+        elif scope.is_site(SITE) and [term for term in self.terms if SITE in term] == [[SITE]]:
+            self._absorb_sites(scope)
+        self.references = {
+            name: variable.level(variable.rule.reference)
+            for name, variable in self.factors.items()
+            if variable.rule.reference
+        }
+        given = {
+            SITE if site_effects and name == SITE else scope.column(name).name: str(level)
+            for name, level in reference.items()
+        }
+        self.references |= {n: self.factors[n].level(given[n]) for n in given if n in self.factors}
+        self.outcome = self.label.as_event(given.get(self.label.name))
+
+    def _absorb_sites(self, scope: Scope) -> None:
+        del self.factors[SITE]
+        self.terms.remove([SITE])
+        self.within_sites = True
+        if not self.terms:
+            raise InvalidValueError(
+                "Each site's own intercept is not reported, so the model needs another term. "
+                "--site-effects reports them."
+            )
+        if self.time:
+            text = "The term site is fitted as strata(site): each site has a baseline of its own."
+            scope.notices[Notice(METHOD, text)] = None
+
+    def _possible_families(self, name: str | None, formula: Formula) -> list[Any]:
+        known = families()
+        possible = [known[name]] if name else [*known.values()]
+        possible = [family for family in possible if family.follows_up == bool(formula.time)]
+        if formula.time and not possible:
+            raise InvalidValueError(f"Surv(time, event) is not for a {name} model.")
+        if not formula.time and (formula.strata or not possible):
+            raise InvalidValueError(
+                "A model of a time to an event, which alone has strata, needs Surv(time, event) "
+                "before the ~."
+            )
+        return possible
+
+    def _check_names(self, names: list[str], site_effects: bool) -> None:
+        mains = [term[0] for term in self.terms if len(term) == 1]
+        value = self.label.value
+        is_comparison = isinstance(value, Call) and value.function in COMPARISONS
+        in_label = value.arguments if isinstance(value, Call) and is_comparison else ()
+        for name, variable in self.factors.items():
+            is_outcome = name == self.label.name or variable.node in in_label
+            if names.count(name) > 1 or mains.count(name) > 1 or is_outcome:
+                raise InvalidValueError(f"{name} is in the model twice.")
+            if name == INTERCEPT or (name == SITE and site_effects):
+                raise InvalidValueError(f"The model has its own {name}. Leave the column out.")
+        for variable in (*self.offsets, *([self.time] if self.time else [])):
+            if variable.levels is not None:
+                raise InvalidValueError(f"A time or offset is a number. {variable.name} is not.")
+        for variable in self.strata:
+            if variable.levels is None and not variable.is_condition:
+                raise InvalidValueError(f"strata() takes categories. {variable.name} is a number.")
+
+    @property
+    def needs(self) -> list[Variable]:
+        time = [self.time] if self.time else []
+        return [self.label, *time, *self.factors.values(), *self.offsets, *self.strata]
+
+    @property
+    def meaning(self) -> Any:
+        """What it computes, however its formula was spelled."""
+        roles = [[each.node for each in own] for own in (self.offsets, self.strata)]
+        factors = {name: variable.node for name, variable in self.factors.items()}
+        structure = [self.terms, self.splines, self.references, self.within_sites]
+        return [self.outcome.node, self.time and self.time.node, factors, roles, structure]

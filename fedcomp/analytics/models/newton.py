@@ -1,0 +1,99 @@
+"""Newton's method on sums of gradients and Hessians, for any family of models."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+import numpy as np
+
+from fedcomp.analytics.models.likelihood import Likelihood, Step
+from fedcomp.analytics.queries import algebra
+from fedcomp.analytics.queries.steps import Steps
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.values import Array
+
+MAX_STEPS = 80
+# Under separation the least curvature shrinks by a factor of e a step. Sums resolve 1e-14.
+_FLAT = 1e-11
+# The squared length of the last step in standard errors, for an exact and an approximate fit.
+_CONVERGED, _NEARLY_CONVERGED = 1e-16, 1e-7
+# With more information than this, rounding hides a step that short.
+_MOST_INFORMATION = 1e9
+# A step that gains less than this is rounding.
+_NO_GAIN = 1e-28
+
+
+@attrs.frozen(eq=False)
+class Fit:
+    """`root @ root.T` is the inverse of the Hessian. Terms in `is_lost` have no estimate.
+
+    `last` is the last step that was summed, and `at` and `loss` are one step further on.
+    """
+
+    last: Step
+    at: Array
+    root: Array
+    loss: float
+    steps: int
+    is_lost: Array
+    separating: tuple[int, ...] = ()
+    was_flat_at_first: bool = False
+
+
+def _damped_root(hessian: Array, ridge: float) -> tuple[Array, float]:
+    """Adds to the diagonal until it is positive definite, as Levenberg did."""
+    while (root := algebra.inverse_root(hessian + ridge * np.eye(len(hessian)))) is None:
+        ridge = 10 * max(ridge, _FLAT)
+    return root, ridge
+
+
+def maximise(likelihood: Likelihood) -> Steps[Fit]:
+    family, is_exact = likelihood.family, likelihood.time_groups is None
+    count, size = likelihood.coefficients + family.extras, family.size
+    at, move, runaway = np.zeros(count), np.zeros(count), np.zeros(count)
+    best, flat_since = math.inf, 0
+    for steps in range(1, MAX_STEPS + 1):
+        step = yield from likelihood.evaluate(at + move)
+        if step is None and steps == 1:
+            raise InvalidValueError("The offsets or weights are too extreme to fit the model.")
+        # An approximate gradient is not quite that of the approximate loss.
+        if step is None or step.loss > best + (1e-11 * (1 + abs(best)) if is_exact else 1 / size):
+            move = move / 2
+            continue
+        at, best = at + move, step.loss
+        is_curved = algebra.inverse_root(step.hessian - _FLAT * np.eye(count)) is not None
+        root, ridge = _damped_root(step.hessian, 0.0 if is_curved else 1e4 * _FLAT)
+        is_flat = ridge == 1e4 * _FLAT
+        if is_flat and not flat_since:
+            flat_since, runaway = steps, move
+        move = algebra.solve(root, step.gradient)
+        gain = algebra.dot(step.gradient, move)
+        enough = (_CONVERGED if is_exact else _NEARLY_CONVERGED) / min(size, _MOST_INFORMATION)
+        if is_flat:
+            enough = max(enough, 1e-14)
+        if (is_flat or is_curved) and gain < max(enough * family.variance(best, 1), _NO_GAIN):
+            is_lost, causes = np.zeros(len(likelihood.basis.standard), np.bool_), ()
+            if is_flat:
+                is_lost, causes = _separation(likelihood, step.hessian, runaway)
+                root = _damped_root(step.hessian, _FLAT)[0]
+            loss = max(best - gain / 2, min(best, 0.0)) * size
+            root = root / math.sqrt(size)
+            return Fit(step, at + move, root, loss, steps, is_lost, causes, flat_since == 1)
+    raise InvalidValueError(
+        f"The fit did not settle in {MAX_STEPS} steps. Look for extreme values, or drop terms."
+    )
+
+
+def _separation(likelihood: Likelihood, hessian: Array, move: Array) -> tuple[Array, tuple[int, ...]]:
+    """The likelihood is flat in some directions. Terms that have no part in those converge."""
+    basis, count = likelihood.reported, likelihood.coefficients
+    root = _damped_root(hessian[:count, :count] / (1e4 * _FLAT), 1.0)[0]
+    # The inverse of that matrix keeps the flat directions, and all but removes the others.
+    flat = basis.to_units.T
+    for _ in range(3):
+        flat = algebra.solve(root, flat)
+    is_lost = algebra.lengths(flat.T) > 1e-4 * algebra.lengths(basis.to_units)
+    growth = np.where(is_lost, np.abs(algebra.product(basis.whitening, move[:count])), 0.0)[1:]
+    is_cause = is_lost[1:] & (growth >= max(growth.tolist(), default=0) / 5)
+    return is_lost, tuple((np.flatnonzero(is_cause) + 1).tolist())

@@ -1,0 +1,102 @@
+"""A column's mean and SD in one sum, which loses no digits whatever the column's size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from fedcomp.analytics.queries import words
+from fedcomp.analytics.queries.rows import Rows
+from fedcomp.analytics.queries.steps import Query
+from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Node
+from fedcomp.expressions.sources import EVERYONE
+
+CODES = 11
+# Sums are whole numbers of 2**-_PLACES. Values are at most 1e100, and rows at most 2**40.
+_PLACES = 560
+_SUM_WORDS, _SQUARE_WORDS = 18, 36
+
+
+@attrs.frozen(eq=False)
+class Profile:
+    """`codes` counts the values that are exactly 0, 1, ... 10."""
+
+    count: int
+    mean: float
+    std: float
+    codes: Array
+    negatives: int
+
+    @property
+    def is_coded(self) -> bool:
+        return int(self.codes.sum()) == self.count
+
+    @property
+    def is_binary(self) -> bool:
+        return int(self.codes[:2].sum()) == self.count
+
+    @property
+    def exceptions(self) -> int:
+        """If most of the values are one code, the number that are not. Otherwise, all."""
+        most = int(self.codes.max())
+        return self.count - most if 2 * most >= self.count else self.count
+
+    @classmethod
+    def of_flag(cls, ones: int, count: int) -> Profile:
+        codes = np.array([count - ones, ones, *[0] * (CODES - 2)])
+        variance = ones * (count - ones) / (count * max(count - 1, 1))
+        return cls(count, ones / count, math.sqrt(variance), codes, 0)
+
+
+def _fixed(value: float, places: int) -> int:
+    top, bottom = value.as_integer_ratio()
+    return (top << places) // bottom
+
+
+def _exact_sums(values: Array) -> tuple[int, int]:
+    """The sum and the sum of squares, taken about a central value so that nothing cancels."""
+    if not len(values):
+        return 0, 0
+    # One of the values, so that a constant column and whole numbers give exact sums.
+    middle = float(values[np.argmin(np.abs(values - np.mean(values)))])
+    apart = values - middle
+    centre, first = _fixed(middle, _PLACES), _fixed(float(np.sum(apart)), _PLACES)
+    second = _fixed(float(np.sum(apart * apart)), 2 * _PLACES)
+    return len(values) * centre + first, second + 2 * centre * first + len(values) * centre**2
+
+
+@attrs.frozen(eq=False)
+class Moments(Query[Profile]):
+    """Over the rows of a `group` that have a value. `will_search` keeps them sorted for later."""
+
+    reveals = "sums and sums of squares of single columns"
+
+    node: Node
+    group: Node = EVERYONE
+    will_search: bool = False
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        if self.will_search:
+            values = rows.in_order(self.node, self.group)
+        else:
+            values = rows.values(self.node)
+            values = values[rows.meet(self.group) & ~np.isnan(values)]
+        small = values[(values >= 0) & (values < CODES)]
+        codes = np.bincount(small[small == np.rint(small)].astype(np.intp), minlength=CODES)
+        first, second = _exact_sums(values)
+        sums = words.from_integer(first, _SUM_WORDS) + words.from_integer(second, _SQUARE_WORDS)
+        return [np.array([len(values), np.count_nonzero(values < 0)]), codes, np.array(sums)]
+
+    def decode(self, totals: Sequence[Array]) -> Profile:
+        (count, negatives), sums = totals[0].tolist(), totals[2].tolist()
+        first, second = words.to_integer(sums[:_SUM_WORDS]), words.to_integer(sums[_SUM_WORDS:])
+        mean = first / (count << _PLACES) if count else math.nan
+        std = math.nan
+        if count > 1:
+            variance = max(count * second - first * first, 0) // (count * (count - 1))
+            std = math.isqrt(variance) / (1 << _PLACES)
+        return Profile(count, mean, std, totals[1], negatives)

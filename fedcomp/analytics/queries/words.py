@@ -1,0 +1,45 @@
+"""Numbers as the whole words that are summed, with no need to know their size beforehand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedcomp.core.values import Array
+
+BITS = 52
+# A float is three words, in these units.
+_UNITS = (2.0**14, 2.0**-38, 2.0**-90)
+WORDS_A_FLOAT = len(_UNITS)
+LARGEST_FLOAT = 2.0**64
+
+
+def from_floats(values: Array) -> Array:
+    words, rest = np.empty((WORDS_A_FLOAT, values.size), np.int64), values.reshape(-1)
+    for index, unit in enumerate(_UNITS):
+        steps = np.rint(rest / unit)
+        words[index], rest = steps, rest - steps * unit
+    return words.reshape(-1)
+
+
+def to_floats(words: Array) -> Array:
+    high, middle, low = words.reshape(WORDS_A_FLOAT, -1)
+    # Carrying first keeps shares that cancel from costing any digits.
+    half = 1 << (BITS - 1)
+    carry = (low + half) >> BITS
+    low, middle = low - (carry << BITS), middle + carry
+    carry = (middle + half) >> BITS
+    middle, high = middle - (carry << BITS), high + carry
+    return np.asarray(high * _UNITS[0] + (middle * _UNITS[1] + low * _UNITS[2]))
+
+
+def from_integer(number: int, count: int) -> list[int]:
+    """A whole number of any size that fits `count` words."""
+    sign, size = (-1 if number < 0 else 1), abs(number)
+    assert size >> (BITS * count) == 0
+    return [sign * ((size >> (BITS * index)) & ((1 << BITS) - 1)) for index in range(count)]
+
+
+def to_integer(words: Sequence[int]) -> int:
+    return sum(word << (BITS * index) for index, word in enumerate(words))

@@ -1,0 +1,1 @@
+"""Every rule on disclosure. Methods and models import only `figures` and `limits`."""

@@ -1,0 +1,25 @@
+"""How a method says which patients a figure is about, so that the gate can judge it."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar, cast
+
+import attrs
+
+from fedcomp.analytics.queries.counts import Count
+
+_T = TypeVar("_T")
+
+
+@attrs.frozen(eq=False)
+class Figure:
+    value: Any
+    counts: tuple[Count, ...]
+
+
+def about(value: _T, patients: Count, *gives_away: Count) -> _T:
+    """Marks a number, or a whole part of a result, as being about some patients.
+
+    It becomes None if their count is hidden, or that of any other set whose size follows from it.
+    """
+    return cast(_T, Figure(value, (patients, *gives_away)))

@@ -1,0 +1,128 @@
+"""Where two analyses sum a column, their sets of patients are equal or differ by enough."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+import numpy as np
+
+from fedcomp.analytics.queries.rows import INCLUDED, Patients, Rows, Selection
+from fedcomp.analytics.queries.steps import Query, Steps, ask_all
+from fedcomp.analytics.rules.limits import Limits
+from fedcomp.core.values import Array
+
+
+@attrs.frozen(eq=False)
+class Use:
+    """An analysis's sums of some of the files' `columns`. `subject` names what it describes."""
+
+    analysis: str
+    subject: str | None
+    columns: frozenset[str]
+    among: Patients
+    is_primary: bool = False
+
+
+class History(Protocol):
+    """What a site remembers of the sets that earlier studies summed."""
+
+    def check(self, uses: Sequence[Use], limits: Limits) -> Steps[dict[str, str]]:
+        """Returns why each analysis that conflicts is withheld, and records the others' uses."""
+
+
+@attrs.frozen
+class Difference:
+    """`by_choice` says whether any of the patients fails a `where`, and not only lacks a value."""
+
+    patients: int
+    first_has_more: bool
+    by_choice: bool
+
+
+@attrs.frozen(eq=False)
+class Differs(Query[Difference]):
+    reveals = "the numbers of patients by whom two analyses differ"
+
+    first: Patients
+    second: Patients
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        if not len(rows):
+            return [np.zeros(3, np.int64)]
+        table, selections = rows.table, (self.first & self.second).selections
+        first, second = table.marks(self.first), table.marks(self.second)
+        chosen = table.marks(Patients(tuple(Selection(s.where) for s in selections), in_full=True))
+        differs = first ^ second
+        flags = (first & differs).any(), (differs & ~chosen).any()
+        return [np.array([table.size(differs)[1], *flags], np.int64)]
+
+    def decode(self, totals: Sequence[Array]) -> Difference:
+        patients, first_has_more, by_choice = totals[0].tolist()
+        return Difference(patients, first_has_more > 0, by_choice > 0)
+
+
+@attrs.frozen(eq=False)
+class Settled:
+    """`because` has, for each use that lost patients, the analyses that it now agrees with."""
+
+    among: dict[Use, Patients]
+    because: dict[Use, list[str]]
+    withheld: dict[str, str]
+
+
+def _sharing_a_column(uses: Sequence[Use]) -> list[tuple[Use, Use]]:
+    """The first of each pair has precedence."""
+    by_column: dict[str, list[Use]] = collections.defaultdict(list)
+    for use in sorted(uses, key=lambda use: not use.is_primary):
+        for column in sorted(use.columns):
+            by_column[column].append(use)
+    pairs = (pair for each in by_column.values() for pair in itertools.combinations(each, 2))
+    return list(dict.fromkeys(pairs))
+
+
+def settle(uses: Sequence[Use], limits: Limits) -> Steps[Settled]:
+    """Leaves a few patients who lack a value out of both sets, or else withholds the later one."""
+    settled = Settled({use: use.among for use in uses}, {}, {})
+    pairs = [] if limits.are_off else _sharing_a_column(uses)
+    known: dict[tuple[Patients, Patients], Difference] = {}
+    while True:
+        sets = [(settled.among[first], settled.among[second]) for first, second in pairs]
+        differing = [(a, b) for a, b in sets if {*a.selections} != {*b.selections}]
+        unknown = [pair for pair in dict.fromkeys(differing) if pair not in known]
+        found = yield from ask_all(Differs(INCLUDED, *pair) for pair in unknown)
+        known |= zip(unknown, found, strict=True)
+        conflicts = [
+            (first, second, known[pair])
+            for (first, second), pair in zip(pairs, sets, strict=True)
+            if pair in known and limits.is_thin(known[pair].patients)
+        ]
+        if not conflicts:
+            return settled
+        if beyond_repair := [each for each in conflicts if _is_beyond_repair(*each)]:
+            first, second, _ = beyond_repair[0]
+            reason = (
+                f"Its patients differ from those of {first.analysis} by {limits.few}, and both sum "
+                f"{min(first.columns & second.columns)}. Their difference would describe those few."
+            )
+            # The others start again, so that none loses patients for this one's sake.
+            rest = yield from settle([u for u in uses if u.analysis != second.analysis], limits)
+            return attrs.evolve(rest, withheld={second.analysis: reason, **rest.withheld})
+        for first, second, difference in conflicts:
+            both = settled.among[first] & settled.among[second]
+            settled.among[second] = both
+            settled.because.setdefault(second, []).append(first.analysis)
+            if difference.first_has_more:
+                settled.among[first] = both
+                settled.because.setdefault(first, []).append(second.analysis)
+
+
+def _is_beyond_repair(first: Use, second: Use, difference: Difference) -> bool:
+    if first.analysis == second.analysis:
+        return False
+    # A primary analysis loses nobody, so the other must have all its patients, and may lose more.
+    is_fixed = second.is_primary or (first.is_primary and difference.first_has_more)
+    return difference.by_choice or is_fixed

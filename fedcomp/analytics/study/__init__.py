@@ -1,0 +1,1 @@
+"""A study file, and what the names and expressions in it mean."""
