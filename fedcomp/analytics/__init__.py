@@ -1,6 +1,29 @@
-"""Table 1, regression and counts over sites' tables, from encrypted sums. See docs/analytics.md."""
+"""Tables, models and curves over sites' files, from encrypted sums. See docs/analytics.md."""
 
+from fedcomp.analytics.api import Study
+from fedcomp.analytics.methods import options
+from fedcomp.analytics.methods.interface import Bound, Declaration, Method
+from fedcomp.analytics.queries.counts import Count, Counts
+from fedcomp.analytics.queries.rows import Rows
+from fedcomp.analytics.queries.steps import Query, Steps, ask, together
 from fedcomp.analytics.result import Result
-from fedcomp.analytics.study import Study
+from fedcomp.analytics.rules.figures import about
+from fedcomp.analytics.study.scope import Scope
 
-__all__ = ["Result", "Study"]
+__all__ = [
+    "Bound",
+    "Count",
+    "Counts",
+    "Declaration",
+    "Method",
+    "Query",
+    "Result",
+    "Rows",
+    "Scope",
+    "Steps",
+    "Study",
+    "about",
+    "ask",
+    "options",
+    "together",
+]

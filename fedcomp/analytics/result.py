@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import fedcomp as fc
 from fedcomp.analytics.encoding import to_json as plain
+from fedcomp.analytics.engine.publishing import RESULTS_VERSION, STUDY
 from fedcomp.analytics.engine.results import Outcome, StudyOutcome
 from fedcomp.analytics.paper.layout import Layout
-from fedcomp.analytics.paper.restoring import STUDY
 from fedcomp.analytics.paper.wording import Wording
 from fedcomp.analytics.report import Document, Table, as_csv, as_html, as_text
 from fedcomp.analytics.report.folder import save
@@ -23,8 +23,6 @@ from fedcomp.tables.schema import read_document
 
 if TYPE_CHECKING:
     import pandas as pd
-
-RESULTS_VERSION = 1
 
 
 class Result(Mapping[str, Any]):

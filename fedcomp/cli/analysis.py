@@ -1,4 +1,4 @@
-"""What `stats`, `regress` and `count` share: where the data is, and where the result goes."""
+"""What the commands that analyse share: where the data is, and where the result goes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from tqdm import tqdm
 
 import fedcomp as fc
 from fedcomp.analytics import Result, Study
-from fedcomp.analytics.study import MIN_CELL, MIN_CLIENTS, MIN_ROWS, name_sites
+from fedcomp.analytics.engine.local import name_sites
+from fedcomp.analytics.paper.provenance import is_earlier_csv
+from fedcomp.analytics.rules.limits import MIN_CELL, MIN_CLIENTS
 from fedcomp.core.files import replacing
 from fedcomp.tables.database import is_url
 
@@ -29,21 +31,6 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number, at least 1, not {text!r}")
     return int(text)
-
-
-def add_categorical(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--categorical",
-        type=names,
-        action="extend",
-        default=[],
-        metavar="A,B",
-        help="columns whose numbers are codes for categories",
-    )
-
-
-def add_where(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--where", metavar="CONDITION", help="only these rows, as in 'age>=65'")
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +51,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("disclosure control")
     for flag, text in (
         ("clients", f"sites that a result must rest on (default: {MIN_CLIENTS})"),
-        ("rows", f"usable rows that a file needs to take part (default: {MIN_ROWS})"),
+        ("rows", "usable rows that a file needs to take part (default: 1)"),
         ("cell", f"the smallest count that is reported (default: {MIN_CELL})"),
     ):
         limits.add_argument(f"--min-{flag}", type=_positive, metavar="N", help=text)
@@ -98,17 +85,11 @@ def _check_outputs(arguments: argparse.Namespace, inputs: list[str]) -> None:
     if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
         arguments.usage_error(f"--report takes a name ending in .html, not {arguments.report}")
     # In `--csv *.csv`, the shell puts the first site's file where the output's name belongs.
-    if arguments.csv and arguments.csv.is_file():
-        with arguments.csv.open("rb") as file:
-            start = file.read(16)
-        if start and not start.startswith(tuple(f'\ufeff"{own}",'.encode() for own in _CORNERS)):
-            raise fc.InvalidValueError(
-                f"{arguments.csv} exists, and is not an earlier result. Name another file."
-            )
-
-
-# The first cell of each table that --csv writes.
-_CORNERS = ("", "column", "term", "condition")
+    path = arguments.csv
+    if path and path.is_file() and path.stat().st_size and not is_earlier_csv(path):
+        raise fc.InvalidValueError(
+            f"{path} exists, and is not an earlier result. Name another file."
+        )
 
 
 def site_files(arguments: argparse.Namespace) -> dict[str, str]:
@@ -138,7 +119,7 @@ def carry_out(
         if arguments.kit:
             study = Study.remote(arguments.kit, arguments.data, **options)
         else:
-            study = Study(sites, min_rows=arguments.min_rows or MIN_ROWS, **options)
+            study = Study(sites, min_rows=arguments.min_rows, **options)
         return analyse(study)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.util
 import os
 import sys
 import warnings
@@ -17,6 +18,7 @@ from fedcomp.core.errors import FedcompError
 from fedcomp.core.formatting import printable
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments)`, imported when used.
+# One that has no module is a kind of analysis, whose fields give its flags.
 COMMANDS = {
     "setup": "install Concrete, which maps on encrypted values need, in an environment of its own",
     "demo": "run encrypted statistics and a hidden-threshold count on simulated hospitals",
@@ -59,8 +61,12 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv:
-            module = importlib.import_module(f"fedcomp.cli.{name}")
-            module.add_arguments(own)
+            if importlib.util.find_spec(f"fedcomp.cli.{name}"):
+                module = importlib.import_module(f"fedcomp.cli.{name}")
+                module.add_arguments(own)
+            else:
+                module = importlib.import_module("fedcomp.cli.method")
+                module.add_arguments(own, name)
             own.set_defaults(run=module.run, usage_error=own.error)
     return parser
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import fedcomp as fc
 from fedcomp.analytics import Result
-from fedcomp.analytics.paper.restoring import STUDY
+from fedcomp.analytics.engine.publishing import STUDY
 from fedcomp.core.formatting import printable
 
 

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 
 import fedcomp as fc
-from fedcomp.analytics import Study
-from fedcomp.analytics.reports.folder import OUTPUT_NAME, check_folder
-from fedcomp.cli.analysis import add_data_arguments, carry_out, show, site_files
+from fedcomp.analytics.report.folder import OUTPUT_NAME, check_folder
+from fedcomp.cli.analysis import add_data_arguments, carry_out, names, show, site_files
 from fedcomp.core.formatting import printable
 
 
@@ -18,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="for the report, tables and figures"
+    )
+    parser.add_argument(
+        "--only", type=names, action="extend", metavar="A,B", help="give only these analyses"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
@@ -32,15 +34,16 @@ def _refuse_to_replace(inputs: list[str], folder: Path) -> None:
                 )
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     sites = site_files(arguments)
     _refuse_to_replace([arguments.schema, *sites.values()], arguments.out)
     check_folder(arguments.out)
-    result = carry_out(arguments, sites, Study.run)
+    result = carry_out(arguments, sites, lambda study: study.run(arguments.only))
     try:
         written = result.save(arguments.out)
     finally:
         # The work is not lost if the disk is full.
         show(arguments, result)
-    names = ", ".join(path.name for path in written)
-    print(printable(f"Written in {arguments.out}: {names}"), file=sys.stderr)
+    listed = ", ".join(path.name for path in written)
+    print(printable(f"Written in {arguments.out}: {listed}"), file=sys.stderr)
+    return int(any("withheld" in each for each in result["analyses"].values()))

@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 import os
-import secrets
 import stat
 import threading
 import time
@@ -30,7 +29,6 @@ from fedcomp.core.sources import DataSource, Notice
 from fedcomp.core.types import TensorType, Type, leaf_types, tensor_types
 from fedcomp.core.values import Array, Leaf
 from fedcomp.tables import plain
-from fedcomp.tables.blocks import Selection
 from fedcomp.tables.columns import TEXT, Reader
 from fedcomp.tables.database import SQLITE_START, Database, digest_of, is_url
 from fedcomp.tables.formats import read_file
@@ -110,14 +108,12 @@ class TableSource(DataSource):
         self._data, self._sheet, self._columns = data, sheet, columns
         self._lock = threading.Lock()
         self._stamp: Hashable = None
-        self._version = secrets.randbits(31)
         self._fingerprint: tuple[Hashable, bytes] | None = None
         self._table: tuple[Hashable, Table] | None = None
         self._last_reader: tuple[str, Reader] | None = None
         # Its warnings come up as its columns are read, after it is handed out.
         self._lent: Reader | None = None
         self._snapshot, self._fresh_until = pd.DataFrame(), -math.inf
-        self._verdicts: list[Notice] = []
         self._warnings: dict[Notice, None] = {}
         # An analysis asks for the same view round after round.
         self._answer: tuple[Hashable, list[Leaf]] | None = None
@@ -131,7 +127,7 @@ class TableSource(DataSource):
             stamp = digest_of(self._snapshot)
             self._fresh_until = start + (1 + _PATIENCE) * (time.monotonic() - start)
         if stamp != self._stamp:
-            self._stamp, self._version = stamp, secrets.randbits(31)
+            self._stamp = stamp
             self._table = self._last_reader = self._answer = None
 
     def _parse(self, schema: Schema) -> Table:
@@ -198,11 +194,10 @@ class TableSource(DataSource):
         with self._lock:
             self._notice_changes()
             if self._answer is None or self._answer[0] != (spec, view):
-                self._answer, self._verdicts = None, []
+                self._answer = None
                 leaves = self._read_view(spec, parse_view(view)) if view else self._read_plain(spec)
                 self._answer = (spec, view), _read_only(leaves)
             self._keep_warnings()
-            self._warnings |= dict.fromkeys(self._verdicts)
             return list(self._answer[1])
 
     def fingerprint(self) -> bytes:
@@ -260,22 +255,11 @@ class TableSource(DataSource):
         return " " not in text and "," not in text and is_number(text)
 
     def _read_view(self, spec: Type, view: View) -> list[Leaf]:
-        tensors = tensor_types(leaf_types(spec), "A view")
-        if len(tensors) != view.summary + len(view.blocks):
-            raise TypeMismatchError(f"The view's blocks do not match the type {spec}.")
-        reader = self._reader(view.schema.at(self.site))
-        least = 0 if view.stay else self.min_rows
-        _require_rows(len(reader.table), self.site, least)
-        selection = Selection(reader, view, self.site, self.min_rows)
-        usable = np.count_nonzero(selection.usable)
-        _require_rows(usable, self.site, least)
-        summary = np.array([len(reader.table), usable, self.min_rows, self._version], np.int64)
-        arrays = [*[summary] * view.summary, *selection.matrices()]
-        self._verdicts = selection.agreement.notices
-        return [
-            plain.cast(_as_vector(array, tensor), tensor, "A block of the view")
-            for array, tensor in zip(arrays, tensors, strict=True)
-        ]
+        if len(tensors := tensor_types(leaf_types(spec), "A view")) != 1:
+            raise TypeMismatchError(f"A view gives one matrix, which does not match {spec}.")
+        matrix = view.matrix(self._reader(view.schema.at(self.site)), self.site)
+        _require_rows(len(matrix), self.site, self.min_rows)
+        return [plain.cast(matrix, tensors[0], "The view's matrix")]
 
     def describe(self, view: str) -> str:
         request = parse_view(view)
@@ -292,10 +276,6 @@ class TableSource(DataSource):
                 columns = reader.describe(request.columns, self.min_rows)
             self._keep_warnings()
         return json.dumps({"version": VERSION, "columns": columns})
-
-
-def _as_vector(array: Array, spec: TensorType) -> Array:
-    return array[:, 0] if array.shape[1:] == (1,) and len(spec.shape or ()) == 1 else array
 
 
 def _read_only(leaves: list[Leaf]) -> list[Leaf]:

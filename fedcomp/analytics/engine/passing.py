@@ -50,7 +50,9 @@ class Finished:
 def _is_blank(plan: StudyPlan, variable: Variable) -> bool:
     """Whether it is missing only where a cell is blank, since no code turns a value missing."""
     schemas = (plan.schema, *map(plan.schema.at, plan.schema.sites))
-    codes = [code for each in schemas for code in (*each.missing, *each.rule(variable.name).missing)]
+    codes = [
+        code for each in schemas for code in (*each.missing, *each.rule(variable.name).missing)
+    ]
     if variable.levels is None and not variable.is_date:
         return all(to_number(code) is None for code in codes)
     return not codes
@@ -141,7 +143,9 @@ def pass_the_gate(
 
 
 def _hidden_steps(plan: StudyPlan) -> Notice:
-    text = f"Some numbers of the flow chart are merged or hidden: they could show {plan.limits.few}."
+    text = (
+        f"Some numbers of the flow chart are merged or hidden: they could show {plan.limits.few}."
+    )
     return Notice(RULE, text)
 
 

@@ -25,6 +25,8 @@ from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import name_key
 
 DIGEST_VERSION = 2
+# The name of the analysis in the study that a single command makes.
+SINGLE = "analysis"
 
 
 @attrs.frozen(eq=False)
@@ -122,7 +124,8 @@ class StudyPlan:
         options = {
             key: value
             for key, value in registry.to_table(method).items()
-            if key == "kind" or not (option_of(fields[key]).cosmetic or option_of(fields[key]).parsed)
+            if key == "kind"
+            or not (option_of(fields[key]).cosmetic or option_of(fields[key]).parsed)
         }
         variables = [
             [[each.node, each.levels, each.rule.reference] for each in listed]
@@ -170,7 +173,7 @@ def in_analysis(name: str) -> Iterator[None]:
     try:
         yield
     except (InvalidValueError, FormatError) as error:
-        if error.message.startswith(f"analyses.{name}"):
+        if name == SINGLE or error.message.startswith(f"analyses.{name}"):
             raise
         raise type(error)(f"analyses.{name}: {error.message}") from None
 

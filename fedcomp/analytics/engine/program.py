@@ -79,7 +79,10 @@ class Program:
             self._limits,
         )
         comparison, results = yield from together(
-            [under(self._rules, compared), each({n: self._analyse(own) for n, own in going.items()})]
+            [
+                under(self._rules, compared),
+                each({n: self._analyse(own) for n, own in going.items()}),
+            ]
         )
         self._keep_errors(results)
         inspected = Inspected(flow, self._gaps, [*self._extents.values()], comparison)
@@ -193,7 +196,10 @@ class Program:
     def _analyse(self, planned: Planned) -> Steps[Finished | Exception]:
         def analyse() -> Steps[Finished]:
             bound, declared = self._bound(planned), planned.declaration
-            allowed = {bound.patients, *(n.among for n in bound.described.values() if n is not None)}
+            allowed = {
+                bound.patients,
+                *(n.among for n in bound.described.values() if n is not None),
+            }
             queries = (*declared.queries, leverage.StandsApart)
             permit = Permit(planned.name, planned.columns, queries, allowed)
             rules = attrs.evolve(self._rules, task=planned.name)

@@ -83,6 +83,8 @@ class Method(abc.ABC, Generic[R]):
     result_type: ClassVar[type[Any]]
     # Whether `where` is the method's to read, and not a choice of rows.
     reads_where: ClassVar[bool] = False
+    # The options that --report turns on.
+    for_a_report: ClassVar[dict[str, Any]] = {}
 
     title: str | None = options.text(cosmetic=True)
     primary: bool = options.switch()

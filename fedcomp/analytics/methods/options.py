@@ -12,7 +12,8 @@ import numpy as np
 from fedcomp.core.errors import InvalidValueError
 
 _OPTION = "option"
-TEXT, SWITCH, NAMES, NUMBERS, RANGE, PAIRS = "text", "switch", "names", "numbers", "range", "pairs"
+TEXT, SWITCH, NAMES, NUMBERS, RANGE = "text", "switch", "names", "numbers", "range"
+PAIRS, NUMBER_PAIRS = "pairs", "number pairs"
 
 
 @attrs.frozen
@@ -53,7 +54,9 @@ def _field(option: Option, default: Any, wanted: str, convert: Callable[[Any], A
     return attrs.field(default=default, validator=check, metadata={_OPTION: option})
 
 
-def text(help: str = "", metavar: str | None = None, default: str | None = None, **more: Any) -> Any:
+def text(
+    help: str = "", metavar: str | None = None, default: str | None = None, **more: Any
+) -> Any:
     option = Option(TEXT, help, metavar, **more)
     return _field(option, default, "text", lambda value: value if isinstance(value, str) else None)
 
@@ -103,12 +106,12 @@ def number_range(help: str) -> Any:
     return _field(Option(RANGE, help, "LOW:HIGH:STEP"), None, "(low, high, step)", convert)
 
 
-def pairs(help: str, metavar: str) -> Any:
-    """A table by column, whose values are text or numbers."""
+def pairs(help: str, metavar: str, form: str = PAIRS) -> Any:
+    """A table by column."""
 
     def convert(value: Any) -> dict[str, Any] | None:
         if not isinstance(value, Mapping):
             return None
         return {k: v.item() if isinstance(v, np.generic) else v for k, v in value.items()}
 
-    return _field(Option(PAIRS, help, metavar), attrs.Factory(dict), "a table", convert)
+    return _field(Option(form, help, metavar), attrs.Factory(dict), "a table", convert)

@@ -130,7 +130,9 @@ def fit_model(
     _, (likelihood, fit) = yield from together(
         [_refuse_outlier(setting, found, basis), _maximise(setting, likelihood)]
     )
-    yield from doubts.refuse_extremes(setting, _suspects(found, [*basis.collinear, *fit.separating]))
+    yield from doubts.refuse_extremes(
+        setting, _suspects(found, [*basis.collinear, *fit.separating])
+    )
     if family.needs_binary:
         return Fitted(model, _as_condition(outcome), outcomes[1], found, likelihood, fit, dof)
     return Fitted(model, outcome, None, found, likelihood, fit, dof)
@@ -144,7 +146,9 @@ def _as_condition(outcome: Variable) -> Variable:
     if outcome.is_condition:
         return outcome
     name, value = outcome.name, call("==", outcome.node, 1)
-    return Variable(f"{name}==1", outcome.label, value=value, is_condition=True, opposite=f"{name}!=1")
+    return Variable(
+        f"{name}==1", outcome.label, value=value, is_condition=True, opposite=f"{name}!=1"
+    )
 
 
 def _too_few_rows(setting: Setting) -> InvalidValueError:
@@ -188,10 +192,15 @@ def _family(
 
 
 def _design(
-    setting: Setting, model: Model, categories: Mapping[str, Category], known: Mapping[Node, Profile]
+    setting: Setting,
+    model: Model,
+    categories: Mapping[str, Category],
+    known: Mapping[Node, Profile],
 ) -> Steps[Design]:
     among, size, profiles = setting.patients, int(setting.size), dict(known)
-    factors = {n: categories[n].variable if n in categories else v for n, v in model.factors.items()}
+    factors = {
+        n: categories[n].variable if n in categories else v for n, v in model.factors.items()
+    }
     knots = yield from each(
         {
             name: design.place_knots(setting, factors[name], profiles[factors[name].node], given)
@@ -265,7 +274,9 @@ def _suspects(found: Design, terms: Sequence[int]) -> dict[str, tuple[Node, Prof
 
 def _refuse_outlier(setting: Setting, found: Design, basis: Basis) -> Steps[None]:
     if (yield from setting.stands_apart(basis)):
-        yield from doubts.refuse_extremes(setting, _suspects(found, range(1, len(found.columns) + 1)))
+        yield from doubts.refuse_extremes(
+            setting, _suspects(found, range(1, len(found.columns) + 1))
+        )
         raise WithheldError(
             "The model's terms set one patient apart from all the others, so its figures could "
             "give that patient's outcome. Look for an extreme value, or for two terms that nearly "

@@ -244,7 +244,9 @@ class Point:
             # If all the site's patients have one outcome, it tends to infinity and adds nothing.
             if not found.hessian[0, 0] > 1e-14:
                 break
-            own[0] += (move := np.clip(found.gradient[0] / found.hessian[0, 0], -_OWN_STRIDE, _OWN_STRIDE))
+            own[0] += (
+                move := np.clip(found.gradient[0] / found.hessian[0, 0], -_OWN_STRIDE, _OWN_STRIDE)
+            )
             if abs(move) < 1e-9:
                 break
         return np.array([own[0], *self.at])
@@ -290,4 +292,6 @@ class Contributions(Query[Step | None]):
 
     def decode(self, totals: Sequence[Array]) -> Step | None:
         hessian, gradient, loss, summaries = totals
-        return None if np.isnan(loss) else Step(self.point, hessian, gradient, float(loss), summaries)
+        return (
+            None if np.isnan(loss) else Step(self.point, hessian, gradient, float(loss), summaries)
+        )

@@ -57,7 +57,9 @@ class Model:
         }
         self.offsets = [scope.bind(phrase) for phrase in formula.offsets]
         is_site = [_is_name(p) and scope.means_the_sites(p.text) for p in formula.strata]
-        self.strata = [scope.bind(p) for p, own in zip(formula.strata, is_site, strict=True) if not own]
+        self.strata = [
+            scope.bind(p) for p, own in zip(formula.strata, is_site, strict=True) if not own
+        ]
         self.within_sites = any(is_site)
         self._check_names([variable.name for variable in bound.values()], site_effects)
         if site_effects:

@@ -85,7 +85,9 @@ def maximise(likelihood: Likelihood) -> Steps[Fit]:
     )
 
 
-def _separation(likelihood: Likelihood, hessian: Array, move: Array) -> tuple[Array, tuple[int, ...]]:
+def _separation(
+    likelihood: Likelihood, hessian: Array, move: Array
+) -> tuple[Array, tuple[int, ...]]:
     """The likelihood is flat in some directions. Terms that have no part in those converge."""
     basis, count = likelihood.reported, likelihood.coefficients
     root = _damped_root(hessian[:count, :count] / (1e4 * _FLAT), 1.0)[0]

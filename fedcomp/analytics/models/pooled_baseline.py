@@ -75,7 +75,8 @@ class PooledLikelihood(Likelihood):
         """Takes one step of the fit with cells twice as large, to see how far that moves it."""
         if self.is_exact:
             return
-        assert isinstance(point := step.point, _GivenSums)
+        point = step.point
+        assert isinstance(point, _GivenSums)
         is_first = np.diff(self.cell_of, prepend=-1) > 0
         pair_of = _grouped(self.pieces.strata[is_first], np.ones(self.cells, np.int64), 2)
         sums = np.array([np.bincount(pair_of, column) for column in point.sums.T]).T

@@ -36,7 +36,9 @@ class Pieces:
     @functools.cached_property
     def still_there(self) -> Array:
         """For each event, the share of its piece that has not left."""
-        place = np.arange(len(self.of_event)) - (np.cumsum(self.events) - self.events)[self.of_event]
+        place = (
+            np.arange(len(self.of_event)) - (np.cumsum(self.events) - self.events)[self.of_event]
+        )
         gone = place / self.events[self.of_event]
         return np.where(self.are_at_once[self.of_event], 1.0, 1 - gone)
 
@@ -102,7 +104,9 @@ def partial_likelihood(
         hessian=weighted_products(z, expected) - cross - cross.T + of_means,
         gradient=(events - expected) @ z - here[:, EVENT_WEIGHT] @ mean + here[:, RISK] @ drift,
         loss=float(here[:, EVENT_WEIGHT] @ logs - events @ predictor),
-        scores=lambda: (events - expected)[:, None] * z
-        - events[:, None] * mean[piece_of]
-        + risk[:, None] * drift[piece_of],
+        scores=lambda: (
+            (events - expected)[:, None] * z
+            - events[:, None] * mean[piece_of]
+            + risk[:, None] * drift[piece_of]
+        ),
     )

@@ -118,7 +118,9 @@ def _meat(setting: Setting, fit: Fit, errors: Errors) -> Steps[tuple[Array, int]
     return algebra.product(sums.T, sums), count
 
 
-def sandwich(setting: Setting, fit: Fit, errors: Errors, dof: int) -> Steps[tuple[Array, int | None]]:
+def sandwich(
+    setting: Setting, fit: Fit, errors: Errors, dof: int
+) -> Steps[tuple[Array, int | None]]:
     """Returns a root of the parameters' covariance, and the number of clusters.
 
     The corrections for small samples are statsmodels', and for Cox's model those of R's survival.

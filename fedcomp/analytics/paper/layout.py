@@ -10,11 +10,13 @@ from typing import Any
 import attrs
 
 import fedcomp
+from fedcomp.analytics.engine.publishing import restore
 from fedcomp.analytics.engine.results import Outcome, StudyOutcome, Withheld
+from fedcomp.analytics.methods.registry import method_class
 from fedcomp.analytics.notices import METHOD, RULE, Notice
 from fedcomp.analytics.paper import provenance
 from fedcomp.analytics.paper.flow import Flow, size
-from fedcomp.analytics.paper.restoring import Content, method_class, restore
+from fedcomp.analytics.paper.provenance import Content
 from fedcomp.analytics.paper.wording import Wording
 from fedcomp.analytics.report import HIDDEN, Context, Document, Facts, Figure, Item, Section, Table
 from fedcomp.analytics.report.document import Block

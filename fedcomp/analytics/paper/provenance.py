@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from fedcomp.analytics.engine.results import Outcome
-from fedcomp.analytics.paper.restoring import Content
 from fedcomp.analytics.report import Facts, Item, Section, count
 from fedcomp.core.formatting import counted, format_bytes
+
+Content: TypeAlias = Mapping[str, Any]
 
 _PARTIES = {
     "server": "The server, and so the analyst",

@@ -8,7 +8,7 @@ from typing import Any, Self
 import attrs
 
 import fedcomp as fc
-from fedcomp.analytics.paper.restoring import Content
+from fedcomp.analytics.paper.provenance import Content
 from fedcomp.tables import documents as check
 from fedcomp.tables.spelling import matching_names
 

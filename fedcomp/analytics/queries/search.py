@@ -146,7 +146,11 @@ def quantiles(
 
     def brackets(bins: Bins) -> tuple[Array, Array, Array]:
         holding = np.searchsorted(np.cumsum(bins.rows), ranks, side="right")
-        return holding, np.where(bins.is_one_value, bins.high, bins.low)[holding], bins.high[holding]
+        return (
+            holding,
+            np.where(bins.is_one_value, bins.high, bins.low)[holding],
+            bins.high[holding],
+        )
 
     def between(values: Array) -> list[float]:
         return list((values[0::2] + (values[1::2] - values[0::2]) * fractions).tolist())
@@ -156,7 +160,9 @@ def quantiles(
         is_wide = high - low > tolerance * max(low[-2] - high[1], 0)
         if digits:
             ends = zip(between(low), between(high), strict=True)
-            is_wide &= np.repeat([significant(a, digits) != significant(b, digits) for a, b in ends], 2)
+            is_wide &= np.repeat(
+                [significant(a, digits) != significant(b, digits) for a, b in ends], 2
+            )
         return np.isin(np.arange(len(bins.low)), holding[is_wide])
 
     # By Cantelli's inequality, no quantile lies further from the mean than this.
@@ -170,5 +176,7 @@ def quantiles(
     if not digits:
         return Quantiles(values, float(np.max(high - low)) / 2)
     # Half a unit of the last digit, and never the true error, which would give the lost digits.
-    error = max(float(f"5e{int(f'{value:.{digits - 1}e}'.split('e')[1]) - digits}") for value in values)
+    error = max(
+        float(f"5e{int(f'{value:.{digits - 1}e}'.split('e')[1]) - digits}") for value in values
+    )
     return Quantiles([significant(value, digits) for value in values], error)

@@ -37,6 +37,8 @@ def count_through(
     among: Patients, time: Node, event: Node, groups: Sequence[Node], edges: Array
 ) -> Steps[Array]:
     """The rows at or under each edge: by group, then events or censored, and then edge."""
-    parts = tuple(call("and", group, own) for group in groups for own in (event, call("not", event)))
+    parts = tuple(
+        call("and", group, own) for group in groups for own in (event, call("not", event))
+    )
     through = yield from ask(Times(among, time, edges, parts))
     return through.reshape(len(groups), 2, -1)

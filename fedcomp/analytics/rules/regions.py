@@ -133,9 +133,13 @@ def _is_made_of_atoms(node: Node) -> bool:
         return True
     if node.function == "recode":
         inside = node.arguments[0]
-        return _is_made_of_atoms(inside) or (isinstance(inside, Call) and inside.function == "level")
+        return _is_made_of_atoms(inside) or (
+            isinstance(inside, Call) and inside.function == "level"
+        )
     is_opaque = node.function in ("level", "site")
-    return node.function in _LOGIC or (not is_opaque and all(map(_is_made_of_atoms, node.arguments)))
+    return node.function in _LOGIC or (
+        not is_opaque and all(map(_is_made_of_atoms, node.arguments))
+    )
 
 
 def _subjects_in(node: Node, constants: Iterable[float] = ()) -> Iterator[tuple[Node, list[float]]]:

@@ -185,9 +185,15 @@ class Auditor:
             keys = [None, *((subject, atoms[0]) for subject, atoms in _atoms_by_subject(inner))]
             for outer in (region for key in keys for region in around.get(key, ())):
                 gap = self._sizes[outer].less(self._sizes[inner])
-                is_pointed = not gap.rows and self._sizes[inner].pointed - self._sizes[outer].pointed
+                is_pointed = (
+                    not gap.rows and self._sizes[inner].pointed - self._sizes[outer].pointed
+                )
                 is_secret = self._is_thin(gap) or is_pointed
-                if inner != outer and (is_secret or outer in self._hidden) and lies_in(inner, outer):
+                if (
+                    inner != outer
+                    and (is_secret or outer in self._hidden)
+                    and lies_in(inner, outer)
+                ):
                     if outer in self._hidden:
                         inside_hidden.append(inner)
                     if is_secret and not self._differ_by_blanks(inner, outer):

@@ -203,7 +203,9 @@ class DraftedColumns(Columns):
             raise error_at(at, f"There is no column {name!r} at {', '.join(lacking)}.{hint}")
         for site in lacking:
             self._absent.setdefault(site, []).append(name)
-            self._note(f"{site} has no column {name!r}, so its rows count as missing there.", "", name)
+            self._note(
+                f"{site} has no column {name!r}, so its rows count as missing there.", "", name
+            )
 
     def _judge(
         self, name: str, seen: Mapping[str, Account], is_code: bool, is_needed: bool

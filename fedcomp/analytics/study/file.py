@@ -12,7 +12,15 @@ from fedcomp.expressions.nodes import Node
 from fedcomp.expressions.parsing import parse
 from fedcomp.tables import documents as check
 from fedcomp.tables.limits import MAX_COLUMNS
-from fedcomp.tables.schema import CATEGORY, DATE, MAX_LEVELS, NUMBER, STUDY_KEYS, Schema, read_document
+from fedcomp.tables.schema import (
+    CATEGORY,
+    DATE,
+    MAX_LEVELS,
+    NUMBER,
+    STUDY_KEYS,
+    Schema,
+    read_document,
+)
 from fedcomp.tables.spelling import matching_names, name_key
 
 MAX_CRITERIA = 50
@@ -65,7 +73,9 @@ class StudyFile:
         found = (self.header and self.header.found) or {}
         return Schema(document).with_rules(
             {
-                name: {"type": CATEGORY, "levels": each.levels} if each.levels else {"type": each.type}
+                name: {"type": CATEGORY, "levels": each.levels}
+                if each.levels
+                else {"type": each.type}
                 for name, each in found.items()
                 if not self.schema.rule(name).levels
             }

@@ -25,7 +25,9 @@ class Columns:
 
     def __init__(self, file: StudyFile) -> None:
         self.file, self.header = file, file.header or Header()
-        self.found = {name_key(name): (name, each) for name, each in (self.header.found or {}).items()}
+        self.found = {
+            name_key(name): (name, each) for name, each in (self.header.found or {}).items()
+        }
         self._derived = {name_key(name): name for name in file.derive}
         self._recoded = {
             name_key(name)
@@ -50,7 +52,9 @@ class Columns:
         if self.header.found is not None:
             return [name for name, _ in self.found.values()]
         schema = self.file.schema
-        declared = [name for name in (*schema.names, *schema.columns) if not self.derived_name(name)]
+        declared = [
+            name for name in (*schema.names, *schema.columns) if not self.derived_name(name)
+        ]
         return [name for name in declared if schema.rule(name).type != IGNORE]
 
     def variable(self, name: str, is_categorical: bool) -> Variable:

@@ -36,7 +36,7 @@ def has_ratios(result: Regression) -> bool:
 
 
 def measure(result: Regression) -> str:
-    ratios = [ratio_of(term.estimate) for term in result.terms.values()]
+    ratios = [result.effect, *(ratio_of(term.estimate) for term in result.terms.values())]
     return next((f"{ratio.capitalize()} ratio" for ratio in ratios if ratio), "Coefficient")
 
 

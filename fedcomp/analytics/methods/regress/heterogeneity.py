@@ -119,7 +119,9 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
     chosen = [index for index in range(1, len(columns)) if not reporter.problems[index]]
     terms, among = fitted.to_units[chosen], bound.patients
     errors = algebra.lengths(algebra.product(terms, fitted.fit.root))
-    fit = OwnFit(fitted.point, terms / errors[:, None], bound.limits.least_patients(len(fitted.fit.at)))
+    fit = OwnFit(
+        fitted.point, terms / errors[:, None], bound.limits.least_patients(len(fitted.fit.at))
+    )
     sites = yield from ask(HasEstimates(among, fit))
     is_open = sites >= max(bound.limits.min_clients, 2)
     fixed, by_site = yield from together(

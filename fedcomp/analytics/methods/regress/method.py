@@ -53,6 +53,7 @@ class _Models:
 class Regress(Method[Regression]):
     kind: ClassVar[str] = "regress"
     result_type: ClassVar[type] = Regression
+    for_a_report: ClassVar[dict[str, Any]] = {"table": True}
     methods_sentence = staticmethod(document.methods_sentence)
     document = staticmethod(document.document)
 
@@ -77,7 +78,9 @@ class Regress(Method[Regression]):
     reference: Mapping[str, Any] = options.pairs(
         "the level that the others are compared with (default: the first)", "COLUMN=LEVEL"
     )
-    per: Mapping[str, float] = options.pairs("give the effect of N units, as in age=10", "COLUMN=N")
+    per: Mapping[str, float] = options.pairs(
+        "give the effect of N units, as in age=10", "COLUMN=N", options.NUMBER_PAIRS
+    )
     site_effects: bool = options.switch("add a term for each site, which shows its own figures")
     table: bool = options.switch()
 
@@ -115,12 +118,16 @@ class Regress(Method[Regression]):
             raise InvalidValueError("`ties` is for a Cox model.")
         if formula.time and self.se == "HC3":
             raise InvalidValueError("A Cox model has no HC3 errors. Use HC0.")
-        scope.expect([], [name for name in self.reference if not (self.site_effects and name == SITE)])
+        scope.expect(
+            [], [name for name in self.reference if not (self.site_effects and name == SITE)]
+        )
         for own in filter(None, (formula, treatment)):
             expect(scope, own)
         return _Models(
             Model(scope, formula, self.model, self.reference, self.site_effects),
-            Model(scope, treatment, propensity.FAMILY, self._shared_references) if treatment else None,
+            Model(scope, treatment, propensity.FAMILY, self._shared_references)
+            if treatment
+            else None,
             self._errors(scope),
         )
 
@@ -158,7 +165,9 @@ class Regress(Method[Regression]):
             if not is_positive or not matching_names(name, numeric):
                 raise InvalidValueError("--per takes a numeric feature and a positive number.")
         if self.by_site and model.within_sites and not model.time:
-            raise InvalidValueError("--by-site fits the model at each site, so leave `site` out of it.")
+            raise InvalidValueError(
+                "--by-site fits the model at each site, so leave `site` out of it."
+            )
         patient = scope.file.schema.id
         queries = fitting.queries_of(model)
         if errors or treatment or patient:
@@ -197,7 +206,9 @@ class Regress(Method[Regression]):
             [
                 reporter.regression(models.errors or self._default_errors(bound), self.formula),
                 performance.assess(bound, fitted) if fitted.family.gives_odds else done(None),
-                heterogeneity.compare(reporter, self.site_estimates) if self.by_site else done(None),
+                heterogeneity.compare(reporter, self.site_estimates)
+                if self.by_site
+                else done(None),
                 self._table_1(bound, fitted) if self.table else done(None),
             ]
         )
@@ -211,7 +222,9 @@ class Regress(Method[Regression]):
         if not bound.has_repeats:
             return robust.Errors("HC0" if self.iptw else "model")
         patient = str(bound.scope.file.schema.id)
-        bound.note(METHOD, "Some patients have several rows, so the errors are clustered by patient.")
+        bound.note(
+            METHOD, "Some patients have several rows, so the errors are clustered by patient."
+        )
         return robust.Errors(f"{robust.CLUSTER}{patient}", patient)
 
     def _table_1(self, bound: Bound, fitted: fitting.Fitted) -> Steps[Any]:

@@ -46,7 +46,14 @@ class ScoreCounts(Query[Array]):
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         bins, is_event = self.bins(rows)[1], self.point.likelihood.rows(rows).outcome > 0
-        return [np.array([np.bincount(bins[own], minlength=len(self.edges) - 1) for own in (~is_event, is_event)])]
+        return [
+            np.array(
+                [
+                    np.bincount(bins[own], minlength=len(self.edges) - 1)
+                    for own in (~is_event, is_event)
+                ]
+            )
+        ]
 
     def decode(self, totals: Sequence[Array]) -> Array:
         return totals[0]
@@ -98,7 +105,11 @@ def assess(bound: Bound, fitted: Fitted) -> Steps[Performance]:
     likelihood, at = fitted.likelihood, fitted.fit.at
     # In an orthonormal basis, the coefficients give the scores' mean and SD.
     slopes = at[likelihood.has_intercept :]
-    centre = fitted.family.start + (fitted.family.mean_offset or 0.0) + (at[0] if likelihood.has_intercept else 0)
+    centre = (
+        fitted.family.start
+        + (fitted.family.mean_offset or 0.0)
+        + (at[0] if likelihood.has_intercept else 0)
+    )
     unknown = 0.25 if likelihood.offset or likelihood.site_intercepts else 0.0
     spread = min(math.sqrt(algebra.dot(slopes, slopes) + unknown), _REACH / 4)
     count = min(bound.size // bound.limits.bin_size + 1, _MOST_BINS)
@@ -116,7 +127,9 @@ def assess(bound: Bound, fitted: Fitted) -> Steps[Performance]:
     return Performance(right / bound.size if is_told else None, auc, error, calibration)
 
 
-def _auc(bound: Bound, query: ScoreCounts, counts: Array, tail: float) -> Steps[tuple[float, float]]:
+def _auc(
+    bound: Bound, query: ScoreCounts, counts: Array, tail: float
+) -> Steps[tuple[float, float]]:
     """Pairs within a bin count as ties. Unless they are, they could all go either way."""
     limits, tied = bound.limits, np.zeros((2, 0))
     pairs = float(counts[0].sum()) * float(counts[1].sum())
@@ -133,7 +146,11 @@ def _auc(bound: Bound, query: ScoreCounts, counts: Array, tail: float) -> Steps[
             break
         finer = [*edges]
         for index in crowded.tolist():
-            low, high, parts = edges[index], edges[index + 1], max(rows[index] // size, 16 * is_exact)
+            low, high, parts = (
+                edges[index],
+                edges[index + 1],
+                max(rows[index] // size, 16 * is_exact),
+            )
             low = max(low, high - tail) if index == 0 else low
             high = min(high, low + tail) if index == len(rows) - 1 else high
             finer += (low + (high - low) * (np.arange(parts + 1) / parts)).tolist()

@@ -65,7 +65,9 @@ def weigh(bound: Bound, model: Fitted, formula: str) -> Steps[tuple[InverseChanc
         )
     weights, design, treated = InverseChances(model.point), model.design, model.outcome.node
     # An arm's size times its mean of a 0/1 term is a count.
-    flags = {c.name: c.node for c, p in zip(design.columns, design.profiles, strict=True) if p.is_binary}
+    flags = {
+        c.name: c.node for c, p in zip(design.columns, design.profiles, strict=True) if p.is_binary
+    }
     counting = Counts(bound.patients, [EVERYONE, *flags.values()], [call("not", treated), treated])
     (sums, squares, weighted, mass, mass_squares), counts = yield from together(
         [ask(BalanceSums(bound.patients, weights)), ask(counting)]
@@ -83,7 +85,9 @@ def weigh(bound: Bound, model: Fitted, formula: str) -> Steps[tuple[InverseChanc
         for means in (before[:, index], after[:, index]):
             with np.errstate(all="ignore"):
                 figures = basis.means[index] + means / basis.standard[index + 1]
-                smd = abs(means[1] - means[0]) / np.sqrt((variance[0, index] + variance[1, index]) / 2)
+                smd = abs(means[1] - means[0]) / np.sqrt(
+                    (variance[0, index] + variance[1, index]) / 2
+                )
             needs = (*arms, *gives_away.get(column.name, ()))
             stages.append(Means(*(about(figure, *needs) for figure in (*figures, smd))))
         if smd > BALANCED:

@@ -46,7 +46,11 @@ class Reporter:
         self._gives_away: list[Count] = []
 
     def _separation(self, causes: Sequence[Column]) -> tuple[str, str]:
-        names, advice, references = [], "Drop it, or merge its levels.", self.fitted.design.references
+        names, advice, references = (
+            [],
+            "Drop it, or merge its levels.",
+            self.fitted.design.references,
+        )
         for variable in dict.fromkeys(cause.variable for cause in causes):
             levels = [cause.name for cause in causes if cause.variable == variable]
             is_whole = 1 < len(levels) == sum(each.variable == variable for each in self.columns)
@@ -57,7 +61,10 @@ class Reporter:
             names += levels
         if self.fitted.fit.was_flat_at_first:
             within = "strata" if self.fitted.model.time else "sites"
-            return f"{', '.join(names)} does not vary within the {within}, so it has no estimate.", ""
+            return (
+                f"{', '.join(names)} does not vary within the {within}, so it has no estimate.",
+                "",
+            )
         return (
             f"Separation: {', '.join(names)} predicts the outcome perfectly for some or all rows, "
             "so no finite estimate exists.",
@@ -98,12 +105,16 @@ class Reporter:
         units = np.array([self.per.get(column.name, 1) for column in self.columns], np.float64)
         units[[problem is not None for problem in self.problems]] = np.nan
         coefficients, spread = fitted.coefficients, algebra.product(fitted.to_units, root)
-        shapes = {name: self._shape(name, coefficients, spread, dof) for name in fitted.design.knots}
+        shapes = {
+            name: self._shape(name, coefficients, spread, dof) for name in fitted.design.knots
+        }
         coefficients, spread = coefficients * units, spread * units[:, None]
         lengths, shown = algebra.lengths(spread), spread[self.shown.start :]
         estimates = [self.estimate(coefficients[i], lengths[i], dof) for i in self.shown]
         extras = fitted.fit.at[fitted.likelihood.coefficients :]
-        totals = Totals(fitted.fit.loss, fitted.fit.last.summaries * family.size, extras, fitted.dof)
+        totals = Totals(
+            fitted.fit.loss, fitted.fit.last.summaries * family.size, extras, fitted.dof
+        )
         events = fitted.events if fitted.events is not None else family.events
         with np.errstate(over="ignore"):
             covariance = algebra.product(shown, shown.T).tolist()
@@ -113,11 +124,17 @@ class Reporter:
             label=fitted.outcome.name,
             outcome_label=fitted.outcome.label,
             outcomes=None if events is None else results.Events(events),
-            terms={self.columns[i].name: self._term(i, own) for i, own in zip(self.shown, estimates, strict=True)},
+            terms={
+                self.columns[i].name: self._term(i, own)
+                for i, own in zip(self.shown, estimates, strict=True)
+            },
             covariance=covariance,
             joint_tests=self._joint_tests(coefficients, spread, dof),
             references=fitted.design.references,
-            variables={name: self._factor(name, sizes.get(name), shapes.get(name)) for name in fitted.model.factors},
+            variables={
+                name: self._factor(name, sizes.get(name), shapes.get(name))
+                for name in fitted.model.factors
+            },
             se=errors.name,
             clusters=clusters,
             steps=fitted.fit.steps,
@@ -145,17 +162,32 @@ class Reporter:
 
         def count(levels: Mapping[str, Node]) -> Steps[dict[str, results.LevelSize]]:
             found = yield from ask(Counts(self.bound.patients, conditions, levels.values()))
-            return {level: results.LevelSize(*own) for level, own in zip(levels, found, strict=True)}
+            return {
+                level: results.LevelSize(*own) for level, own in zip(levels, found, strict=True)
+            }
 
-        shown = {n: own.variable for n, own in fitted.design.categories.items() if n in fitted.model.factors}
-        return each({n: count({at: v.has_level(at) for at in v.levels or ()}) for n, v in shown.items()})
+        shown = {
+            n: own.variable
+            for n, own in fitted.design.categories.items()
+            if n in fitted.model.factors
+        }
+        return each(
+            {n: count({at: v.has_level(at) for at in v.levels or ()}) for n, v in shown.items()}
+        )
 
     def _cells(self) -> Steps[list[Count]]:
         """A model with a parameter for each cell of a table gives back each cell's events."""
         fitted, likelihood = self.fitted, self.fitted.likelihood
-        if not fitted.family.outcome.is_binary or likelihood.weights or not likelihood.has_intercept:
+        if (
+            not fitted.family.outcome.is_binary
+            or likelihood.weights
+            or not likelihood.has_intercept
+        ):
             return []
-        by_name = {c.name: (c.node, p) for c, p in zip(fitted.design.columns, fitted.design.profiles, strict=True)}
+        by_name = {
+            c.name: (c.node, p)
+            for c, p in zip(fitted.design.columns, fitted.design.profiles, strict=True)
+        }
         options: list[list[Node]] = []
         for name in fitted.model.factors:
             if category := fitted.design.categories.get(name):
@@ -167,7 +199,10 @@ class Reporter:
                 return []
         if likelihood.offset or math.prod(map(len, options)) > likelihood.coefficients:
             return []
-        cells = [functools.reduce(functools.partial(call, "and"), own, EVERYONE) for own in itertools.product(*options)]
+        cells = [
+            functools.reduce(functools.partial(call, "and"), own, EVERYONE)
+            for own in itertools.product(*options)
+        ]
         query = Counts(self.bound.patients, [EVERYONE, call("==", fitted.outcome.node, 1)], cells)
         return [*itertools.chain(*(yield from ask(query)))]
 
@@ -189,7 +224,8 @@ class Reporter:
             terms={name: guard_term(term) for name, term in regression.terms.items()},
             covariance=[[*map(guard, row)] for row in regression.covariance],
             joint_tests={name: guard(test) for name, test in regression.joint_tests.items()},
-            performance=assessed and results.Performance(*map(guard, attrs.astuple(assessed, False))),
+            performance=assessed
+            and results.Performance(*map(guard, attrs.astuple(assessed, False))),
             heterogeneity=guard(regression.heterogeneity),
             measures={name: guard(value) for name, value in regression.measures.items()},
         )
@@ -199,7 +235,9 @@ class Reporter:
         column, references = self.columns[index], self.fitted.design.references
         parts = {":".join(term): set(term) for term in self.fitted.model.terms}
         own = parts.get(column.variable)
-        others = [name for term in self.fitted.model.terms if own and own < set(term) for name in term]
+        others = [
+            name for term in self.fitted.model.terms if own and own < set(term) for name in term
+        ]
         return Term(
             per=self.per.get(column.name, 1),
             problem=self.problems[index],
@@ -215,7 +253,9 @@ class Reporter:
         own = (i for i in self.shown if self.columns[i].variable == variable)
         return [index for index in own if self.problems[index] not in left_out]
 
-    def _joint_tests(self, coefficients: Array, spread: Array, dof: int | None) -> dict[str, Test | None]:
+    def _joint_tests(
+        self, coefficients: Array, spread: Array, dof: int | None
+    ) -> dict[str, Test | None]:
         tests = {}
         for variable in dict.fromkeys(column.variable for column in self.columns[1:]):
             if len(members := self._members(variable)) > 1:
@@ -226,13 +266,15 @@ class Reporter:
         category = self.fitted.design.categories.get(name)
         return results.Factor(
             label=self.fitted.model.factors[name].label,
-            levels=[*category.variable.levels or ()] if category else None,
+            levels=list(category.variable.levels or ()) if category else None,
             knots=self.fitted.design.knots.get(name),
             sizes=sizes,
             shape=shape,
         )
 
-    def _shape(self, name: str, coefficients: Array, spread: Array, dof: int | None) -> results.Shape | None:
+    def _shape(
+        self, name: str, coefficients: Array, spread: Array, dof: int | None
+    ) -> results.Shape | None:
         """A spline between its outer knots, against its middle one."""
         knots, members = self.fitted.design.knots[name], self._members(name)
         is_alone = [term for term in self.fitted.model.terms if name in term] == [[name]]

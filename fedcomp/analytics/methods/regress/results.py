@@ -173,6 +173,8 @@ class Regression:
     se: str
     clusters: int | None
     steps: int
+    # What the ratios are of, if a paper would not name them after their keys.
+    effect: str | None = optional()
     # Whether each site has an intercept of its own, which is not reported.
     site_intercepts: bool = optional(False)
     follow_up: FollowUp | None = inline()

@@ -65,7 +65,9 @@ class PairSums(Query[Sequence[Array]]):
         return totals
 
 
-def correlate(bound: Bound, size: Count, columns: Mapping[Variable, Described]) -> Steps[Correlations]:
+def correlate(
+    bound: Bound, size: Count, columns: Mapping[Variable, Described]
+) -> Steps[Correlations]:
     if len(columns) > MAX_COLUMNS:
         raise InvalidValueError(f"Correlations take at most {MAX_COLUMNS} columns. Use --columns.")
     if not columns:
@@ -77,7 +79,11 @@ def correlate(bound: Bound, size: Count, columns: Mapping[Variable, Described]) 
     rows, both = yield from together(
         [ask(pairs), ask(Counts(size.among, flags.values(), flags.values()))]
     )
-    gives = {(i, j): n for i, line in zip(flags, both, strict=True) for j, n in zip(flags, line, strict=True)}
+    gives = {
+        (i, j): n
+        for i, line in zip(flags, both, strict=True)
+        for j, n in zip(flags, line, strict=True)
+    }
     is_open = rows >= max(bound.limits.min_cell, _LEAST_ROWS)
     means, stds = np.array([[each.overall.mean, each.overall.std] for each in described]).T
     query = PairSums(size.among, pairs, means, np.where(stds > 0, stds, np.inf), is_open)
@@ -91,7 +97,9 @@ def correlate(bound: Bound, size: Count, columns: Mapping[Variable, Described]) 
         lines: list[list[float | None]] = [[None] * len(nodes) for _ in nodes]
         for i, j in np.argwhere(is_open).tolist():
             needs = [*described[i].needs[0], *described[j].needs[0]]
-            lines[i][j] = about(values[i, j].item(), *needs, *([gives[i, j]] if (i, j) in gives else []))
+            lines[i][j] = about(
+                values[i, j].item(), *needs, *([gives[i, j]] if (i, j) in gives else [])
+            )
         return lines
 
     return Correlations([each.name for each in columns], table(r), table(rows))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import attrs
 
@@ -26,6 +26,7 @@ MAX_CELLS = 4000
 class Stats(Method[Summary]):
     kind: ClassVar[str] = "stats"
     result_type: ClassVar[type] = Summary
+    for_a_report: ClassVar[dict[str, Any]] = {"histograms": True}
     methods_sentence = staticmethod(document.methods_sentence)
     document = staticmethod(document.document)
 

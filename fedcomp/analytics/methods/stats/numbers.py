@@ -79,7 +79,9 @@ class Described:
         return low, high
 
 
-def overall(bound: Bound, among: Patients, variable: Variable, size: Count) -> Steps[Profile | None]:
+def overall(
+    bound: Bound, among: Patients, variable: Variable, size: Count
+) -> Steps[Profile | None]:
     if not bound.limits.is_enough(size):
         return None
     return (yield from ask(Moments(among, variable.node, will_search=True)))
@@ -129,7 +131,10 @@ def describe(
 
     is_summed = [True, *limits.summable(counts[1:])]
     codes, found = yield from together(
-        [_codes(among, node, members, profile), together(itertools.starmap(one, enumerate(is_summed)))]
+        [
+            _codes(among, node, members, profile),
+            together(itertools.starmap(one, enumerate(is_summed))),
+        ]
     )
     profiles, quartiles = zip(*found, strict=True)
     if quartiles[0] and (digits := limits.digits_of(node)):

@@ -82,7 +82,9 @@ def summarise(
     )
 
 
-def _counts_patients_once(bound: Bound, columns: list[Variable], by: Variable | None) -> Steps[bool]:
+def _counts_patients_once(
+    bound: Bound, columns: list[Variable], by: Variable | None
+) -> Steps[bool]:
     if not bound.has_repeats:
         return False
     nodes = [variable.node for variable in (*columns, *([by] if by else []))]
@@ -142,8 +144,12 @@ class _Table:
         if tabulated is not None:
             if variable.is_open and tabulated[0][-1]:
                 names.append(OTHER if OTHER not in names else f"{OTHER} (rare)")
-            levels_of = (_levels(names, *own) for own in zip(self.sizes, counts, tabulated, strict=True))
-            entries = [attrs.evolve(e, levels=own) for e, own in zip(entries, levels_of, strict=True)]
+            levels_of = (
+                _levels(names, *own) for own in zip(self.sizes, counts, tabulated, strict=True)
+            )
+            entries = [
+                attrs.evolve(e, levels=own) for e, own in zip(entries, levels_of, strict=True)
+            ]
             extras |= self._between_shares(tabulated)
         return self._column(variable, entries, **extras), described
 
@@ -154,7 +160,9 @@ class _Table:
         query = Counts(self.sizes[0].among, [call("missing", variable.node)], self.members)
         return [int(count) for [count] in (yield from ask(query))]
 
-    def _beyond_numbers(self, described: numbers.Described, is_binary: bool) -> Steps[dict[str, Any]]:
+    def _beyond_numbers(
+        self, described: numbers.Described, is_binary: bool
+    ) -> Steps[dict[str, Any]]:
         has_groups = bool(self.groups) and described.has_every_group and not is_binary
         tests, histogram = yield from together(
             [
@@ -178,7 +186,12 @@ class _Table:
         return {"tests": [about(test, *needs)] if test else [], "smd": about(smd, *needs)}
 
     def _column(
-        self, variable: Variable, entries: list[Entry], tests: Any, smd: Any = None, histogram: Any = None
+        self,
+        variable: Variable,
+        entries: list[Entry],
+        tests: Any,
+        smd: Any = None,
+        histogram: Any = None,
     ) -> Column:
         has_shape = self.request.histograms and variable.levels is None
         return Column(
@@ -201,8 +214,12 @@ def _entry(size: Count, count: Count, blanks: int | None) -> Entry:
     )
 
 
-def _levels(names: list[str], size: Count, count: Count, cells: Sequence[Count]) -> dict[str, Level]:
+def _levels(
+    names: list[str], size: Count, count: Count, cells: Sequence[Count]
+) -> dict[str, Level]:
     return {
-        name: Level(about(cell, size), about(100 * cell / count if count else None, size, count, cell))
+        name: Level(
+            about(cell, size), about(100 * cell / count if count else None, size, count, cell)
+        )
         for name, cell in zip(names, cells, strict=False)
     }

@@ -107,7 +107,14 @@ class Timeline:
             curve = about([about(Point(time, *own), count) for time, own, count in shown], size)
             at_risk = about(self._numbers_at_risk(size, through), size)
         at, at_low, at_high = (
-            {**blank, **{number_text(t): points[tied][i] for t, tied in self.asked.items() if tied in points}}
+            {
+                **blank,
+                **{
+                    number_text(t): points[tied][i]
+                    for t, tied in self.asked.items()
+                    if tied in points
+                },
+            }
             for i in range(3)
         )
         return Curve(
@@ -126,7 +133,9 @@ class Timeline:
     def _published(self, time: float | None) -> float | None:
         if time is None or not (digits := self.bound.limits.digits_of(self.time)):
             return time
-        self.bound.note(RULE, f"Median times keep {digits} digits: they are made from several columns.")
+        self.bound.note(
+            RULE, f"Median times keep {digits} digits: they are made from several columns."
+        )
         return significant(time, digits)
 
     def _points(
@@ -139,12 +148,19 @@ class Timeline:
         is_known = (left > 0) | (estimates[0, -1] == 0)
         is_shown = limits.curve_points(so_far, left, is_asked & is_known) & is_known
         if (is_asked & is_known & ~is_shown).any():
-            text = f"Survival is not given at a time where it would show the events of {limits.few}."
+            text = (
+                f"Survival is not given at a time where it would show the events of {limits.few}."
+            )
             self.bound.note(RULE, text)
         found: list[tuple[float, list[float], Count]] = []
         indices = np.flatnonzero(is_shown).tolist()
         for before, index in zip([None, *indices], indices, strict=False):
-            if before is None or so_far[before] < so_far[index] or is_asked[index] or index == indices[-1]:
+            if (
+                before is None
+                or so_far[before] < so_far[index]
+                or is_asked[index]
+                or index == indices[-1]
+            ):
                 time, count = float(times[index]), int(so_far[index])
                 ranges = [call("<=", self.time, time)]
                 given = Count(count, count, events.among, events.conditions, ranges)

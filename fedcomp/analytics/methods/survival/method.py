@@ -35,11 +35,15 @@ class Survival(Method[Curves]):
     methods_sentence = staticmethod(document.methods_sentence)
     document = staticmethod(document.document)
 
-    time: str = options.expression("the length of follow-up: a column or an expression", required=True)
+    time: str = options.expression(
+        "the length of follow-up: a column or an expression", required=True
+    )
     event: str = options.expression(
         "a column of 0 and 1, or a condition such as 'status==2'", required=True
     )
-    by: str | None = options.expression("compare the groups of a column, or of a condition", "COLUMN")
+    by: str | None = options.expression(
+        "compare the groups of a column, or of a condition", "COLUMN"
+    )
     at: tuple[float, ...] = options.number_list("times at which to give the survival", "T,U")
 
     def declare(self, scope: Scope) -> Declaration:

@@ -6,7 +6,13 @@ import math
 
 import numpy as np
 
-from fedcomp.analytics.models.likelihood import Derivatives, Family, ModelRows, Totals, of_one_predictor
+from fedcomp.analytics.models.likelihood import (
+    Derivatives,
+    Family,
+    ModelRows,
+    Totals,
+    of_one_predictor,
+)
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import METHOD
 from fedcomp.analytics.queries.moments import Profile

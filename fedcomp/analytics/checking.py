@@ -9,21 +9,28 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 
 import fedcomp as fc
-from fedcomp.analytics import comparison
-from fedcomp.analytics.comparison import Finding
+from fedcomp.analytics.engine import local
+from fedcomp.analytics.engine.session import Session
+from fedcomp.analytics.notices import DOUBT
 from fedcomp.analytics.result import Result
-from fedcomp.analytics.session import Session
-from fedcomp.analytics.variables import Variables, accounts_of, resolve
+from fedcomp.analytics.study.drafting import accounts_of
+from fedcomp.analytics.study.file import load_study_file
 from fedcomp.core.formatting import counted, printable
-from fedcomp.core.sources import DataSource
 from fedcomp.tables.columns import EMPTY, TEXT
 from fedcomp.tables.inspection import inspect
-from fedcomp.tables.schema import CATEGORY, DATE, IGNORE, NUMBER, Schema
-from fedcomp.tables.spelling import matching_names
-from fedcomp.tables.view import TALLIES, View
+from fedcomp.tables.schema import CATEGORY, DATE, IGNORE, Schema
+from fedcomp.tables.spelling import matching_names, name_key
+from fedcomp.tables.view import View
+
+
+@attrs.frozen
+class Finding:
+    """`column` is None for what concerns a whole table."""
+
+    column: str | None
+    message: str
 
 
 class Checked(Result):
@@ -44,26 +51,29 @@ class Checked(Result):
         raise fc.InvalidValueError("A check has no tables. Use to_text() or to_json().")
 
 
-def check(session: Session, schema: Schema, sources: Mapping[str, DataSource]) -> Checked:
-    """`sources` is empty for a deployment, whose files only their own operators can inspect."""
+def check(session: Session, schema: Schema) -> Checked:
+    """Only their own operators can inspect the files of real sites."""
+    sources = session.settings.sources
     inspections = {site: inspect(source, schema, site) for site, source in sources.items()}
     problems = [problem for found in inspections.values() for problem in found.problems]
     doubts = [doubt for found in inspections.values() for doubt in found.warnings]
     findings = [Finding(notice.column, notice.text) for notice in (*problems, *doubts)]
     is_readable = all(found.is_readable for found in inspections.values())
-    draft = None
+    draft, sites = None, list(sources)
     if is_readable:
         codes = {name: {"type": CATEGORY} for found in inspections.values() for name in found.codes}
         faulty = [problem.column for problem in problems if problem.column]
-        rules, compared = _compare(session, schema.with_rules(codes), faulty)
-        findings += compared
-        findings += [Finding(n.column, n.text) for _, n in comparison.standing_out(sources)]
-        findings = list(dict.fromkeys(findings))
-        draft = _draft(schema.with_rules(rules), findings)
+        readable = _ignoring(schema.with_rules(codes), faulty)
+        rules, unusable, mixed = _types(session, readable)
+        settled, compared, sites = _compare(session, _ignoring(readable, unusable))
+        findings = list(dict.fromkeys([*findings, *mixed, *compared]))
+        spelled = {name_key(name): name for name in rules}
+        rules |= {spelled.get(name_key(name), name): rule for name, rule in settled.items()}
+        draft = _draft(schema.with_rules({name: {} for name in faulty} | rules), findings)
     return Checked(
         {
             "analysis": "check",
-            "sites": list(sources) or session.sites,
+            "sites": sites,
             "reading": {site: found.choices for site, found in inspections.items()},
             "findings": [attrs.asdict(finding) for finding in findings],
             "readable": is_readable,
@@ -77,63 +87,41 @@ def _ignoring(schema: Schema, names: list[str]) -> Schema:
     return schema.with_rules({name: {"type": IGNORE} for name in names})
 
 
-def _compare(
-    session: Session, schema: Schema, faulty: list[str]
-) -> tuple[dict[str, dict[str, Any]], list[Finding]]:
-    """Returns a rule for each column that the sites agree on the type of, and the findings."""
-    readable = _ignoring(schema, faulty)
-    types: dict[str, dict[str, str]] = {}
-    for site, account in accounts_of(session, View(readable)).items():
-        for column in account.values():
-            name = next(iter(matching_names(column["name"], types)), column["name"])
-            kind = CATEGORY if column.get("declared") else column["type"]
-            types.setdefault(name, {})[site] = kind
-    findings, rules, mixed = [], {name: {} for name in faulty}, []  # type: ignore[var-annotated]
-    for name, kinds in types.items():
-        seen = set(kinds.values()) - {EMPTY}
-        if len(seen) > 1 and seen != {CATEGORY, TEXT}:
-            mixed.append(name)
-            held = "; ".join(
-                f"{kind} at {sum(found == kind for found in kinds.values())}"
-                for kind in sorted(seen)
-            )
+def _types(session: Session, schema: Schema) -> tuple[dict[str, Any], list[str], list[Finding]]:
+    """Returns a first rule for each column, those that cannot be compared, and the findings."""
+    types: dict[str, tuple[str, list[str]]] = {}
+    for accounts in accounts_of(session.describe(View(schema))).values():
+        for account in accounts:
+            kinds = types.setdefault(name_key(account.name), (account.name, []))[1]
+            kinds.append(CATEGORY if account.declared else account.type)
+    rules: dict[str, Any] = {}
+    unusable, findings = [], []
+    for name, kinds in types.values():
+        seen = set(kinds) - {EMPTY}
+        if is_mixed := len(seen) > 1 and seen != {CATEGORY, TEXT}:
+            held = "; ".join(f"{kind} at {kinds.count(kind)}" for kind in sorted(seen))
             findings.append(Finding(name, f"The sites differ in the type of {name}: {held}."))
         rules[name] = {"type": DATE} if seen == {DATE} else {}
-        if TEXT in seen and name not in mixed and not matching_names(name, [schema.id or ""]):
-            rules[name] = {"type": IGNORE} if schema.rule(name).type is None else {}
-    unused = [name for name, kinds in types.items() if TEXT in kinds.values()]
-    dates = [name for name, rule in rules.items() if rule.get("type") == DATE]
-    known = _ignoring(
-        readable, [*mixed, *unused, *(n for n in dates if schema.rule(n).type is None)]
-    )
-    variables = resolve(session, known, (), everything=True)
-    view = variables.view([])
-    findings += comparison.compare(session, view, variables.all)
-    for note in session.notes:
-        column = next(
-            (n for n in types if re.search(rf"^In {re.escape(n)},|{re.escape(repr(n))}", note)),
-            None,
-        )
-        if not note.endswith("it holds dates.") and " is left out: it holds text" not in note:
-            findings.append(Finding(column, note))
-    for name in schema.columns:
-        rules.setdefault(name, {})
-    for name, rule in _settled(session, variables).items():
-        rules[next(iter(matching_names(name, rules)), name)] = rule
-    return rules, findings
+        if TEXT in seen and not is_mixed and not schema.is_id(name) and not schema.rule(name).type:
+            rules[name] = {"type": IGNORE}
+        if is_mixed or seen & {TEXT, DATE}:
+            unusable.append(name)
+    return rules, [name for name in unusable if not schema.is_id(name)], findings
 
 
-def _settled(session: Session, variables: Variables) -> dict[str, dict[str, Any]]:
+def _compare(session: Session, schema: Schema) -> tuple[dict[str, Any], list[Finding], list[str]]:
     """Lists a column's levels only if the sites have named them all, as any other is an error."""
-    rules: dict[str, dict[str, Any]] = {}
-    open_ones = [variable for variable in variables.all if variable.is_open]
-    pooled = comparison.pooled_counts(session, variables.view([]), [v.name for v in open_ones])
-    for variable in variables.all:
-        rules[variable.name] = {"type": NUMBER if variable.levels is None else CATEGORY}
-        counts = pooled.get(variable.name, np.empty(0))[TALLIES:]
-        if variable.levels and len(counts) and not counts[len(variable.levels)]:
-            rules[variable.name] = {"levels": list(variable.levels)}
-    return rules
+    published = session.run(
+        session.plan(load_study_file(schema.document), {"check": {"kind": "check"}})
+    )
+    outcome = published.single()
+    findings = [Finding(each.column, str(each)) for each in outcome.notices if each.kind == DOUBT]
+    if published.locally:
+        findings += [Finding(n.column, n.text) for _, n in local.standing_out(published.locally)]
+    found = published.plan.header.found or {}
+    rules: dict[str, Any] = {name: {"type": each.type} for name, each in found.items()}
+    rules |= {name: {"levels": levels} for name, levels in outcome.body.levels.items()}
+    return rules, findings, [*published.plan.sites]
 
 
 def _draft(schema: Schema, findings: list[Finding]) -> str:
