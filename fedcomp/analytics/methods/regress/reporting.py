@@ -225,7 +225,7 @@ class Reporter:
             covariance=[[*map(guard, row)] for row in regression.covariance],
             joint_tests={name: guard(test) for name, test in regression.joint_tests.items()},
             performance=assessed
-            and results.Performance(*map(guard, attrs.astuple(assessed, False))),
+            and results.Performance(*map(guard, attrs.astuple(assessed, recurse=False))),
             heterogeneity=guard(regression.heterogeneity),
             measures={name: guard(value) for name, value in regression.measures.items()},
         )
