@@ -6,75 +6,75 @@ import datetime
 import secrets
 from typing import Any
 
-import attrs
-import numpy as np
-
-from fedcomp.approval import meaning
-from fedcomp.approval.checks import CompleteStudy, check_acceptable
+from fedcomp.analytics.engine.planning import StudyPlan
+from fedcomp.analytics.engine.program import main_set
+from fedcomp.analytics.engine.run import table_of
+from fedcomp.analytics.queries.rows import SiteTable
+from fedcomp.approval.checks import check_acceptable, data_name
 from fedcomp.core.errors import FedcompError, FormatError, PrivacyError
 from fedcomp.core.sources import DataSource
-from fedcomp.core.types import StructType, TensorType
 from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
 from fedcomp.deployment.trust.certificates import now
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.pins import Pins
 from fedcomp.deployment.trust.policy import SitePolicy
-from fedcomp.tables.columns import Reader
 from fedcomp.tables.inspection import inspect
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.source import TableSource
 from fedcomp.tables.spelling import matching_names
 
 
-def problems_in_data(study: CompleteStudy, source: DataSource, site: str) -> list[str]:
-    """What would make the site decline at run time, where that itself would tell something."""
-    columns, document = study.outline.columns, study.file.site_schema().document
+def read_table(study: StudyPlan, source: DataSource, policy: SitePolicy) -> SiteTable:
+    """Raises with all that would stop a run here, where that itself would tell something."""
+    problems = ["Only a table can be studied, and this data set holds arrays."]
+    if isinstance(source, TableSource) and not (problems := _problems_in(source, study)):
+        try:
+            return _read_as_a_run_does(study, table_of(study, source, policy.min_rows or 1))
+        except FedcompError as error:
+            problems = [error.message]
+    raise FormatError("\n".join(["This site's data does not fit the study.", *problems]))
+
+
+def _problems_in(source: TableSource, study: StudyPlan) -> list[str]:
+    document, columns = study.schema.document, study.columns
     # With a rule for each column that is read, one that the file lacks is a problem too.
     rules = document.get("columns", {})
     unlisted: dict[str, Any] = {name: {} for name in columns if not matching_names(name, rules)}
-    found = inspect(source, Schema({**document, "columns": {**rules, **unlisted}}), site)
-    problems = [
+    found = inspect(source, Schema({**document, "columns": {**rules, **unlisted}}), source.site)
+    return [
         problem.text
         for problem in found.problems
         if problem.column is None or matching_names(problem.column, columns)
     ]
-    schema = study.file.site_schema().at(site)
-    return problems or _refusals(study, source) or _missing_ids(schema, source)
 
 
-def _refusals(study: CompleteStudy, source: DataSource) -> list[str]:
-    """Asks the source as a run does, so that every rule of a run's reading holds here too."""
-    matrix = TensorType(np.float64, (None, None))
-    try:
-        for view in meaning.views_of(study):
-            spec = StructType([matrix] * len(view.blocks))
-            source.read(spec, attrs.evolve(view, stay=True).to_json())
-    except FedcompError as error:
-        return [error.message]
-    return []
+def _read_as_a_run_does(study: StudyPlan, table: SiteTable) -> SiteTable:
+    reader = table.reader
+    # With one id listed under `missing`, counts of patients would show where that patient is.
+    if (name := reader.schema.id) and (is_missing := reader.levels(name).codes < 0).any():
+        cause = (
+            "no value, or one that the study lists as missing. Every row needs its patient's id."
+        )
+        raise reader.table.fault(reader.column(name), is_missing, cause)
+    for planned in study.analyses.values():
+        table.values(planned.where)
+        for variable in (*planned.scope.variables, *planned.variables):
+            table.values(variable.node)
+        for cluster in planned.declaration.clusters:
+            table.identifiers(cluster, table.marks(main_set(planned)))
+    return table
 
 
-def _missing_ids(schema: Schema, source: DataSource) -> list[str]:
-    """With one id listed under `missing`, counts of patients would show where that patient is."""
-    if schema.id is None or not isinstance(source, TableSource):
-        return []
-    reader = Reader(source.table(schema), schema)
-    if not (is_missing := reader.levels(schema.id).codes < 0).any():
-        return []
-    cause = "no value, or one that the study lists as missing. Every row needs its patient's id."
-    return [reader.table.fault(reader.column(schema.id), is_missing, cause).message]
-
-
-def other_cohorts(study: CompleteStudy, kit: Kit) -> list[tuple[str, ...]]:
+def other_cohorts(study: StudyPlan, kit: Kit) -> list[tuple[str, ...]]:
     """Those of the studies on the same data that are approved here, or have run."""
     approvals = [each for each in Approvals(kit.folder).all() if isinstance(each, StudyApproval)]
-    cohorts = [each.sites for each in approvals if each.data == study.data]
-    cohorts += Pins(kit.folder).cohorts_of(study.data)
+    cohorts = [each.sites for each in approvals if each.data == data_name(study)]
+    cohorts += Pins(kit.folder).cohorts_of(data_name(study))
     return [cohort for cohort in dict.fromkeys(cohorts) if set(cohort) != set(study.sites)]
 
 
 def approve(
-    study: CompleteStudy,
+    study: StudyPlan,
     kit: Kit,
     policy: SitePolicy,
     source: DataSource,
@@ -90,18 +90,19 @@ def approve(
             "accept that, pass --other-cohort."
         )
     data = source.fingerprint()
-    if problems := problems_in_data(study, source, kit.name):
-        raise FormatError("\n".join(["This site's data does not fit the study.", *problems]))
+    read_table(study, source, policy)
     approvals = Approvals(kit.folder)
     # With one salt for a data set, a renewal or a second study does not look like new data.
-    earlier = [a for a in approvals.all() if isinstance(a, StudyApproval) and a.data == study.data]
+    earlier = [
+        a for a in approvals.all() if isinstance(a, StudyApproval) and a.data == data_name(study)
+    ]
     salt = earlier[0].salt if earlier else secrets.token_hex(32)
     approval = StudyApproval(
-        fingerprint=study.fingerprint,
+        fingerprint=study.digest,
         approved=now(),
         expires=expires,
-        title=study.title,
-        data=study.data,
+        title=study.title or "",
+        data=data_name(study),
         sites=study.sites,
         salt=salt,
         commitment=StudyApproval.commit_to(salt, data),

@@ -15,7 +15,6 @@ from fedcomp.deployment.trust import code
 from fedcomp.deployment.trust.approvals import Approvals, PlanApproval
 from fedcomp.deployment.trust.certificates import MAX_DAYS, SITE, now
 from fedcomp.deployment.trust.kit import POLICY, Kit
-from fedcomp.deployment.trust.pins import Pins
 from fedcomp.deployment.trust.plugins import load_protocols
 from fedcomp.deployment.trust.policy import SitePolicy
 
@@ -46,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help=f"expire in N days (default: {_STUDY_DAYS} for a study, and never for a plan)",
+    )
+    parser.add_argument(
+        "--acknowledge", action="store_true", help="approve a study that its review flags"
     )
     parser.add_argument(
         "--other-cohort",
@@ -80,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) -> None:
     from fedcomp.approval import approving, received  # These load pandas.
 
-    study, paths = received.find_study(kit, arguments.study), named_paths(arguments)
+    study, paths = received.find_study(kit, policy, arguments.study), named_paths(arguments)
     if study.data not in paths:
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
     source = open_data(paths[study.data], kit, policy)
@@ -89,12 +91,7 @@ def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) 
         study, kit, policy, source, expires, allow_other_cohort=arguments.other_cohort
     )
     print(printable(f"Approved the study {study.title!r} until {expires:%Y-%m-%d}."))
-    print(f"Fingerprint: {study.fingerprint}\nIt runs only while {study.data} stays as it is now.")
-    if Pins(kit.folder).has_run(study.fingerprint):
-        print(
-            "Note: it has run before. If any site's data has changed since, the analyst can "
-            "subtract the two runs' totals, and so learn about the patients who differ."
-        )
+    print(f"Fingerprint: {study.digest}\nIt runs only while {study.data} stays as it is now.")
 
 
 def _approve_plan(

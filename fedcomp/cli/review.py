@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from fedcomp.approval import document, received
+from fedcomp.analytics.report import as_html, as_text
+from fedcomp.approval import received
 from fedcomp.approval.review import review
 from fedcomp.cli.analysis import write_whole
 from fedcomp.cli.site import add_data, named_paths, open_data
@@ -35,11 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.usage_error("--report takes a name that ends in .html, and is no input's")
     kit = Kit.load(arguments.kit, SITE)
     policy = kit.policy(SitePolicy)
-    study = received.find_study(kit, arguments.study)
+    study = received.find_study(kit, policy, arguments.study)
     if study.data not in paths:
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
     found = review(study, kit, policy, open_data(paths[study.data], kit, policy))
-    print(document.as_text(found.title, found.sections))
+    print(as_text(found.document))
     if page is not None:
-        write_whole(page, document.as_page(found.title, found.sections))
+        write_whole(page, as_html(found.document))
     return 0 if found.can_approve else 1

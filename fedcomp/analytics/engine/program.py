@@ -28,14 +28,14 @@ from fedcomp.core.formatting import counted
 from fedcomp.expressions.sources import columns_in
 
 
-def _main_set(planned: Planned) -> Patients:
+def main_set(planned: Planned) -> Patients:
     declared = planned.declaration
     needs = dict.fromkeys(each.node for each in (*declared.needs, *declared.groups_by))
     return Patients((Selection(planned.where, tuple(needs)),))
 
 
 def _with(planned: Planned, variable: Variable) -> Patients:
-    [main] = _main_set(planned).selections
+    [main] = main_set(planned).selections
     return Patients((main, Selection(main.where, (*main.needs, variable.node))))
 
 
@@ -43,7 +43,7 @@ def uses_of(planned: Planned) -> Iterator[Use]:
     """The sets of patients over which an analysis would sum each column."""
     declared, is_primary = planned.declaration, planned.method.primary
     if columns := frozenset().union(*(columns_in(each.node) for each in declared.needs)):
-        yield Use(planned.name, None, columns, _main_set(planned), is_primary)
+        yield Use(planned.name, None, columns, main_set(planned), is_primary)
     for own in declared.describes:
         yield Use(planned.name, own.name, columns_in(own.node), _with(planned, own), is_primary)
 
@@ -129,13 +129,13 @@ class Program:
     def _count(self, planned: Planned) -> Steps[Exception | None]:
         """Reads every column that the analysis will, so that a site's fault comes up here."""
         chosen = Patients((Selection(planned.where),), in_full=True)
-        wanted = [chosen, _main_set(planned), *(use.among for use in uses_of(planned))]
+        wanted = [chosen, main_set(planned), *(use.among for use in uses_of(planned))]
         variables = [*planned.scope.variables, *planned.variables]
         permit = attrs.evolve(self._rules, task=planned.name, names_sites=True)
 
         def count() -> Steps[None]:
             yield from under(permit, self._learn(variables, wanted))
-            self._require_enough(planned, self._extents[_main_set(planned)])
+            self._require_enough(planned, self._extents[main_set(planned)])
 
         return attempt(count)
 
@@ -161,7 +161,7 @@ class Program:
 
     def _narrowest(self, planned: Planned, use: Use) -> Use:
         """A column that no row lacks is described over the analysis's own set."""
-        main = _main_set(planned)
+        main = main_set(planned)
         is_whole = self._extents[use.among].size == self._extents[main].size
         return attrs.evolve(use, among=main) if is_whole else use
 
@@ -213,7 +213,7 @@ class Program:
         return outcome
 
     def _bound(self, planned: Planned) -> Bound:
-        extent = self._extents[self._among.get((planned.name, None), _main_set(planned))]
+        extent = self._extents[self._among.get((planned.name, None), main_set(planned))]
         self._require_enough(planned, extent)
         notices, limits, described = planned.scope.notices, self._limits, {}
         held_back = []
