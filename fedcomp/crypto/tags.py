@@ -22,7 +22,7 @@ from fedcomp.core.values import Array
 TAG_WORDS = 16
 # Above any difference of two 64-bit words, so no total can be shifted by the prime unnoticed.
 _PRIME_BITS = 127
-_PRIME = 2**_PRIME_BITS - 1
+_PRIME = (1 << _PRIME_BITS) - 1
 # Together they keep a word of the tag within 2**52.
 _LIMB_BITS, _CARRY_BITS = 8, 44
 # So many products of 16-bit numbers add up exactly in a float64.

@@ -57,7 +57,7 @@ class TaskSender:
         limit: float = math.inf,
     ) -> Answer:
         packed = [await self.compute(lambda: framing.pack_task(task, self._encoder))]
-        if task.run:
+        if task.run or task.describe:
             header, blobs = await self.hub.exchange_until_answered(name, packed[0], admit, limit)
         else:
             header, blobs = await self.hub.exchange(name, packed, admit, limit)

@@ -153,10 +153,10 @@ class ServerRun:
             return [f"{state}: {', '.join(sites)}." for state, sites in groups.items() if sites]
 
         async def greet(site: str) -> None:
-            while not sender.hub.is_connected(site):
-                if gathering.done():
-                    return
+            while not (sender.hub.is_connected(site) or gathering.done()):
                 await asyncio.sleep(_POLL_SECONDS)
+            if gathering.done() and site in gathering.result():
+                return
             parts = (self.order.request, preferred)
             greetings[site] = await sender.step(site, RunStep.HELLO, parts, _BYTES_OF_A_HELLO)
             self.order.progress(" ".join(approvals()))
@@ -245,7 +245,7 @@ def _why_not_begun(
     }
     waiting = [site for site, each in stopped.items() if each.refusal is Refusal.NOT_APPROVED]
     lines = [each.error.message for site, each in stopped.items() if site not in waiting]
-    lines += [absent.get(s, f"{s} lost its connection.") for s in sites if s not in greetings]
+    lines += [absent[site] for site in sites if site not in greetings]
     if waiting:
         lines.append(
             f"These sites have yet to approve the study: {', '.join(waiting)}. Each has kept it, "

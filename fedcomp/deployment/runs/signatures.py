@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -14,6 +14,10 @@ from fedcomp.crypto.sealing import is_signed
 from fedcomp.deployment.trust.roster import Roster
 
 _VERSION = 1
+
+
+def _in_order(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(names))
 
 
 @attrs.frozen
@@ -28,7 +32,7 @@ class Statement:
     salt: str
     roster: str
     study: str
-    sites: tuple[str, ...] = attrs.field(converter=lambda names: tuple(sorted(names)))
+    sites: tuple[str, ...] = attrs.field(converter=_in_order)
 
     def on(self, results: bytes) -> bytes:
         fields = attrs.astuple(self, recurse=False)

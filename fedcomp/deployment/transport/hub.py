@@ -126,7 +126,7 @@ class Hub:
     async def exchange_until_answered(
         self, name: str, task: framing.Packed, admit: Admit, limit: float
     ) -> tuple[pb.Answer, list[bytes]]:
-        """For a task that the party does once, and answers again if its connection broke."""
+        """For a task that the party can safely be given again, if its connection broke."""
         patience, is_admitted = min(self._policy.keepalive, self._policy.wait), False
 
         async def admit_once() -> None:
