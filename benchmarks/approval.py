@@ -21,7 +21,7 @@ def table() -> Iterator[str]:
     yield "| `sums` | Sums | Each site uploads | Wall time |"
     yield "| --- | ---: | ---: | ---: |"
     with tempfile.TemporaryDirectory() as folder, Hospitals(folder) as hospitals:
-        hospitals.approve(TUTORIAL)
+        hospitals.grant(TUTORIAL)
         hospitals.start_parties()
         for sums in ("bfv", "masks"):
             times = []

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from fedcomp.analytics.engine import amendments, summing
+from fedcomp.analytics.engine.driver import SiteFailedError
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
-from fedcomp.analytics.engine.run import SiteRun
+from fedcomp.analytics.engine.remote import FAILED
+from fedcomp.analytics.engine.run import Share, SiteRun
 from fedcomp.approval import received
 from fedcomp.approval.checks import check_acceptable, data_name, plan_at_site
 from fedcomp.compiler.lower import lower
 from fedcomp.core.errors import FedcompError, InvalidValueError, PrivacyError
 from fedcomp.core.sources import DataSource
 from fedcomp.core.structural import digest_of
+from fedcomp.core.values import Array
 from fedcomp.deployment.messages import Refusal, RefusedError, refusing_as
 from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
 from fedcomp.deployment.trust.kit import Kit
@@ -151,10 +155,7 @@ class AdmittedStudy:
 
     def start(self, commitments: Mapping[str, bytes], seed: bytes) -> dict[str, Any]:
         """A study has no use for the seed: its random draws must repeat from run to run."""
-        if self._approval:
-            with refusing_as(Refusal.APPROVE_AGAIN):
-                pinned = {site: each.hex() for site, each in commitments.items()}
-                Pins(self._kit.folder).pin(self._approval, pinned)
+        self._ask_pins(Pins.check, commitments)
         return {
             "document": self._document,
             "methods": self._policy.methods,
@@ -164,6 +165,15 @@ class AdmittedStudy:
             "salt": self._kit.salt.hex(),
             "all_data": digest_of(tuple(sorted(commitments.items()))).hex(),
         }
+
+    def pin(self, commitments: Mapping[str, bytes]) -> None:
+        self._ask_pins(Pins.pin, commitments)
+
+    def _ask_pins(self, method: Callable[..., object], commitments: Mapping[str, bytes]) -> None:
+        if self._approval:
+            with refusing_as(Refusal.APPROVE_AGAIN):
+                in_hex = {site: each.hex() for site, each in commitments.items()}
+                method(Pins(self._kit.folder), self._approval, in_hex)
 
     def summing(self, words: int) -> tuple[int, Plan]:
         length = summing.padded_length(words)
@@ -176,6 +186,16 @@ def _plan_of_sum(length: int, min_clients: int, sums: str | None) -> Plan:
         return lower(summing.pipeline(min_clients, sums)(summing.total_of(length)))
     except FedcompError as error:
         raise PrivacyError(f"A study's sums cannot be made that way. {error.message}") from None
+
+
+class _SiteRun(SiteRun):
+    def step(self, total: Array | None) -> Share | bytes:
+        """All learn of one site's failure. If they declined, the analyst could not tell whose."""
+        try:
+            return super().step(total)
+        except SiteFailedError as error:
+            cause = error.message or "A site could not work out its part. Its own log says why."
+            return json.dumps({FAILED: cause}).encode()
 
 
 def begin_study(
@@ -196,4 +216,4 @@ def begin_study(
     """
     if not isinstance(source, TableSource):
         raise InvalidValueError("A study reads a table, and this data set holds arrays.")
-    return SiteRun(plan_study(document, methods), source, min_rows=min_rows, only=only)
+    return _SiteRun(plan_study(document, methods), source, min_rows=min_rows, only=only)

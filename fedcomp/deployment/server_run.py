@@ -227,8 +227,10 @@ class ServerRun:
             if len(reply.parts) != 2:
                 raise ExecutionError(f"{site} broke the protocol. It sent no results.")
         (results, salt), roster = replies[0].parts, sender.roster
-        study = hellos[0].terms.program.hex()
-        statement = Statement(sender.run, salt.hex(), roster.fingerprint, study, self._sites)
+        study, request = hellos[0].terms.program.hex(), self.order.request.decode()
+        statement = Statement(
+            sender.run, salt.hex(), roster.fingerprint, study, request, self._sites
+        )
         statement.check(results, signatures, roster)
         return Published(results, statement.to_json(signatures), sums)
 

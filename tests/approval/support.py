@@ -3,13 +3,16 @@
 import contextlib
 import io
 import json
+import secrets
 import tomllib
+from unittest import mock
 
 from examples.study.write_files import write_files
-from fedcomp.analytics.engine import remote
+from fedcomp.analytics.engine import remote, run
 from fedcomp.analytics.engine.planning import plan_study
-from fedcomp.analytics.engine.run import run_locally
 from fedcomp.cli.main import main
+from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
+from fedcomp.deployment.trust.certificates import now
 from fedcomp.tables import open_source
 from tests.deployment.harness import ROOT, Deployment
 
@@ -27,6 +30,24 @@ def run_study(deployment, study, sums="masks", only=None, progress=lambda _: Non
         return sites.run(plan_study(study), only, sums)
 
 
+def grant(kit_folder, study, path):
+    """Records an approval, with none of the review that `fedcomp approve` puts first."""
+    plan, approvals = plan_study(study), Approvals(kit_folder)
+    salt = next((each.salt for each in approvals.all()), secrets.token_hex(32))
+    approvals.add(
+        StudyApproval(
+            fingerprint=plan.digest,
+            approved=now(),
+            title=plan.title or "",
+            data=plan.data,
+            sites=plan.sites,
+            salt=salt,
+            commitment=StudyApproval.commit_to(salt, open_source(path).fingerprint()),
+            document=dict(plan.document),
+        )
+    )
+
+
 class Hospitals(Deployment):
     def __init__(self, folder, module="fedcomp"):
         super().__init__(folder, SITES, 2, module)
@@ -40,7 +61,20 @@ class Hospitals(Deployment):
 
     def local_figures(self, study, only=None):
         sources = {site: open_source(path, site=site) for site, path in self.files.items()}
-        return run_locally(plan_study(study), sources, only=only, sums="masks").ran.figures
+        return run.run_locally(plan_study(study), sources, only=only, sums="masks").ran.figures
+
+    def local_sums(self, study):
+        """The figures of a local run, each total behind them, and each batch of queries."""
+        totals, batches, advance = [], [], run._Run.advance
+
+        def noting(self, total):
+            totals.extend([] if total is None else [total.copy()])
+            found = advance(self, total)
+            batches.append(self.batch)
+            return found
+
+        with mock.patch.object(run._Run, "advance", noting):
+            return self.local_figures(study), totals, batches
 
     def file_of(self, study):
         (path := self.folder / "study.json").write_text(json.dumps(study))
@@ -67,6 +101,10 @@ class Hospitals(Deployment):
             )
             for site in sites or SITES
         )
+
+    def grant(self, study, *sites):
+        for site in sites or SITES:
+            grant(self.kit(site), study, self.files[site])
 
     def last_refusal(self, name):
         return self.audit(name, "declined")[-1]["reason"]

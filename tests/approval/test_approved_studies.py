@@ -11,11 +11,14 @@ import pytest
 import fedcomp as fc
 from fedcomp.analytics.engine import remote
 from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.approval.received import find_study
 from fedcomp.core.errors import NamesNotSharedError
 from fedcomp.deployment.proxies import TaskSender
-from fedcomp.tables.view import View
 from fedcomp.deployment.trust.approvals import Approvals
+from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.pins import Pins
+from fedcomp.deployment.trust.policy import SitePolicy
+from fedcomp.tables.view import View
 from tests.approval.support import SITES, TUTORIAL, Hospitals, study_with
 from tests.deployment.harness import ROOT
 from tests.processes import run_python
@@ -49,16 +52,20 @@ def hospitals(tmp_path_factory):
 
 
 def test_the_tutorials_study_waits_for_every_site_and_then_equals_the_local_one(hospitals):
+    def received(site, name):
+        return find_study(Kit.load(hospitals.kit(site), "site"), SitePolicy(), name).document
+
     everyone = "yet to approve the study: Amsterdam, Europe, NIH, US"
     with pytest.raises(fc.ExecutionError, match=everyone):
         hospitals.run(TUTORIAL)
-    hospitals.approve("last", "Amsterdam")
-    hospitals.approve(TUTORIAL, "NIH")
+    hospitals.grant(received("Amsterdam", "last"), "Amsterdam")
+    hospitals.grant(TUTORIAL, "NIH")
     half = r"yet to approve the study: Europe, US\..*\nReady to run the study: Amsterdam, NIH\."
     with pytest.raises(fc.ExecutionError, match=half) as error:
         hospitals.run(TUTORIAL)
     assert not [entry for site in SITES for entry in hospitals.audit(site, "released")]
-    hospitals.approve(re.search(r"review KIT (\w+)", str(error.value))[1], "Europe", "US")
+    named = re.search(r"review KIT (\w+)", str(error.value))[1]
+    hospitals.grant(received("US", named), "Europe", "US")
     shown = []
     ran = hospitals.run(TUTORIAL, progress=shown.append)
     assert ran.figures == hospitals.local_figures(TUTORIAL)
@@ -74,7 +81,7 @@ def test_the_tutorials_study_waits_for_every_site_and_then_equals_the_local_one(
 
 def test_a_site_with_no_matching_patient_stays_in_the_cohort_under_bfv(hospitals):
     study = {**COUNT, "include": ["site != 'NIH'"]}
-    hospitals.approve(study)
+    hospitals.grant(study)
     assert hospitals.run(study, "bfv").figures == hospitals.local_figures(study)
     assert [*hospitals.audit("keyholder2", "opened")[-1]["sites"]] == [*SITES]
 
@@ -83,8 +90,8 @@ def test_new_labels_and_fewer_analyses_need_no_new_approval(hospitals):
     """One site has approved the shorter study too, and all must still run the same one."""
     part = study_with(under_10={"kind": "count", "where": "age < 10"})
     whole = study_with(**part["analyses"], over_25={"kind": "count", "where": "age > 25"})
-    hospitals.approve(whole)
-    hospitals.approve(part, "NIH")
+    hospitals.grant(whole)
+    hospitals.grant(part, "NIH")
     asked = study_with(under_10={"kind": "count", "where": "age<10", "title": "Children"})
     ran = hospitals.run(asked)
     analyses = json.loads(ran.figures)["analyses"]
@@ -95,7 +102,7 @@ def test_new_labels_and_fewer_analyses_need_no_new_approval(hospitals):
 
 
 def test_nothing_else_runs(hospitals):
-    hospitals.approve(COUNT)
+    hospitals.grant(COUNT)
     with pytest.raises(fc.ExecutionError, match="US declined: its policy does not allow") as error:
         hospitals.run({**COUNT, "study": {**COUNT["study"], "min_cell": 1}})
     assert "min_cell is 1, and this site's is 5" in hospitals.last_refusal("US")
@@ -115,6 +122,18 @@ def test_nothing_else_runs(hospitals):
         assert sites.choose_sites("cgd", 3) == (SITES, {})
         with pytest.raises(fc.CohortError, match="US has not registered a table of that name"):
             sites.choose_sites("other", 3)
+
+
+def test_a_site_that_cannot_read_what_the_whole_study_needs_is_named(hospitals):
+    study = {
+        **COUNT,
+        "include": ["age >= 2", "height > 0"],
+        "sites": {"NIH": {"columns": {"height": {"from": "sex"}}}},
+    }
+    hospitals.grant(study)
+    with pytest.raises(fc.ExecutionError, match=r"^NIH could not read"):
+        hospitals.run(study)
+    assert "failed here" in hospitals.log("NIH")
 
 
 def steps_of(hospitals, monkeypatch, party, at=None, act=None):
@@ -138,7 +157,7 @@ def steps_of(hospitals, monkeypatch, party, at=None, act=None):
 def test_killing_a_party_at_each_kind_of_step_names_it_and_the_next_run_works(
     hospitals, monkeypatch, victim
 ):
-    hospitals.approve(COUNT)
+    hospitals.grant(COUNT)
     steps = steps_of(hospitals, monkeypatch, victim)
     for step in dict.fromkeys(steps):
         hospitals.set_policy("server", keepalive=3)
@@ -159,7 +178,7 @@ def test_a_party_that_is_killed_and_comes_back_in_time(hospitals, monkeypatch):
 
         return steps_of(hospitals, monkeypatch, party, at, restart)
 
-    hospitals.approve(COUNT)
+    hospitals.grant(COUNT)
     assert restarting("keyholder", 3)[3] == ("sum", 0)  # Between two sums it holds nothing.
     for party, at in [("keyholder", 2), ("NIH", 3)]:
         with pytest.raises(fc.ExecutionError, match=f"{party} no longer knows the run.* restarted"):
@@ -168,7 +187,7 @@ def test_a_party_that_is_killed_and_comes_back_in_time(hospitals, monkeypatch):
 
 @pytest.mark.parametrize(("party", "step"), [("NIH", 2), ("keyholder2", 3), ("US", 4)])
 def test_a_study_runs_again_after_the_server_was_killed_in_it(hospitals, party, step):
-    hospitals.approve(COUNT)
+    hospitals.grant(COUNT)
     done = run_python("-c", DYING_SERVER, hospitals.kit("server"), json.dumps(COUNT), party, step)
     assert done.returncode == -signal.SIGKILL, done.stderr
     assert hospitals.run(COUNT).figures == hospitals.local_figures(COUNT)

@@ -4,6 +4,7 @@ Each departure is refused, and then goes through once its guard is switched off.
 """
 
 import asyncio
+import collections
 import contextlib
 import datetime
 import json
@@ -48,7 +49,7 @@ def hospitals(tmp_path_factory):
     with Hospitals(folder, "tests.deployment.cheating_parties") as made:
         made.set_policy(*SITES, *made.keyholders, protocols=["tests.approval.unmasked:Unmasked"])
         made.start_parties(CONTROLS=str(folder))
-        made.approve(COUNTS)
+        made.grant(COUNTS)
         yield made
 
 
@@ -76,10 +77,13 @@ def switched_off(hospitals, *guards):
 def refused(hospitals, run):
     def check(reason, *guards, attack=run, by="US", without=(), told=None):
         """The guards `without` are off throughout, so that the one in question stands alone."""
-        before = len(hospitals.audit(by, "declined"))
+        parties = [by] if by else SITES  # The first to refuse may stop the others' work.
+        before = {name: len(hospitals.audit(name, "declined")) for name in parties}
         with switched_off(hospitals, *without), pytest.raises(fc.FedcompError, match=told):
             attack()
-        reasons = [entry["reason"] for entry in hospitals.audit(by, "declined")[before:]]
+        reasons = [
+            e["reason"] for n in parties for e in hospitals.audit(n, "declined")[before[n] :]
+        ]
         assert any(reason in each for each in reasons), reasons
         if guards:
             with switched_off(hospitals, *without, *guards):
@@ -136,8 +140,40 @@ def with_total(task, change):
     return attrs.evolve(task, values={**task.values, key: changed})
 
 
-def shifted(by):
-    return lambda words: words + np.uint64(by) * (np.arange(len(words)) == 0).astype(np.uint64)
+def shifted(at, by):
+    return lambda words: words + np.uint64(by) * (np.arange(len(words)) == at).astype(np.uint64)
+
+
+def swapped(words, first, second):
+    words[[first, second]] = words[[second, first]]
+    return words
+
+
+@pytest.fixture(scope="module")
+def counts(hospitals):
+    """The true counts, the number of the sum that has them, and their places in it."""
+    figures, totals, _ = hospitals.local_sums(COUNTS)
+    true = counts_in(json.loads(figures))
+    [number] = [index for index, total in enumerate(totals) if {*true} <= {*total.tolist()}]
+    return true, number, [totals[number].tolist().index(count) for count in true]
+
+
+def counts_in(figures):
+    return [analysis["count"] for analysis in figures["analyses"].values()]
+
+
+def falsifying(relay, sites, number, change):
+    """Changes the total of one sum of each run, on its way to these sites."""
+    opened = collections.Counter()
+
+    async def falsify(send, name, task):
+        if name in sites and opens_a_total(name, task):
+            opened[task.run.run, name] += 1
+            if opened[task.run.run, name] == number + 1:
+                task = with_total(task, change)
+        return await send(task)
+
+    relay(falsify)
 
 
 @pytest.mark.parametrize("sums", ["bfv", "masks"])
@@ -177,30 +213,26 @@ def test_a_protocol_without_masks(refused, run, monkeypatch):
     assert refused("needs masks on every upload", "masked", **options)["analyses"]
 
 
-@pytest.mark.parametrize("trick", ["shifted", "reordered", "replayed"])
-def test_a_false_total(refused, relay, run, trick):
-    """Under masks the last two give random words. With the masks off, only the tag is left."""
-    seen = []
+def test_a_shifted_total(refused, relay, counts):
+    (older, younger), number, places = counts
+    falsifying(relay, SITES, number, shifted(places[0], 1))
+    assert counts_in(refused("not the sum of what", "tags", by=None)) == [older + 1, younger]
 
-    def replayed(words):
-        seen.append(words)
-        return seen[0]
 
-    changes = {"shifted": shifted(1), "reordered": lambda w: np.roll(w, 1), "replayed": replayed}
+def test_a_reordered_total(refused, relay, counts):
+    """Under masks its words would be random. With the masks off, only the tag is left."""
+    (older, younger), number, places = counts
+    falsifying(relay, SITES, number, lambda words: swapped(words, *places))
+    found = refused("not the sum of what", "tags", by=None, without=["masks"])
+    assert counts_in(found) == [younger, older]
 
-    async def falsify(send, name, task):
-        if name != "US" or not opens_a_total(name, task):
-            return await send(task)
-        answer = await send(with_total(task, changes[trick]))
-        return answer if len(seen) == 1 else last(answer)
 
-    def attack():
-        seen.clear()
-        return run()
-
-    relay(falsify)
-    without = () if trick == "shifted" else ("masks",)
-    refused("not the sum of what", "tags", attack=attack, without=without)
+def test_a_total_replayed_from_an_earlier_run(hospitals, refused, relay, run, counts):
+    recorded = []
+    falsifying(relay, SITES, counts[1], lambda words: recorded.append(words) or recorded[0])
+    with switched_off(hospitals, "masks"):
+        assert counts_in(run()) == counts[0]
+    assert refused("not the sum of what", "tags", by=None, without=["masks"])["analyses"]
 
 
 def test_a_whole_opening_replayed_from_an_earlier_run(refused, relay, run):
@@ -225,7 +257,7 @@ def test_every_false_total_looks_the_same_and_ends_the_run(hospitals, relay, run
         if name != "US" or not opens_a_total(name, task):
             return await send(task)
         started = time.monotonic()
-        answer = await send(with_total(task, shifted(shift)))
+        answer = await send(with_total(task, shifted(0, shift)))
         seen.append((attrs.astuple(answer), time.monotonic() - started >= 1))
         raise EnoughError([await send(task), await send(attrs.evolve(task, run=None))])
 
@@ -238,14 +270,9 @@ def test_every_false_total_looks_the_same_and_ends_the_run(hospitals, relay, run
     assert len(reasons) == 2
 
 
-def test_different_totals_for_different_sites(hospitals, refused, relay, run):
+def test_different_totals_for_different_sites(hospitals, refused, relay, counts):
     """Even with no tags, sites that were told different things release nothing."""
-
-    async def differently(send, name, task):
-        is_changed = name == "US" and opens_a_total(name, task)
-        return await send(with_total(task, shifted(7)) if is_changed else task)
-
-    relay(differently)
+    falsifying(relay, ["US"], counts[1], shifted(counts[2][0], 7))
     refused("not the sum of what")
     published = len(hospitals.audit("NIH", "published"))
     with pytest.raises(fc.CryptoError, match="did not sign"):  # The server's own check.
@@ -256,7 +283,7 @@ def test_different_totals_for_different_sites(hospitals, refused, relay, run):
 def test_different_studies_for_different_sites(hospitals, refused, relay, run, monkeypatch):
     """Each is approved. If the sites did not compare them, their sums would still stay closed."""
     other = study_with(**{**COUNTS["analyses"], "older": {"kind": "count", "where": "age > 25"}})
-    hospitals.approve(other, "US")
+    hospitals.grant(other, "US")
 
     async def differently(send, name, task):
         if name == "US" and task.run.step == RunStep.HELLO:
@@ -424,14 +451,14 @@ def test_an_approval_that_is_revoked_during_a_run(hospitals, refused, relay, run
         return await send(task)
 
     def attack():
-        hospitals.approve(COUNTS, "US")
+        hospitals.grant(COUNTS, "US")
         return run()
 
     relay(revoke)
     assert refused("was withdrawn", "in force", attack=attack, told="^US has not approved")
     with pytest.raises(fc.ExecutionError, match=r"yet to approve the study: US\."):
         run()
-    hospitals.approve(COUNTS, "US")
+    hospitals.grant(COUNTS, "US")
 
 
 def test_a_rerun_after_one_sites_data_changed(hospitals, refused, run):
@@ -446,8 +473,8 @@ def test_a_rerun_after_one_sites_data_changed(hospitals, refused, run):
     told = "^NIH has changed its data"
     changed = refused("not as it was when", "same data", "pins", by="NIH", told=told)
     assert older(changed) == before + 10
-    hospitals.approve(COUNTS, "NIH")
+    hospitals.grant(COUNTS, "NIH")
     told = "US must approve the study again"
     assert older(refused("The data of NIH has changed", "pins", told=told)) == before + 10
-    hospitals.approve(COUNTS)
+    hospitals.grant(COUNTS)
     assert older(run()) == before + 10

@@ -8,48 +8,36 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.analytics import Study
+from fedcomp.approval.admission import admit
 from fedcomp.deployment.parties import vetting
 from fedcomp.deployment.parties.site import Site
 from fedcomp.deployment.trust.policy import SitePolicy
 from fedcomp.expressions.nodes import Name, call
-from fedcomp.tables import Schema, open_source, view
-from fedcomp.tables.view import Block, Number, View
+from fedcomp.tables import Schema, open_source
+from fedcomp.tables.view import View
 from tests.deployment.threaded import Threaded
 
 LISTED = ("age", "smoker")
 TABLE = pd.DataFrame(
     {"id": range(1230, 1242), "age": range(40, 52), "smoker": ["yes", "no"] * 6, "hiv": [*"+-" * 6]}
 )
-ID, AGE = Name("id"), (Block((Number("age"),)),)
+ID = Name("id")
 VECTOR = fc.TensorType(np.float64, [None])
 MATRIX = fc.TensorType(np.float64, [None, None])
 
 
-def of_term(term, schema=None):
-    return View(Schema(schema), (Block((term,)),))
+def of_term(name, schema=None):
+    return View(Schema(schema), terms=(Name(name) if isinstance(name, str) else name,))
 
 
 VIEWS = {
-    "number": of_term(Number("id")),
-    "spelling": of_term(Number(" I_D")),
-    "level": of_term(view.Level("hiv"), {"columns": {"hiv": {"levels": ["+", "-"]}}}),
-    "condition": of_term(view.Condition(((view.Comparison("id", "==", 1234.0),),))),
-    "expression": of_term(view.Computed(call("+", Name("age"), ID))),
-    "bin": of_term(view.Bin((ID,), ((1234.0,),))),
-    "unusual": of_term(view.Unusual(ID)),
-    "where": View(blocks=(Block((Number("age"),), view.Computed(call("==", ID, 1234))),)),
-    "keep": View(blocks=AGE, keep=(call("==", ID, 1234),)),
-    "needs": View(blocks=AGE, needs=(ID,)),
-    "complete": View(blocks=AGE, complete=("id",)),
-    "order": View(blocks=AGE, order=(ID,)),
-    "runs": View(blocks=(view.Runs("id"),)),
-    "census": View(Schema({"id": "id"}), (view.Census((Number("age"),), (Number("age"),)),)),
-    "flow": View(Schema({"id": "id"}), (view.Flow(3),)),
-    "distribution": View(blocks=(view.Distribution(("id",), True),)),
-    "verdict": View(blocks=(view.Verdict(("id",), ((),)),)),
-    "from": of_term(Number("age"), {"columns": {"age": {"from": "id"}}}),
-    "at one site": of_term(Number("age"), {"sites": {"A": {"columns": {"age": {"from": "id"}}}}}),
-    "by position": of_term(Number("age"), {"names": ["age", "b", "c", "d"], "rows": [2]}),
+    "number": of_term("id"),
+    "spelling": of_term(" I_D"),
+    "expression": of_term(call("+", Name("age"), ID)),
+    "keep": View(terms=(Name("age"),), keep=(call("==", ID, 1234),)),
+    "from": of_term("age", {"columns": {"age": {"from": "id"}}}),
+    "at one site": of_term("age", {"sites": {"A": {"columns": {"age": {"from": "id"}}}}}),
+    "by position": of_term("age", {"names": ["age", "b", "c", "d"], "rows": [2]}),
 }
 
 
@@ -72,19 +60,19 @@ def test_no_part_of_a_view_reads_another_column(path, way):
 
 def test_a_listed_column_is_read_under_any_name(path):
     schema = {"names": [*TABLE], "columns": {"years": {"from": "AGE"}}}
-    assert read(path, of_term(Number("years"), schema)).ravel().tolist() == [*TABLE.age]
+    assert read(path, of_term("years", schema)).ravel().tolist() == [*TABLE.age]
 
 
 def test_a_column_that_differs_only_in_case_is_another(path):
     TABLE.rename(columns={"id": "AGE"}).to_csv(path, index=False)
-    assert read(path, of_term(Number("age")))[0] == 40
+    assert read(path, of_term("age"))[0] == 40
     with pytest.raises(fc.PrivacyError):
-        read(path, of_term(Number("AGE")))
+        read(path, of_term("AGE"))
 
 
 def test_a_file_with_no_header_cannot_be_named_by_the_analyst(path):
     TABLE[["id", "age"]].to_csv(path, index=False, header=False)
-    request = of_term(Number("age"), {"names": ["age", "b"]})
+    request = of_term("age", {"names": ["age", "b"]})
     assert read(path, request, None)[0] == 1230
     with pytest.raises(fc.FormatError, match="no header"):
         read(path, request)
@@ -94,16 +82,16 @@ def test_the_list_holds_on_every_sheet(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
         TABLE[["age"]].to_excel(book, sheet_name="first", index=False)
         TABLE.to_excel(book, sheet_name="second", index=False)
-    assert read(path, of_term(Number("age"), {"sheet": "second"}))[0] == 40
+    assert read(path, of_term("age", {"sheet": "second"}))[0] == 40
     with pytest.raises(fc.PrivacyError):
-        read(path, of_term(Number("id"), {"sheet": "second"}))
+        read(path, of_term("id", {"sheet": "second"}))
 
 
 def test_a_total_that_is_labelled_in_another_column_is_still_no_patient(path):
     path.write_text(f"{path.read_text()}Total,{TABLE.age.sum()},,\n")
     for schema in ({}, {"missing": ["Total"]}):
         with pytest.raises(fc.FormatError, match="line 14 looks like"):
-            read(path, of_term(Number("age"), schema))
+            read(path, of_term("age", schema))
 
 
 @pytest.mark.parametrize("names_only", [False, True])
@@ -148,26 +136,28 @@ def test_a_policy_can_forbid_a_question_about_one_patient(path, tmp_path):
         study = Study.remote(parties.kit("server"), "x", schema=schema, **options)
         return study.count(where)["count"]
 
-    def serving(data):
-        return lambda kit, policy, _, say: Site(kit, policy, {"x": data}, say)
+    def serving(kit, policy, _, say):
+        return Site(kit, policy, {"x": str(path)}, say, admit)
 
-    def restart_a(data, **settings):
+    def restart_a(**settings):
         parties.stop("A")
         parties.set_policy("A", **settings)
-        parties.join("A", kind=serving(data))
+        parties.join("A", kind=serving)
 
     def refusal():
-        with pytest.raises(fc.CohortError):
+        with pytest.raises(fc.ExecutionError, match="^A declined|yet to approve the study: A"):
             count(question)
         return parties.audit("A", "declined")[-1]["reason"]
 
     question = "id==1234 and smoker==yes"
     with Threaded(tmp_path) as parties:
         parties.join(*parties.keyholders)
-        parties.join(kind=serving(open_source(path)))
+        parties.join(kind=serving)
         assert count(question) == 4  # Each site has the same file.
-        restart_a(str(path), columns=LISTED)
+        restart_a(columns=LISTED)
         assert count("age>=50 and smoker==yes") == 4
-        assert "'id' is not in the policy's `columns`" in refusal()
-        restart_a(open_source(path), columns=None, require_approval=True)
-        assert "has not approved it" in refusal()
+        assert "'id', which is not in the policy's `columns`" in refusal()
+        restart_a(columns=None, min_cell=10)
+        assert "min_cell is 1, and this site's is 10" in refusal()
+        restart_a(min_cell=1, require_approval=True)
+        assert "is not approved" in refusal()

@@ -7,9 +7,8 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.analytics.engine.planning import plan_study
-from fedcomp.cli.main import main
 from fedcomp.wire import decode_plan
-from tests.approval.support import run_study
+from tests.approval.support import grant, run_study
 from tests.deployment.harness import ROOT, Deployment
 
 RELEASED = ROOT / "tests" / "approval" / "fixtures" / "released"
@@ -30,8 +29,7 @@ def test_an_approved_study_runs_again_on_the_same_rows_until_all_approve_again(t
 
     def approve(*names):
         for name in names:
-            data = f"patients={RELEASED / name / 'patients.csv'}"
-            assert main(["approve", str(sites.kit(name)), str(STUDY), "--data", data]) == 0
+            grant(sites.kit(name), STUDY, RELEASED / name / "patients.csv")
 
     with Deployment(tmp_path, "ABCD") as sites:
         for name in sites.sites:

@@ -31,11 +31,11 @@ def start(hospitals, study, policy_of_nih=POLICY):
     of_nih = admitted("NIH", policy_of_nih).commit_to(
         open_source(hospitals.files["NIH"]).fingerprint()
     )
-    admitted("US", POLICY).start({**dict.fromkeys(SITES, b"unchanged"), "NIH": of_nih}, b"")
+    admitted("US", POLICY).pin({**dict.fromkeys(SITES, b"unchanged"), "NIH": of_nih})
 
 
 def test_a_rerun_after_a_site_changed_its_min_rows(hospitals):
-    hospitals.approve(OLDER, "US", "NIH")
+    hospitals.grant(OLDER, "US", "NIH")
     start(hospitals, OLDER)
     start(hospitals, OLDER)
     with pytest.raises(fc.ExecutionError, match="The data of NIH has changed"):
@@ -45,15 +45,15 @@ def test_a_rerun_after_a_site_changed_its_min_rows(hospitals):
 def test_a_second_study_after_a_site_changed_its_data(hospitals):
     unchanged = study_with(n={"kind": "count", "where": "age < 9"})
     for study in (OLDER, YOUNGER, unchanged):
-        hospitals.approve(study, "US", "NIH")
+        hospitals.grant(study, "US", "NIH")
     start(hospitals, OLDER)
     start(hospitals, unchanged)
     path = hospitals.files["NIH"]
     path.write_text("\n".join(path.read_text().splitlines()[:-1]))
-    hospitals.approve(YOUNGER, "NIH")
+    hospitals.grant(YOUNGER, "NIH")
     with pytest.raises(fc.ExecutionError, match="NIH has changed since another study ran"):
         start(hospitals, YOUNGER)
-    hospitals.approve(YOUNGER, "US")
+    hospitals.grant(YOUNGER, "US")
     start(hospitals, YOUNGER)
 
 

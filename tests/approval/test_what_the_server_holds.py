@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 import pytest
 
-from fedcomp.analytics.engine import run, summing
+from fedcomp.analytics.engine import summing
 from fedcomp.deployment.transport import framing
 from fedcomp.executors import eager
 from tests.approval.support import SITES, TUTORIAL, Hospitals
@@ -21,7 +21,7 @@ def hospitals(tmp_path_factory):
     (folder / "off").touch()
     with Hospitals(folder, "tests.deployment.cheating_parties") as made:
         made.start_parties(CONTROLS=str(folder))
-        made.approve(TUTORIAL)
+        made.grant(TUTORIAL)
         yield made
 
 
@@ -69,19 +69,9 @@ class Secrets:
 
 @pytest.fixture(scope="module")
 def secrets(hospitals):
-    """From the same study on the same files, run here."""
-    totals, numbers, advance = [], [], run._Run.advance
-
-    def noting(self, total):
-        totals.extend([] if total is None else [np.array(total)])
-        found = advance(self, total)
-        leaves = (np.ravel(leaf) for leaf in leaves_of(self.batch, {}))
-        numbers.extend(leaf for leaf in leaves if leaf.dtype == np.float64)
-        return found
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run._Run, "advance", noting)
-        figures = hospitals.local_figures(TUTORIAL)
+    figures, totals, batches = hospitals.local_sums(TUTORIAL)
+    numbers = [np.ravel(leaf) for leaf in leaves_of(batches, {})]
+    numbers = [each for each in numbers if each.dtype == np.float64]
     published = {float(text) for text in re.findall(rb"-?[0-9]+\.[0-9]+(?:e-?[0-9]+)?", figures)}
     words, numbers = np.unique(np.concatenate(totals)), np.unique(np.concatenate(numbers))
     is_long = np.array([len(repr(x)) > 12 and x not in published for x in numbers.tolist()])

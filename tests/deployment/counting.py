@@ -56,6 +56,9 @@ class Admitted:
     def start(self, commitments, seed):
         return {key: self._request[key] for key in ("width", "fails")}
 
+    def pin(self, commitments):
+        pass
+
     def summing(self, words):
         length = summing.padded_length(words)
         return length, plan_for(length, self._request["sums"])

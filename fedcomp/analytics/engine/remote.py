@@ -16,6 +16,8 @@ from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.run import Ran
 from fedcomp.core.formatting import counted
 
+# The one key of what the sites sign in place of figures, when the whole study fails at one.
+FAILED = "failed"
 _BAR_WIDTH = 10
 
 
@@ -57,6 +59,8 @@ class RemoteSites:
                 progress=self._progress,
                 on_sum=on_sum,
             )
+        if failure := json.loads(published.results).get(FAILED):
+            raise fc.ExecutionError(str(failure))
         uploads = [message for message in transcript if message.is_upload]
         return Ran(
             figures=published.results,

@@ -24,6 +24,8 @@ def _in_order(names: Iterable[str]) -> tuple[str, ...]:
 class Statement:
     """What a site signs, with the results. `roster` and `study` are fingerprints.
 
+    `request` is the server's text, which may have other labels than the approved study.
+
     Only the sites know the `salt` until they publish. Without it, the server could test guesses of
     the results against one site's signature.
     """
@@ -32,6 +34,7 @@ class Statement:
     salt: str
     roster: str
     study: str
+    request: str
     sites: tuple[str, ...] = attrs.field(converter=_in_order)
 
     def on(self, results: bytes) -> bytes:

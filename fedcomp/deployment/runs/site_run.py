@@ -60,6 +60,9 @@ class Admitted(Protocol):
     def start(self, commitments: Mapping[str, bytes], seed: bytes) -> Mapping[str, Any]:
         """Returns the entry's keyword arguments. The sites share `seed`, and nobody else has it."""
 
+    def pin(self, commitments: Mapping[str, bytes]) -> None:
+        """Comes when the first total shows that every site has started, and before it is used."""
+
     def summing(self, words: int) -> tuple[int, Plan]:
         """The padded length of so many words, and the plan that adds up such vectors."""
 
@@ -80,13 +83,14 @@ class SiteRun:
         self._kit, self._audit, self._worker, self._warn = kit, audit, worker, warn
         self._identity, self._store = kit.identity.for_one_run(), Store()
         self._roster, self._secret, self._sums = kit.roster.members, b"", 0
+        self._request, self._commitments = "", dict[str, bytes]()
         self._hello: Hello | None = None
         self._share: Share | None = None
         self._summing: tuple[int, int] | None = None  # The share's words, and its padded length.
         self._results: bytes | None = None
 
     def hello(self, request: bytes, *, requires_approval: bool) -> RunReply:
-        data = self._worker.fingerprint()
+        self._request, data = request.decode(), self._worker.fingerprint()
         self.admitted.check_in_force(data)
         digests = bytes.fromhex(self.admitted.digest), hashlib.sha256(request).digest()
         terms = Terms(*digests, self.admitted.commit_to(data), requires_approval)
@@ -110,8 +114,8 @@ class SiteRun:
             self._identity, self._roster, self.name, parts[:count], parts[count:]
         )
         self.check_in_force()
-        commitments = {hello.site: hello.terms.commitment for hello in hellos}
-        arguments = admitted.start(commitments, self._key("seed"))
+        self._commitments = {hello.site: hello.terms.commitment for hello in hellos}
+        arguments = admitted.start(self._commitments, self._key("seed"))
         self._audit.append(
             "study",
             run=self.name,
@@ -154,6 +158,8 @@ class SiteRun:
         self._store.release(SHARE)
         self._store.release(call.id)
         tags.check_total(self._key("tag", self._sums), self.admitted.sites, total)
+        if self._sums == 1:
+            self.admitted.pin(self._commitments)
         return self._advance(total[:words])
 
     def publish(self, signatures: Sequence[bytes]) -> RunReply:
@@ -187,7 +193,9 @@ class SiteRun:
 
     def _statement(self) -> Statement:
         salt, roster = self._key("salt").hex(), self._kit.roster.fingerprint
-        return Statement(self.name, salt, roster, self.admitted.digest, self.admitted.sites)
+        return Statement(
+            self.name, salt, roster, self.admitted.digest, self._request, self.admitted.sites
+        )
 
     def _key(self, *purpose: object) -> bytes:
         return tags.derive_key(self._secret, *purpose)

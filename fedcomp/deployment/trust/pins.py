@@ -30,22 +30,32 @@ class Pins:
     def cohorts_of(self, data: str) -> list[tuple[str, ...]]:
         return [tuple(record["commitments"]) for record in self._records_of(data)]
 
+    def check(self, approval: approvals.StudyApproval, commitments: Mapping[str, str]) -> bool:
+        """Raises if they differ from any that were pinned for this data since the approval.
+
+        Returns whether they are pinned for this approval already.
+        """
+        path = self._path(approval.fingerprint)
+        if path.exists() and (first := _read(path))["approved"] == approval.approved.isoformat():
+            _check_unchanged(first["commitments"], commitments, "this study first ran")
+            return True
+        for other in self._records_of(approval.data):
+            pinned = datetime.datetime.fromisoformat(other.get("pinned", other["approved"]))
+            if pinned > approval.approved:
+                _check_unchanged(other["commitments"], commitments, "another study ran on it")
+        return False
+
     def pin(self, approval: approvals.StudyApproval, commitments: Mapping[str, str]) -> None:
-        """Raises if they differ from any that were pinned for this data since the approval."""
-        path, approved = self._path(approval.fingerprint), approval.approved.isoformat()
+        """Checks them, and records them if this is the approval's first run."""
         with _pinning:
-            if path.exists() and (first := _read(path))["approved"] == approved:
-                _check_unchanged(first["commitments"], commitments, "this study first ran")
+            if self.check(approval, commitments):
                 return
-            for other in self._records_of(approval.data):
-                pinned = datetime.datetime.fromisoformat(other.get("pinned", other["approved"]))
-                if pinned > approval.approved:
-                    _check_unchanged(other["commitments"], commitments, "another study ran on it")
+            approved, pinned = approval.approved.isoformat(), certificates.now().isoformat()
             record = {"format": _FORMAT, "version": _VERSION, "approved": approved}
-            record |= {"pinned": certificates.now().isoformat(), "data": approval.data}
+            record |= {"pinned": pinned, "data": approval.data}
             text = json.dumps({**record, "commitments": commitments}, indent=2)
             self._folder.mkdir(exist_ok=True)
-            files.write_file(path, f"{text}\n".encode(), files.PRIVATE)
+            files.write_file(self._path(approval.fingerprint), f"{text}\n".encode(), files.PRIVATE)
 
     def _records_of(self, data: str) -> list[dict[str, Any]]:
         records = map(_read, sorted(self._folder.glob("*.json")))

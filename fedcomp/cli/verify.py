@@ -1,0 +1,44 @@
+"""`fedcomp verify RESULTS --roster FILE`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from fedcomp.analytics import Result
+from fedcomp.approval.verifying import verify_results
+from fedcomp.core.formatting import printable
+from fedcomp.deployment.trust.roster import Roster, show_fingerprint
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results", metavar="RESULTS", help="a run's results.json or its folder, or a command's JSON"
+    )
+    parser.add_argument(
+        "--roster",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the roster that the sites had installed, from someone other than the analyst",
+    )
+    parser.add_argument(
+        "--method",
+        action="append",
+        default=[],
+        metavar="MODULE:CLASS",
+        help="import this method from outside fedcomp, which the study uses",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    roster = Roster.load(arguments.roster)
+    content = Result.load(arguments.results, arguments.method).content
+    signed = verify_results(content, roster, arguments.method)
+    print(printable(f"Verified. Every site of the study signed: {', '.join(signed.sites)}."))
+    print(f"Study: {signed.study}\nRun: {signed.run}")
+    print(f"Roster: {show_fingerprint(signed.roster)}")
+    print(
+        "That covers the study and its figures, and not the date, the analyst's own warnings or "
+        "the other files. `fedcomp report` writes those files again."
+    )
