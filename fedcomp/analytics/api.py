@@ -16,7 +16,10 @@ from fedcomp.analytics.engine.local import name_sites
 from fedcomp.analytics.engine.planning import SINGLE
 from fedcomp.analytics.engine.results import Outcome
 from fedcomp.analytics.engine.session import Published, Session, Settings, visiting
+from fedcomp.analytics.hidden import threshold
+from fedcomp.analytics.hidden.visit import Concealed
 from fedcomp.analytics.methods import registry
+from fedcomp.analytics.methods.count.method import CountRows
 from fedcomp.analytics.methods.interface import Method
 from fedcomp.analytics.methods.options import option_of
 from fedcomp.analytics.result import Result
@@ -105,9 +108,16 @@ class Study:
 
     def analyse(self, method: Method[Any]) -> Result:
         """Runs one analysis, as a study of its own."""
+        if isinstance(method, CountRows) and method.hide_threshold:
+            return Result(self._hiding(threshold.count, method))
         with visiting(self._settings) as session:
             published = self._run_one(session, method)
         return Result(_single(session, published), published.plan.header.methods)
+
+    def _hiding(self, work: Callable[..., Concealed], *arguments: Any) -> dict[str, Any]:
+        with visiting(self._settings) as session:
+            concealed = work(session, self._file, *arguments)
+        return concealed.told(_single(session, concealed.published))
 
     def _run_one(self, session: Session, method: Method[Any]) -> Published:
         outside = [] if method.kind in registry.BUILT_IN else [registry.import_name(type(method))]

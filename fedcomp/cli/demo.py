@@ -14,7 +14,7 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.analytics import Result, Study
-from fedcomp.analytics.presentation import traffic
+from fedcomp.analytics.paper.provenance import traffic
 from fedcomp.circuits.installation import require_concrete
 from fedcomp.core.extras import require_extra
 from fedcomp.core.formatting import format_table

@@ -18,6 +18,7 @@ BUILT_IN = {
     "regress": "fedcomp.analytics.methods.regress.method:Regress",
     "survival": "fedcomp.analytics.methods.survival.method:Survival",
     "count": "fedcomp.analytics.methods.count.method:CountRows",
+    "survey": "fedcomp.analytics.methods.survey:Survey",
     "check": "fedcomp.analytics.methods.check:Check",
 }
 

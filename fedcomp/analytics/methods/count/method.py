@@ -27,8 +27,22 @@ class CountRows(Method[Counted]):
     document = staticmethod(document.document)
 
     where: str = options.expression("such as 'age>=65'", "CONDITION", required=True)
+    hide_threshold: bool = options.switch("keep the threshold and the operator from the sites")
+    grid: tuple[float, float, float] | None = options.number_range(
+        "the public thresholds that the hidden one is among (default: the schema's bounds and "
+        "step, or else round numbers about the pooled mean)"
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.grid and not self.hide_threshold:
+            raise InvalidValueError("A grid is only for --hide-threshold.")
 
     def declare(self, scope: Scope) -> Declaration:
+        if self.hide_threshold:
+            raise InvalidValueError(
+                "The sites are sent a study's analyses, so none of them hides a threshold. Use "
+                "`fedcomp count --hide-threshold`."
+            )
         if not (condition := scope.variable(self.where, "where")).is_condition:
             raise InvalidValueError(f"{self.where!r} is no condition. Write one like 'age>=65'.")
         return Declaration(
