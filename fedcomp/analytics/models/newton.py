@@ -63,20 +63,20 @@ def maximise(likelihood: Likelihood) -> Steps[Fit]:
             continue
         at, best = at + move, step.loss
         is_curved = algebra.inverse_root(step.hessian - _FLAT * np.eye(count)) is not None
-        root, ridge = _damped_root(step.hessian, 0.0 if is_curved else 1e4 * _FLAT)
-        is_flat = ridge == 1e4 * _FLAT
+        root, ridge = _damped_root(step.hessian, 0.0 if is_curved else _FLAT)
+        is_flat = ridge == _FLAT
         if is_flat and not flat_since:
             flat_since, runaway = steps, move
         move = algebra.solve(root, step.gradient)
-        gain = algebra.dot(step.gradient, move)
         enough = (_CONVERGED if is_exact else _NEARLY_CONVERGED) / min(size, _MOST_INFORMATION)
-        if is_flat:
-            enough = max(enough, 1e-14)
-        if (is_flat or is_curved) and gain < max(enough * family.variance(best, 1), _NO_GAIN):
-            is_lost, causes = np.zeros(len(likelihood.basis.standard), np.bool_), ()
+        # The flat directions never settle, so only the others are waited for.
+        stiff = _damped_root(step.hessian, 1e4 * _FLAT)[0] if is_flat else root
+        gain = algebra.dot(step.gradient, algebra.solve(stiff, step.gradient))
+        enough = max(enough * family.variance(best, 1), 1e-14 if is_flat else _NO_GAIN)
+        if (is_flat or is_curved) and gain < enough:
+            is_lost, causes = np.zeros(len(likelihood.basis.standard), np.bool_), tuple[int, ...]()
             if is_flat:
                 is_lost, causes = _separation(likelihood, step.hessian, runaway)
-                root = _damped_root(step.hessian, _FLAT)[0]
             loss = max(best - gain / 2, min(best, 0.0)) * size
             root = root / math.sqrt(size)
             return Fit(step, at + move, root, loss, steps, is_lost, causes, flat_since == 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 
 import attrs
@@ -104,7 +105,8 @@ class Timeline:
             steps = np.cumsum([0, *counts[0, has_events]])
             shown = self._points(size, events, through, steps, estimates)
             points = {time: [about(x, size, count) for x in own] for time, own, count in shown}
-            curve = about([about(Point(time, *own), count) for time, own, count in shown], size)
+            falls = [next(same) for _, same in itertools.groupby(shown, lambda point: point[1][0])]
+            curve = about([about(Point(time, *own), count) for time, own, count in falls], size)
             at_risk = about(self._numbers_at_risk(size, through), size)
         at, at_low, at_high = (
             {
@@ -153,18 +155,10 @@ class Timeline:
             )
             self.bound.note(RULE, text)
         found: list[tuple[float, list[float], Count]] = []
-        indices = np.flatnonzero(is_shown).tolist()
-        for before, index in zip([None, *indices], indices, strict=False):
-            if (
-                before is None
-                or so_far[before] < so_far[index]
-                or is_asked[index]
-                or index == indices[-1]
-            ):
-                time, count = float(times[index]), int(so_far[index])
-                ranges = [call("<=", self.time, time)]
-                given = Count(count, count, events.among, events.conditions, ranges)
-                step = np.searchsorted(steps, count, side="right") - 1
+        for time, count in zip(times[is_shown].tolist(), so_far[is_shown].tolist(), strict=True):
+            given = Count(count, count, events.among, events.conditions, [call("<=", self.time, time)])
+            step = np.searchsorted(steps, count, side="right") - 1
+            if not found or time in self.asked.values() or estimates[0, step] < found[-1][1][0]:
                 needs = size if not count else events if count == events else given
                 found.append((time, estimates[:, step].tolist(), needs))
         return found
