@@ -15,7 +15,7 @@ from fedcomp.local.tensor.numpy_rules.promotion import cast
 from fedcomp.local.tensor.numpy_rules.shapes import broadcast_to, checked
 from fedcomp.local.tensor.tracer import ACTIVE_BUILDER, Tracer, emit, is_traced, lift
 
-__all__ = ["integers", "laplace", "normal", "uniform"]
+__all__ = ["discrete_gaussian", "integers", "laplace", "normal", "uniform"]
 
 
 def normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
@@ -30,6 +30,17 @@ def laplace(loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
     with located():
         _require_trace("laplace")
         return _scaled("random_laplace", cast(loc, np.float64), scale, size)
+
+
+def discrete_gaussian(scale: Any, size: Any = None) -> Any:
+    """Draws whole numbers, as float64, for differential privacy. `scale` is one number."""
+    with located():
+        _require_trace("discrete_gaussian")
+        scale = cast(scale, np.float64)
+        if scale.ndim:
+            raise TypeMismatchError(f"A discrete Gaussian's scale is one number, not {scale.type}.")
+        like = broadcast_to(lift(0.0), () if size is None else size)
+        return emit("random_discrete_gaussian", like, scale)
 
 
 def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from fedcomp.aggregators.factory import (
     nothing,
     tensors_of,
 )
+from fedcomp.aggregators.norms import clipped, norm_of
 from fedcomp.aggregators.sums import sum_factory_or
 from fedcomp.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 
@@ -37,15 +37,10 @@ def clipping_factory(
     """Scales each client's value down to an L2 norm of `clipping_norm`, if it is above that."""
 
     def clip(value: Any, limit: Any) -> Any:
-        unit, size = _norm_of(value, 2)
-        norm, limit = unit * size, limit.astype(np.float64)
-        is_over = norm > limit
-
-        def scaled(tensor: Any) -> Any:
-            shrunk = tensor.astype(np.float64) / unit * (limit / size)
-            return np.where(is_over, shrunk.astype(tensor.dtype), tensor)
-
-        return map_tensors(scaled, value), _as_float32(norm), is_over.astype(np.int32)
+        norm, limit = norm_of(tensors_of(value)), limit.astype(np.float64)
+        is_over, shrunk = norm.value > limit, iter(clipped(norm, limit))
+        limited = map_tensors(lambda x: np.where(is_over, next(shrunk).astype(x.dtype), x), value)
+        return limited, as_float32(norm.value), is_over.astype(np.int32)
 
     counts = sum_factory_or(clipped_count_sum_factory, "clipped_count_sum_factory")
     return _limiting(clip, "clipping", "clipped_count", clipping_norm, inner_agg_factory, counts)
@@ -64,31 +59,18 @@ def zeroing_factory(
     checked_number(norm_order, "norm_order", "1, 2 or math.inf", lambda p: p in (1, 2, math.inf))
 
     def zero(value: Any, limit: Any) -> Any:
-        unit, size = _norm_of(value, norm_order)
+        norm = norm_of(tensors_of(value), norm_order)
         # The limit was rounded to float32. Unrounded, a norm of 0.7 would be above a limit of 0.7.
-        norm = _as_float32(unit * size)
-        is_kept = np.isfinite(unit) & (norm <= limit)
+        rounded = as_float32(norm.value)
+        is_kept = np.isfinite(norm.unit) & (rounded <= limit)
         kept = map_tensors(lambda tensor: np.where(is_kept, tensor, 0), value)
-        return kept, norm, (~is_kept).astype(np.int32)
+        return kept, rounded, (~is_kept).astype(np.int32)
 
     counts = sum_factory_or(zeroed_count_sum_factory, "zeroed_count_sum_factory")
     return _limiting(zero, "zeroing", "zeroed_count", zeroing_norm, inner_agg_factory, counts)
 
 
-def _norm_of(value: Any, order: float) -> tuple[Any, Any]:
-    """The norm over all tensors, as two factors. Taking out the largest element stops overflow."""
-    sizes = [np.abs(x.astype(np.float64)) for x in tensors_of(value) if 0 not in x.shape]
-    largest = functools.reduce(np.maximum, (x.max() for x in sizes), np.float64(0))
-    if order == math.inf:
-        return largest, np.float64(1)
-    # A power of two, so that dividing by it is exact, and a norm equal to the limit is not over it.
-    unit = np.where(largest > 2.0**400, 2.0**600, np.where(largest < 2.0**-400, 2.0**-600, 1.0))
-    unit = np.where(np.isfinite(largest), unit, largest)
-    total = sum((((x / unit) ** int(order)).sum() for x in sizes), np.float64(0))
-    return unit, np.sqrt(total) if order == 2 else total
-
-
-def _as_float32(norm: Any) -> Any:
+def as_float32(norm: Any) -> Any:
     """An estimate of the norms counts NaN as too large."""
     return np.where(np.isnan(norm), np.inf, norm).astype(np.float32)
 

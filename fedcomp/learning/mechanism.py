@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 
 import fedcomp as fc
+from fedcomp.aggregators.norms import clipped_steps, norm_of
 from fedcomp.core.noise import discrete_gaussian
 from fedcomp.learning.arrays import Array
 
 _GRID_BITS = 20
-# Covers the float64 rounding of the norm and of the scaling, for any model that fits in memory.
-_MARGIN = 1 - 2.0**-20
 
 
 @attrs.frozen
@@ -39,14 +37,11 @@ class Mechanism:
 
     def clip(self, update: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
         """Returns the update on the grid and within the norm, and whether it was scaled down."""
-        norm = np.sqrt(sum(np.sum(part * part) for part in update.values()))
-        limit = self.clip_norm * _MARGIN
-        scale = limit / np.maximum(norm, limit) / self.step
-        # Toward zero: rounding to the nearest step could take the norm past the limit again.
-        clipped = {name: np.trunc(part * scale) * self.step for name, part in update.items()}
-        return clipped, norm > self.clip_norm
+        norm = norm_of(list(update.values()))
+        steps = zip(update, clipped_steps(norm, self.clip_norm, self.step), strict=True)
+        return {name: part * self.step for name, part in steps}, norm.value > self.clip_norm
 
     def noise(self, shape: tuple[int, ...]) -> Array:
-        """Whole steps from OpenDP's exact sampler, so no float's low bits can give the sum away."""
+        """Whole steps, so that no float's low bits can give the sum away."""
         steps = discrete_gaussian(self.scale / self.step, math.prod(shape))
         return (steps * self.step).reshape(shape)

@@ -60,8 +60,7 @@ class DifferentialPrivacy:
                 f"Key holders add noise with a multiplier of at most {_MOST_FROM_KEYHOLDERS}, not "
                 f"{self.noise_multiplier:g}. Train for fewer rounds, or raise the budget."
             )
-        for module in ("dp_accounting", "opendp"):
-            require_extra("dp", module, "Differential privacy")
+        require_extra("dp", "dp_accounting", "Differential privacy")
 
     @classmethod
     def for_budget(

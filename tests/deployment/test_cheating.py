@@ -346,8 +346,6 @@ def test_the_secrets_of_all_key_holders_but_one(cheat):
 
 
 def test_asking_the_key_holders_for_less_noise(cheat, refused):
-    pytest.importorskip("opendp")
-
     def attack():
         call = cheat(noise=2.0**28, begin=False)
         call.keyholder_view = cheat(noise=1.0, begin=False).plan.views[Role.KEYHOLDER]

@@ -13,17 +13,16 @@ import attrs
 import numpy as np
 
 from fedcomp.core.errors import CompileError
-from fedcomp.core.noise import discrete_gaussian
+from fedcomp.core.noise import TAIL, discrete_gaussian
 from fedcomp.core.ranges import Range
-from fedcomp.core.types import TensorType
+from fedcomp.core.types import DType, TensorType
 from fedcomp.core.values import Array
 from fedcomp.crypto.encoding import Field
 from fedcomp.crypto.encoding.field import count_steps, overflow_error
 
-# A draw is cut off here, in scales. It gets that far with probability under 2**-100.
-_TAIL = 12
 # With a million contributors, totals of such counts are still exact in float64.
 _MOST_STEPS = 2**32
+_CHUNK = 2**13  # Keeps temporaries in the processor's cache.
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -52,24 +51,21 @@ class Noise:
 
     def to_summands(self, values: Sequence[Array]) -> list[Array]:
         summands = []
-        for field, scale, value in zip(self.fields, self.scales, values, strict=True):
+        for field, summed, scale, value in zip(
+            self.fields, self.summed_fields, self.scales, values, strict=True
+        ):
             field.check(value)
-            if scale:
-                steps = count_steps(field, value.reshape(-1), field.flat(field.grid.step))
-                value = steps.astype(np.int64).reshape(value.shape)
-            summands.append(value)
+            summands.append(_in_steps(field, value, summed.type.dtype) if scale else value)
         return summands
 
     def draw(self) -> list[Array]:
         """One key holder's summands."""
         summands = []
-        for field, scale in zip(self.fields, self.scales, strict=True):
-            if scale:
-                reach = _reach(field, scale)
-                steps = discrete_gaussian(scale / _step(field), field.type.size)
-                summands.append(np.clip(steps, -reach, reach).reshape(field.type.static_shape))
-            else:
-                summands.append(np.zeros(field.type.static_shape, field.type.dtype))
+        for field, summed, scale in zip(self.fields, self.summed_fields, self.scales, strict=True):
+            steps = discrete_gaussian(
+                scale and scale / _step(field), field.type.size, summed.type.dtype
+            )
+            summands.append(steps.reshape(field.type.static_shape))
         return summands
 
     def from_totals(self, totals: Sequence[Array]) -> list[Array]:
@@ -81,18 +77,28 @@ def _step(field: Field) -> float:
     return float(field.grid.step.flat[0])
 
 
+def _in_steps(field: Field, value: Array, dtype: DType) -> Array:
+    flat, step = value.reshape(-1), field.grid.step.reshape(())
+    steps = np.empty(flat.size, dtype)
+    for start in range(0, flat.size, _CHUNK):
+        steps[start : start + _CHUNK] = count_steps(
+            field, flat[start : start + _CHUNK], step, dtype
+        )
+    return steps.reshape(value.shape)
+
+
 def _reach(field: Field, scale: float) -> int:
-    return math.ceil(_TAIL * scale / _step(field))
+    return math.ceil(TAIL * (scale / _step(field)))
 
 
 def _check_takes_noise(field: Field, scale: float) -> None:
     if field.result_dtype.kind not in "fi":
         raise CompileError(f"Noise can be negative, so {field.label} needs a signed dtype.")
     has_one_step = field.grid.step.size == 1
-    if not has_one_step or max(field.grid.reach, _TAIL * scale / _step(field)) > _MOST_STEPS:
+    if not has_one_step or max(field.grid.reach, TAIL * scale / _step(field)) > _MOST_STEPS:
         raise CompileError(
             f"Noise is added in whole steps. Give {field.label} bounds with one step, such that "
-            f"its values, and {_TAIL} times the noise's scale, are within 2**32 steps of zero."
+            f"its values, and {TAIL} times the noise's scale, are within 2**32 steps of zero."
         )
     # Below one step, the draws' deviation falls far short of the scale, and soon all are zero.
     if field.type.size and scale < _step(field):
@@ -103,9 +109,10 @@ def _check_takes_noise(field: Field, scale: float) -> None:
 
 
 def _steps_field(field: Field, scale: float) -> Field:
-    reach = np.int64(max(field.grid.reach, _reach(field, scale)))
-    steps = Range(np.asarray(-reach), np.asarray(reach), np.ones(()))
-    return Field(TensorType(np.int64, field.type.shape), steps, np.dtype(np.int64), field.label)
+    reach = max(field.grid.reach, _reach(field, scale))
+    dtype = np.int32 if reach < 2**31 else np.int64
+    steps = Range(np.asarray(-reach, dtype), np.asarray(reach, dtype), np.ones(()))
+    return Field(TensorType(dtype, field.type.shape), steps, np.dtype(np.int64), field.label)
 
 
 def _with_zero(field: Field) -> Field:
@@ -119,7 +126,7 @@ def _scaled(field: Field, steps: Array) -> Array:
     if field.result_dtype.kind == "i":
         return field.from_integers(steps.reshape(-1).tolist())
     with np.errstate(over="ignore"):
-        result = np.asarray(steps * _step(field)).astype(field.result_dtype)
+        result = np.asarray(steps * _step(field)).astype(field.result_dtype, copy=False)
     if not np.isfinite(result).all():
         raise overflow_error(field)
     return result

@@ -7,6 +7,7 @@ import os
 
 import numpy as np
 
+from fedcomp.core import noise
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 
@@ -36,6 +37,12 @@ def laplace(like: Array) -> Array:
 def normal(like: Array) -> Array:
     """The Box-Muller transform."""
     return np.asarray(np.sqrt(2 * _exponential(like)) * np.cos(2 * math.pi * uniform(like)))
+
+
+def discrete_gaussian(like: Array, scale: Array) -> Array:
+    if scale.ndim:
+        raise InvalidValueError("A discrete Gaussian has one scale for all its draws.")
+    return noise.discrete_gaussian(float(scale), like.size, np.float64).reshape(like.shape)
 
 
 def integers(low: Array, high: Array) -> Array:

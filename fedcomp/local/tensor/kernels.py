@@ -290,5 +290,6 @@ KERNELS = {
     "random_uniform": _random(1, "f", draws.uniform),
     "random_normal": _random(1, "f", draws.normal),
     "random_laplace": _random(1, "f", draws.laplace),
+    "random_discrete_gaussian": _random(2, "f", draws.discrete_gaussian),
     "random_integers": _random(2, "iu", draws.integers),
 }

@@ -184,3 +184,16 @@ def test_the_halves_of_a_circuit_do_not_repeat_a_draw():
     assert simulate_unencrypted(once, policy, [1, 9, 9], 5) == 2
     with pytest.raises(fc.CompileError, match="may be random, and would run more than once"):
         simulate_unencrypted(fc.federated_computation(count, *types), policy, [1, 9, 9], 5)
+
+
+def test_a_discrete_gaussian_takes_each_clients_own_scale():
+    draw = fc.numpy_computation(lambda scale: fc.random.discrete_gaussian(scale, 2000))
+    zero, first, second = fc.federated_computation(lambda x: fc.federated_map(draw, x), NUMBERS)(
+        [0, 1e6, 1e6]
+    )
+    assert not zero.any() and not np.any(first % 1) and np.mean(first == second) < 0.01
+    assert first.std() == pytest.approx(1e6, rel=0.1)
+    with pytest.raises(fc.InvalidValueError, match="scale"):
+        draw(-1.0)
+    with pytest.raises(TypeError, match="one number"):
+        draw(np.ones(2))
