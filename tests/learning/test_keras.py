@@ -131,3 +131,9 @@ def test_scaffolds_correction_joins_each_gradient_and_the_config_sets_the_rate()
     assert (count, size) == (3, pytest.approx(0.02))
     # Nothing of that config stays for the next call.
     assert line({name: first}, (x, y), {}, {name: correction})[2] == 0.5
+
+
+def test_a_trained_model_is_saved_and_loaded(trainer, tmp_path):
+    model, x = trainer.model(trainer.initial_weights()), CLIENTS[0]["x"]
+    model.save(tmp_path / "model.keras")
+    np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(x), model(x))
