@@ -4,7 +4,7 @@ import typing as _typing
 
 import fedcomp.ir as ir
 import fedcomp.random as random
-from fedcomp.compiler.explain import explain
+from fedcomp.compiler.explain import Explanation, explain
 from fedcomp.compiler.pipeline import CompilerPipeline, fhe_pipeline
 from fedcomp.compiler.policy import Encryption
 from fedcomp.core.bounds import Bounds
@@ -45,7 +45,7 @@ from fedcomp.core.types import (
     to_type,
 )
 from fedcomp.deployment.context import remote_context
-from fedcomp.executors.context import ExecutionContext, adding_noise, local_context
+from fedcomp.executors.context import ExecutionContext, adding_noise, current_policy, local_context
 from fedcomp.executors.dask.context import dask_context
 from fedcomp.executors.dropouts import collect_dropouts
 from fedcomp.executors.interface import Executor, ExecutorFactory
@@ -100,6 +100,7 @@ __all__ = [
     "ExecutionError",
     "Executor",
     "ExecutorFactory",
+    "Explanation",
     "FedcompError",
     "FederatedType",
     "FormatError",
@@ -123,6 +124,7 @@ __all__ = [
     "adding_noise",
     "bounded",
     "collect_dropouts",
+    "current_policy",
     "dask_context",
     "explain",
     "federated_aggregate",

@@ -45,6 +45,11 @@ class CompilerPipeline:
     def passes(self) -> tuple[Pass, ...]:
         return self._passes
 
+    @property
+    def policy(self) -> Encryption | None:
+        """The policy that its programs are verified against, or None if it does not encrypt."""
+        return next((each.policy for each in self._passes if isinstance(each, Verify)), None)
+
     def compile(self, computation: Computation) -> Computation:
         if not isinstance(computation, Computation):
             raise TypeMismatchError(
@@ -56,7 +61,7 @@ class CompilerPipeline:
 
     def with_noise(self, scale: float) -> CompilerPipeline:
         """The same passes, under a policy that also has `noise=scale`."""
-        if not any(isinstance(each, Verify) for each in self._passes):
+        if self.policy is None:
             raise PrivacyError(
                 "Key holders add noise only to encrypted sums, and this context does not encrypt. "
                 "Run under fhe_pipeline()."

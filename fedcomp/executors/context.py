@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from fedcomp.compiler.lower import lower
 from fedcomp.compiler.pipeline import CompilerPipeline, Pass
+from fedcomp.compiler.policy import Encryption
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import TypeMismatchError
 from fedcomp.core.sources import DataSource
@@ -74,6 +75,11 @@ class ExecutionContext(Context):
 
     def close(self) -> None:
         self.executor_factory.clean_up_executors()
+
+    @property
+    def policy(self) -> Encryption | None:
+        """The policy that it encrypts under, or None if its calls run in the clear."""
+        return self._pipeline.policy
 
     def plan(self, computation: ConcreteComputation) -> Plan:
         """Returns what each party would do in a call."""
@@ -139,6 +145,12 @@ def adding_noise(scale: float) -> contextlib.AbstractContextManager[ExecutionCon
     if not isinstance(context, ExecutionContext):
         raise TypeMismatchError("adding_noise goes around a call, and not inside a computation.")
     return context.with_noise(scale)
+
+
+def current_policy() -> Encryption | None:
+    """The policy under which a call made here would be encrypted, or None if it would not be."""
+    context = current_context()
+    return context.policy if isinstance(context, ExecutionContext) else None
 
 
 def _finish(computation: ConcreteComputation, reply: Reply) -> Any:
