@@ -33,7 +33,7 @@ $(TORCH_VENV)/.ready: $(READY) tools/setup_torch_venv.sh
 	touch $@
 
 test-torch: $(TORCH_VENV)/.ready
-	$(TORCH_VENV)/bin/python -m pytest -q tests/learning/test_pytorch.py tests/learning/test_hugging_face.py
+	$(TORCH_VENV)/bin/python -m pytest -q tests/learning/test_pytorch*.py tests/learning/test_hugging_face.py
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

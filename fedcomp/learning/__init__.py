@@ -1,6 +1,6 @@
 """Federated learning on encrypted sums. docs/learning-reference.md documents each name."""
 
-from fedcomp.learning.algorithms import federated_averaging, scaffold
+from fedcomp.learning.builders import federated_averaging, scaffold
 from fedcomp.learning.callbacks import StopTraining, TensorBoard
 from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
 from fedcomp.learning.evaluation import Evaluation, cross_site_evaluate
@@ -11,11 +11,13 @@ from fedcomp.learning.models import Model, ModelKind, ModelLocator, NPModelLocat
 from fedcomp.learning.optimizers import SGD, Adagrad, Adam, Optimizer, Yogi
 from fedcomp.learning.partitions import partition
 from fedcomp.learning.privacy import DifferentialPrivacy
-from fedcomp.learning.process import ClippingWarning, Process
+from fedcomp.learning.process import Process
+from fedcomp.learning.randomness import repeatable
 from fedcomp.learning.scores import Summed, pooled_auc, score_histogram
 from fedcomp.learning.site_store import load_site_weights
 from fedcomp.learning.state import State
 from fedcomp.learning.torch_models import torch_trainer
+from fedcomp.learning.weighted_mean import ClippingWarning
 
 __all__ = [
     "SGD",
@@ -45,6 +47,7 @@ __all__ = [
     "plot_metrics",
     "pooled_auc",
     "read_metrics",
+    "repeatable",
     "save_checkpoint",
     "save_model",
     "scaffold",

@@ -1,223 +1,192 @@
-"""The ways in which clients' updates become one mean. Every method here is traced.
-
-Each has up to three parts. `contribute` gives what a client adds to the round's first sum.
-`gather` turns that sum into all that `means` needs, perhaps by a second sum. `means` is NumPy code,
-which runs wherever the model is stepped.
-"""
+"""The ways in which the sites' updates become one mean. Each way is one class."""
 
 # mypy: disable-error-code="untyped-decorator"
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.learning.groups import Group
-from fedcomp.learning.mechanism import Mechanism
-from fedcomp.learning.recipe import times_examples
-
-# A client warns if it clips this share of any one tensor. A share of the whole model would miss a
-# small layer that is clipped throughout.
-HEAVY_CLIPPING = 0.05
-# With the sign, 256 clients' values of 23 bits add up within a 32-bit word, and 48 within 64.
-NARROW_BITS, WIDE_BITS = 23, 47
-# Covers the rounding in a logarithm, and in scaling an update.
-_MARGIN = 1 + 2.0**-20
-_LEAST_RANGE = 2.0**-60
+from fedcomp import aggregators
+from fedcomp.core.types import member_of
+from fedcomp.core.values import nest, to_leaves
+from fedcomp.learning.algorithm import Algorithm
+from fedcomp.learning.arrays import Arrays
+from fedcomp.learning.groups import Group, Role
+from fedcomp.learning.history import to_plain
 
 
-@attrs.define
-class Contribution:
-    """`parts` are for `gather`. The sums of `totals` are reported, and so always opened."""
+@attrs.frozen(eq=False)
+class Contributions:
+    """A round's traced values. `updates`, `weight` and `others` are at CLIENTS.
 
-    parts: Any
-    totals: dict[str, Any] = attrs.field(factory=dict)
+    `others` has the buffers and the metrics. They go into the last sum of a round, so that a round
+    which fails before that has opened none of them.
+    """
 
-
-@attrs.define(eq=False)
-class Averaging(abc.ABC):
-    """`updates` has a vector at CLIENTS for each of `groups`, and `weight` is the client's."""
-
-    groups: Mapping[str, Group]
-    updates: Any
+    updates: Mapping[str, Any]
     weight: Any
+    others: dict[str, Any]
+    given: Any
+    state: Any
+
+
+@attrs.frozen(eq=False)
+class Sums:
+    """`updates` is what `means` takes. `outputs` join the round's result."""
+
+    updates: Any
+    others: Any
+    outputs: dict[str, Any] = attrs.field(factory=dict)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Averaging(abc.ABC):
+    algorithm: Algorithm
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return self.algorithm.updated
 
     @abc.abstractmethod
-    def contribute(self) -> Contribution: ...
+    def add_up(self, contributions: Contributions) -> Sums:
+        """Traced: sums the updates, and the others."""
 
-    def gather(self, sums: Any) -> Any:
-        return sums
+    @abc.abstractmethod
+    def means(self, sums: Any, divisor: Any) -> dict[str, Any]:
+        """NumPy code, which runs wherever the model is stepped."""
 
-    def means(self, gathered: Any, divisor: Any) -> dict[str, Any]:
-        return {key: gathered[key] / divisor for key in self.groups}
+    @abc.abstractmethod
+    def facts(self, readers: str) -> Iterator[str]:
+        """What it reveals. `readers` says who learns the sums, as in "The server learns"."""
 
+    def divisor(self, total_weight: Any, given: Any) -> Any:
+        return total_weight
 
-@attrs.define(eq=False)
-class AdaptiveRanges(Averaging):
-    """The first sum finds each tensor's range, and the second adds whole steps of that range."""
+    @property
+    def hides_totals(self) -> bool:
+        """Whether the server is kept from every exact sum, and from knowing who failed."""
+        return False
 
-    bits: int
-    hidden: bool
+    @property
+    def noise(self) -> float | None:
+        """The scale of the noise that the key holders add."""
+        return None
 
-    def contribute(self) -> Contribution:
-        @fc.numpy_computation
-        def update_ranges(updates: Any, weight: Any) -> Any:
-            ranges = {}
-            for key, group in self.groups.items():
-                largest = group.reduce_tensors(updates[key], _largest_in_rows).astype(np.float64)
-                # A power of two says less about the client than the value itself would.
-                exponent = np.ceil(np.log2(largest * weight.astype(np.float64) * _MARGIN))
-                ranges[key] = np.exp2(exponent).astype(np.float32)
-            return ranges
+    @property
+    def second_try(self) -> Averaging | None:
+        """How to sum once a client was lost in the second exchange, if that is safe."""
+        return None
 
-        ranges = fc.federated_map(update_ranges, (self.updates, self.weight))
-        labelled = fc.federated_zip({"update_ranges": ranges})
-        limit = fc.Bounds(0, float(np.finfo(np.float32).max))
-        return Contribution(fc.bounded(labelled, limit)["update_ranges"])
+    def under(self, policy: fc.Encryption | None) -> Averaging:
+        """Itself, with whatever it leaves to the context settled."""
+        return self
 
-    def gather(self, sums: Any) -> Any:
-        @fc.numpy_computation
-        def in_whole_steps(updates: Any, weight: Any, steps: Any) -> Any:
-            counts = {}
-            for key, group in self.groups.items():
-                factors = (weight.astype(np.float64) / steps[key]).astype(group.work)
-                counts[key] = group.map_tensors(updates[key], factors, self._count_steps)
-            return counts
+    def in_force(self) -> contextlib.AbstractContextManager[Any]:
+        return fc.adding_noise(self.noise) if self.noise else contextlib.nullcontext()
 
-        @fc.numpy_computation
-        def choose_steps(ranges: Any) -> Any:
-            return {key: self._step_for(ranges[key]) for key in self.groups}
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {}
 
-        if self.hidden:  # The server may not read the sum, so each client works the steps out.
-            steps = at_clients = fc.federated_map(choose_steps, fc.federated_broadcast(sums))
-        else:
-            steps = fc.federated_map(choose_steps, sums)
-            at_clients = fc.federated_broadcast(steps)
-        counts = fc.federated_map(in_whole_steps, (self.updates, self.weight, at_clients))
-        most = 2**self.bits - 1
-        total = fc.federated_sum(fc.bounded(counts, fc.Bounds(-most, most)))
-        return {"counts": total, "steps": steps}
+    @property
+    def given_type(self) -> dict[str, Any]:
+        return {}
 
-    def _step_for(self, total_range: Any) -> Any:
-        """Each client's range is a power of two, so rounding their sum down still covers it."""
-        reach = np.maximum(total_range.astype(np.float64), _LEAST_RANGE)
-        return np.exp2(np.floor(np.log2(reach * (1 + 2.0**-30))) - self.bits)
+    def given(self, count_asked: Callable[[], int]) -> dict[str, Any]:
+        """What the server brings to a round."""
+        return {}
 
-    def _count_steps(self, tensors: Any, factors: Any) -> Any:
-        return np.rint(tensors * factors).astype(np.int32 if self.bits < 31 else np.int64)
+    def report(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        """Its metrics, from a round's result."""
+        return {"clipped_fraction": 0.0}
 
-    def means(self, gathered: Any, divisor: Any) -> dict[str, Any]:
-        return {
-            key: group.map_tensors(
-                gathered["counts"][key],
-                (gathered["steps"][key] / divisor).astype(group.work),
-                lambda counts, steps: counts.astype(steps.dtype) * steps,
-            )
-            for key, group in self.groups.items()
-        }
+    @property
+    def state_type(self) -> fc.Type:
+        return fc.to_type(())
+
+    def first_state(self) -> Any:
+        return ()
+
+    def state_from(self, arrays: Arrays) -> Any:
+        return nest(member_of(self.state_type), arrays.values())
+
+    def arrays_of(self, state: Any) -> Arrays:
+        leaves = to_leaves(state, member_of(self.state_type))
+        return {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
 
 
-def _largest_in_rows(matrix: Any) -> Any:
-    return np.maximum(matrix.max(axis=1), -matrix.min(axis=1))  # np.abs would copy it.
-
-
-@attrs.define(eq=False)
-class GivenBounds(Averaging):
-    """One sum, within the user's bounds."""
-
-    max_examples: int
-
-    def contribute(self) -> Contribution:
-        @fc.numpy_computation
-        def weigh(updates: Any, limited: Any, weight: Any) -> Any:
-            parts, clipped, is_heavy = {}, np.int64(0), np.False_
-            for key, group in self.groups.items():
-                parts[key] = limited[key] * weight.astype(np.float64)
-                changed = (updates[key] != limited[key]).astype(np.int64)
-                counts = group.reduce_tensors(changed, lambda rows: rows.sum(axis=1))
-                clipped = clipped + counts.sum()
-                is_heavy = is_heavy | np.any(counts > HEAVY_CLIPPING * group.sizes)
-            return parts, {"clipped": clipped, "clipped_heavily": is_heavy.astype(np.int64)}
-
-        limited, rounding = {}, {}
-        for key, group in self.groups.items():
-            bounds = group.bounds
-            assert bounds is not None
-            labelled = fc.federated_zip({group.label: self.updates[key]})
-            limits = fc.Bounds(bounds.low, bounds.high, clip=bounds.clip)
-            limited[key] = fc.bounded(labelled, limits)[group.label]
-            # Rounding comes after weighing, so that dividing by the examples shrinks its error.
-            rounding[key] = times_examples(bounds, self.max_examples)
-        parts, counts = fc.federated_map(weigh, (self.updates, limited, self.weight))
-        size = sum(group.vector.size for group in self.groups.values())
-        totals = {
-            "clipped": fc.bounded(counts["clipped"], fc.Bounds(0, max(size, 1))),
-            "clipped_heavily": fc.bounded(counts["clipped_heavily"], fc.Bounds(0, 1)),
-        }
-        return Contribution(fc.bounded(parts, rounding), totals)
-
-
-@attrs.define(eq=False)
-class ClippedNorms(Averaging):
-    """For differential privacy. `noise` is at SERVER, or None if the key holders add it."""
-
-    mechanism: Mechanism
-    noise: Any
-
-    def contribute(self) -> Contribution:
-        @fc.numpy_computation
-        def clip_by_norm(updates: Any, count: Any) -> Any:
-            clipped, was_clipped = self.mechanism.clip({key: updates[key] for key in self.groups})
-            # The count is 0 only where zeros stand for a failure. Elsewhere, reading it keeps the
-            # compiler from dropping its checks.
-            parts = {key: np.where(count > 0, part, 0.0) for key, part in clipped.items()}
-            if self.noise is None:
-                # Finite weights can differ by infinity. That is clipped to NaN, and the rest to 0.
-                parts = {key: np.where(np.isnan(part), 0.0, part) for key, part in parts.items()}
-            return parts, was_clipped.astype(np.int64)
-
-        parts, clipped = fc.federated_map(clip_by_norm, (self.updates, self.weight))
-        totals = {"clipped": fc.bounded(clipped, fc.Bounds(0, 1))}
-        return Contribution(fc.bounded(parts, self.mechanism.bounds), totals)
-
-    def gather(self, sums: Any) -> Any:
-        return sums if self.noise is None else {"sums": sums, "noise": self.noise}
-
-    def means(self, gathered: Any, divisor: Any) -> dict[str, Any]:
-        if self.noise is not None:
-            gathered = {key: gathered["sums"][key] + gathered["noise"][key] for key in self.groups}
-        return {key: gathered[key] / divisor for key in self.groups}
-
-
-@attrs.define(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class ByAggregator(Averaging):
-    """An AggregationProcess takes the updates by name. `output` is what its `next` gave."""
+    """An AggregationProcess takes the updates by name, and in at least float32."""
 
     process: Any
-    state: Any
-    output: Any = None
 
-    def contribute(self) -> Contribution:
-        return Contribution(())
+    @classmethod
+    def of(cls, algorithm: Algorithm, factory: Any) -> ByAggregator:
+        layout = algorithm.layout
+        stepped = {name: layout.initial[name] for name in layout.names(Role.STEPPED)}
+        updates = fc.to_type(
+            {n: (np.promote_types(a.dtype, np.float32), a.shape) for n, a in stepped.items()}
+        )
+        if isinstance(factory, aggregators.WeightedAggregationFactory):
+            process = factory.create(updates, fc.TensorType(np.float64))
+        elif isinstance(factory, aggregators.UnweightedAggregationFactory):
+            process = factory.create(updates)
+        else:
+            raise fc.TypeMismatchError(
+                "`aggregator` is a factory, such as fc.aggregators.MeanFactory(), not a "
+                f"{type(factory).__name__}."
+            )
+        output: Any = process.next.type_signature.result
+        if (result := output["result"].member) != updates:
+            raise fc.TypeMismatchError(f"The aggregator must give {updates}, but gives {result}.")
+        return cls(algorithm, process)
 
-    def gather(self, sums: Any) -> Any:
+    def add_up(self, contributions: Contributions) -> Sums:
         @fc.numpy_computation
         def by_name(updates: Any, weight: Any) -> Any:
             tensors: dict[str, Any] = {}
             for key, group in self.groups.items():
                 tensors |= group.vector.split(updates[key].astype(group.slot_dtype))
+            names = self.algorithm.layout.names(Role.STEPPED)
             return {name: tensors[name] for name in names}, weight.astype(np.float64)
 
-        names = self.process.next.type_signature.parameter[1].member.names
-        updates, weight = fc.federated_map(by_name, (self.updates, self.weight))
+        others = fc.federated_sum(contributions.others)
+        updates, weight = fc.federated_map(by_name, (contributions.updates, contributions.weight))
         arguments = (updates, weight) if self.process.is_weighted else (updates,)
-        self.output = self.process.next(self.state, *arguments)
-        return self.output.result
+        output = self.process.next(contributions.state, *arguments)
+        outputs = {"state": output.state, "measurements": output.measurements}
+        return Sums(output.result, others, outputs)
 
-    def means(self, gathered: Any, divisor: Any) -> dict[str, Any]:
-        return {key: group.join(gathered).astype(group.work) for key, group in self.groups.items()}
+    def means(self, sums: Any, divisor: Any) -> dict[str, Any]:
+        return {key: group.join(sums).astype(group.work) for key, group in self.groups.items()}
+
+    def facts(self, readers: str) -> Iterator[str]:
+        yield "The aggregator decides what is summed of the updates, as listed above."
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"aggregator": str(self.state_type)}
+
+    def report(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        return {**super().report(result), "aggregator": to_plain(result["measurements"])}
+
+    @property
+    def state_type(self) -> fc.Type:
+        return fc.to_type(self.process.state_type)
+
+    def first_state(self) -> Any:
+        with fc.local_context():  # It is the server's own affair.
+            return self.process.initialize()
+
+
+def named(label: str, value: Any, bounds: fc.Bounds) -> Any:
+    """Applies bounds to a value at CLIENTS. Their error then names `label`."""
+    return fc.bounded(fc.federated_zip({label: value}), bounds)[label]

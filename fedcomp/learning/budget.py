@@ -24,6 +24,10 @@ class Budget:
         self._spent: dict[str, int] = {}
         self._run_ledgers: dict[str, Path] = {}
 
+    @property
+    def terms(self) -> list[float]:
+        return [self._privacy.clip_norm, self._privacy.delta]
+
     def keep_in(self, ledger: Path, state: State) -> None:
         """Adds a ledger for the run of `state`, and brings it up to date."""
         self._run_ledgers[state.run] = ledger
@@ -35,23 +39,26 @@ class Budget:
         counts = map(self._read, self._ledgers(state))
         return max(state.noisy_rounds, self._spent.get(state.run, 0), *counts)
 
+    def check_room(self, state: State, rounds: int) -> None:
+        check_budget(self._privacy, self.spent(state) + rounds)
+
     def report(self, noisy_rounds: int) -> dict[str, float]:
         epsilon, delta = self._privacy.epsilon(noisy_rounds), float(self._privacy.delta)
         return {"epsilon": epsilon, "delta": delta, "noisy_rounds": noisy_rounds}
 
     @contextlib.contextmanager
-    def charging(self, state: State) -> Iterator[int]:
+    def charging(self, state: State, *, in_advance: bool) -> Iterator[int]:
         """Wraps one round, and gives the count that includes it."""
         with self._locked():
             count = self.spent(state) + 1
             check_budget(self._privacy, count)
             # A server that is not trusted may have seen the noisy sum of a round that then fails.
-            if self._privacy.noise_by == "keyholders":
+            if in_advance:
                 self._record(state, count)
             try:
                 yield count
             except (fc.CohortError, fc.CompileError):  # These come before any sum is opened.
-                if self._privacy.noise_by == "keyholders":
+                if in_advance:
                     self._record(state, count - 1)
                 raise
             self._record(state, count)

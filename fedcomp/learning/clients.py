@@ -95,6 +95,13 @@ class Clients:
         return list(self.data.sites or self._greeted[0])
 
     @property
+    def identity(self) -> Any:
+        """What tells this data from other data. A Dataset's handle is new in every run."""
+        if isinstance(self.data, dict):
+            return {name: None if is_handle(own) else own for name, own in self.data.items()}
+        return [self.data.name, self.data.view, self.data.sites]
+
+    @property
     def is_deployed(self) -> bool:
         return isinstance(self.data, fc.SiteData) and self._greeted[1]
 

@@ -34,7 +34,7 @@ def takes_config(train: Callable[..., Any], config: Any) -> bool:
         raise fc.TypeMismatchError(f"`config` is a dict, not a {type(config).__name__}.")
     if isinstance(train, Trainer):
         return True
-    third = next(iter(_positional_parameters(train)[2:]), None)
+    third = next(iter(positional_parameters(train)[2:]), None)
     if third and third.default is third.empty:
         return True
     if config is not None and (third is None or third.name != "config"):
@@ -44,14 +44,6 @@ def takes_config(train: Callable[..., Any], config: Any) -> bool:
     return config is not None
 
 
-def check_scaffold_parameters(train: Callable[..., Any]) -> None:
-    if len(_positional_parameters(train)) < 4:
-        raise fc.TypeMismatchError(
-            "scaffold calls train(weights, data, config, correction), which adds `correction` to "
-            "each gradient, and returns (weights, num_examples, total_step_size)."
-        )
-
-
-def _positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     parameters = inspect.signature(function).parameters.values()
     return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -3,50 +3,56 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from fedcomp.learning.groups import Role
-from fedcomp.learning.recipe import Recipe
-from fedcomp.learning.rounds import range_bits
+import attrs
+
+import fedcomp as fc
+from fedcomp.learning.rounds import Round
 
 _WIDTH = 100
+_IN_THE_CLEAR = (
+    "The current context does not encrypt. The server reads each client's own part of every sum "
+    "below, and so its update."
+)
+_TO_ENCRYPT = (
+    "To encrypt, run under fhe_pipeline(). To see what that reveals, call explain() there, or "
+    "give it an Encryption."
+)
 
 
-def describe_round(recipe: Recipe) -> str:
+def explain_round(
+    round: Round, computation: Any, policy: fc.Encryption | None, num_clients: int | None
+) -> fc.Explanation:
+    """A `policy` of None stands for a context that does not encrypt."""
+    is_hidden, noise = round.recipe.hidden, round.averaging.noise
+    needed = policy or fc.Encryption(min_clients=min(num_clients or 3, 3))
+    needed = attrs.evolve(
+        needed, hide_sums=needed.hide_sums or is_hidden, noise=noise or needed.noise
+    )
+    explained = fc.explain(computation, needed, num_clients=num_clients)
+    sections = [explained.text, _section("In a round of training", _facts(round))]
+    if policy is None and not (is_hidden or noise):
+        sections = [_section("NOT ENCRYPTED", [_IN_THE_CLEAR, *_facts(round), _TO_ENCRYPT])]
+    elif policy is None or (is_hidden and not policy.hide_sums):
+        wanted = "hide_sums=True" if is_hidden else ""
+        refusal = f"This process runs only under fhe_pipeline(Encryption({wanted})), as follows."
+        sections.insert(0, _section("REFUSED IN THIS CONTEXT", [refusal]))
+    return attrs.evolve(explained, text="\n\n".join(sections))
+
+
+def _section(heading: str, facts: Iterable[str]) -> str:
     wrapper = textwrap.TextWrapper(_WIDTH, "  - ", "    ", break_on_hyphens=False)
-    return "\n".join(["In a round of training", *map(wrapper.fill, _facts(recipe))])
+    return "\n".join([heading, *map(wrapper.fill, facts)])
 
 
-def _facts(recipe: Recipe) -> Iterator[str]:
-    readers = "The clients, and not the server, learn" if recipe.hidden else "The server learns"
-    if recipe.hides_totals:
-        yield (
-            f"{readers} the sum of the clipped updates, with every key holder's noise in it. "
-            "No metric and no count of examples is summed."
-        )
-        yield "A client whose training fails uploads zeros, and tells only its own operator."
-        return
-    if recipe.aggregator:
-        yield "The aggregator decides what is summed of the updates, as listed above."
-    else:
-        yield f"{readers} the sum of the updates, and of any buffers."
-    yield "The server learns the totals of the examples and of the metrics."
-    if recipe.privacy:
-        yield "The server sees the exact sum before it adds the noise, and how many were clipped."
-    if recipe.scaffold:
-        yield f"{readers} the sum of the changes in the clients' control variates too."
-    if recipe.bounds:
-        yield "The server learns how many values were clipped, and how many clients clipped much."
-    has_ranges = any(group.bounds is None for group in recipe.groups(Role.STEPPED).values())
-    if has_ranges and not recipe.privacy and not recipe.aggregator:
-        weighed = "" if recipe.scaffold else ", times its examples"
-        yield (
-            f"{readers} one more sum, from which each tensor's range and step are chosen. For each "
-            f"tensor, a client adds the size of its largest change{weighed}, rounded up to a power "
-            "of two. The sum's binary digits can show those powers of two, but not whose they are. "
-            "Every client learns the steps. Weights with `bounds` are left out of this sum."
-        )
-        yield (
-            f"Such a tensor is never clipped. Its step is at most 2**-{range_bits(recipe)} of that "
-            "sum, and its summed update is off by about half a step for each client at most."
-        )
+def _facts(round: Round) -> Iterator[str]:
+    is_hidden = round.recipe.hidden
+    yield from round.averaging.facts(
+        "The clients, and not the server, learn" if is_hidden else "The server learns"
+    )
+    if not round.averaging.hides_totals:
+        metrics = " and of the metrics" if round.metrics else ""
+        yield f"The server learns the totals of the examples{metrics}."
+    yield from round.training.facts()

@@ -6,7 +6,8 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -114,6 +115,10 @@ class Variables:
         dtype = next(iter(arrays.values())).dtype.name
         vector = Vector(dtype, {name: array.shape for name, array in arrays.items()})
         return cls({variable_key(kind, key): vector}, arrays)
+
+    @classmethod
+    def merged(cls, parts: Iterable[Variables]) -> Variables:
+        return functools.reduce(operator.or_, parts, cls())
 
     def __or__(self, other: Variables) -> Variables:
         return Variables(self.vectors | other.vectors, self.initial | other.initial)

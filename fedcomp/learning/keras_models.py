@@ -13,13 +13,13 @@ import numpy as np
 import fedcomp as fc
 from fedcomp.core.extras import require_extra
 from fedcomp.learning.arrays import Arrays, listed
+from fedcomp.learning.randomness import seeding_python_and_numpy
 from fedcomp.learning.trainers import (
     NOT_PLAIN_SGD,
     Settings,
     Trained,
     Trainer,
     check_names,
-    seed_from,
 )
 
 
@@ -75,6 +75,9 @@ class KerasTrainer(Trainer):
     def initial_weights(self) -> Arrays:
         return {name: array.copy() for name, array in self._shared.initial.items()}
 
+    def weights_of_another_build(self) -> Arrays:
+        return _Model(self._build, penalised=False).initial
+
     def buffers(self) -> list[str]:
         return [name for name, weight in self._shared.variables.items() if not weight.trainable]
 
@@ -85,6 +88,7 @@ class KerasTrainer(Trainer):
         """Returns a new Keras model with these weights, to predict with or to save."""
         model = _Model(self._build, penalised=False)
         model.assign(weights)
+        model.finalize_state()
         return model.keras_model
 
     def _evaluate(self, weights: Mapping[str, Any], data: Any) -> tuple[dict[str, float], int]:
@@ -95,13 +99,16 @@ class KerasTrainer(Trainer):
         return self._one_pass(model, model.test_step, batches)
 
     def _train(
-        self, weights: Mapping[str, Any], data: Any, settings: Settings, correction: Arrays | None
+        self,
+        weights: Mapping[str, Any],
+        data: Any,
+        settings: Settings,
+        correction: Arrays | None,
+        random: np.random.Generator,
     ) -> Trained:
         model = self._penalised if settings.proximal or correction else self._shared
         model.assign(weights)
         model.set_penalty(settings.proximal, correction or {})
-        # Shuffling and dropout differ from round to round, yet a resumed run repeats them.
-        random = np.random.default_rng(seed_from(model.weights()))
         model.restart(random, settings.learning_rate)
         sizes: list[float] = []
 
@@ -110,9 +117,10 @@ class KerasTrainer(Trainer):
                 sizes.append(model.step_size())
             return model.train_step(batch)
 
-        for _ in range(settings.epochs):
-            batches = _batches(data, settings.batch_size, random)
-            metrics, count = self._one_pass(model, step, batches)
+        with seeding_python_and_numpy(random):
+            for _ in range(settings.epochs):
+                batches = _batches(data, settings.batch_size, random)
+                metrics, count = self._one_pass(model, step, batches)
         return Trained(model.weights(), count, sum(sizes), metrics)
 
     def _one_pass(
@@ -153,6 +161,9 @@ class _Model:
         moving.update(map(id, model.trainable_weights))
         self.frozen = [name for name, own in self.variables.items() if id(own) not in moving]
         self.initial = self.weights()
+        self._with_derived_state = [
+            layer for layer in layers if hasattr(layer, "finalize_state") and _own_weights(layer)
+        ]
         self._seeds = [v for v in model.variables if v.name == "seed_generator_state"]
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
@@ -167,8 +178,23 @@ class _Model:
                 )
                 self._penalties[name] = anchor, slope
         # Steps, not fit(), which would build a new input pipeline for every client and round.
-        self.train_step = tf.function(model.train_step, reduce_retracing=True)
-        self.test_step = tf.function(model.test_step, reduce_retracing=True)
+        self.train_step, self.test_step = map(self._traced, (model.train_step, model.test_step))
+
+    def _traced(self, step: Callable[[Any], Any]) -> Any:
+        import tensorflow as tf
+
+        def with_current_state(batch: Any) -> Any:
+            # A seed that was set for the initial weights would also fix TensorFlow's own draws.
+            tf.compat.v1.get_default_graph().seed = None
+            self.finalize_state()
+            return step(batch)
+
+        return tf.function(with_current_state, reduce_retracing=True)
+
+    def finalize_state(self) -> None:
+        """A layer such as Normalization computes with a copy of its weights, which this renews."""
+        for layer in self._with_derived_state:
+            layer.finalize_state()
 
     def weights(self) -> Arrays:
         return {name: np.array(own.numpy()) for name, own in self.variables.items()}
@@ -189,17 +215,53 @@ class _Model:
         import keras
 
         optimizer = self.keras_model.optimizer
-        if type(optimizer) is not keras.optimizers.SGD or optimizer.momentum:
+        extras = ("momentum", "clipnorm", "clipvalue", "global_clipnorm")
+        if type(optimizer) is not keras.optimizers.SGD or any(
+            getattr(optimizer, e) for e in extras
+        ):
             raise fc.InvalidValueError(NOT_PLAIN_SGD)
-        return float(optimizer.learning_rate)
+        steps = optimizer.gradient_accumulation_steps or 1
+        is_step = (int(optimizer._iterations) + 1) % steps == 0
+        return float(optimizer.learning_rate) if is_step else 0.0
 
     def restart(self, random: np.random.Generator, learning_rate: float | None) -> None:
+        from keras.src.random.seed_generator import global_seed_generator
+
         for variable, first in self._fresh_optimizer:
             variable.assign(first)
-        if learning_rate is not None:
-            self.keras_model.optimizer.learning_rate = learning_rate
-        for seed in self._seeds:
-            seed.assign(np.array([random.integers(2**31), 0], seed.dtype))
+        self._set_rate(learning_rate)
+        for seed in (*self._seeds, global_seed_generator().state):
+            seed.assign(random.integers(2**30, size=2).astype(seed.dtype))
+
+    @functools.cached_property
+    def _set_rate(self) -> Callable[[float | None], None]:
+        """A schedule keeps its shape, and is scaled. The first use must come before any tracing."""
+        import keras
+        import tensorflow as tf
+
+        optimizer = self.keras_model.optimizer
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        given = optimizer._learning_rate
+        if isinstance(given, keras.Variable):
+            return lambda rate: None if rate is None else given.assign(rate)
+        is_schedule = isinstance(given, keras.optimizers.schedules.LearningRateSchedule)
+        schedule, factor = given if is_schedule else lambda step: given(), tf.Variable(1.0)
+        own_rate = float(getattr(given, "warmup_target", None) or schedule(0))
+
+        class Scaled(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+            def __call__(self, step: Any) -> Any:
+                return factor * tf.cast(schedule(step), factor.dtype)
+
+        def set_rate(rate: float | None) -> None:
+            if rate is not None and not own_rate:
+                raise fc.InvalidValueError(
+                    "The config's learning_rate scales the optimiser's schedule by its first rate, "
+                    "and that is 0. Start it above 0, or give it a `warmup_target`."
+                )
+            factor.assign(1.0 if rate is None else rate / own_rate)
+
+        optimizer._learning_rate = Scaled()
+        return set_rate
 
 
 def _own_weights(layer: Any) -> list[Any]:

@@ -21,7 +21,7 @@ from fedcomp.learning.callbacks import Callback, StopTraining, checked_callbacks
 from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
 from fedcomp.learning.files import PathLike
 from fedcomp.learning.models import save_model
-from fedcomp.learning.privacy import check_budget
+from fedcomp.learning.origin import Origin
 from fedcomp.learning.process import Process
 from fedcomp.learning.state import State
 
@@ -40,6 +40,7 @@ def fit(
     callbacks: Iterable[Callback] = (),
     plot: bool = False,
     progress: bool = True,
+    allow_changes: bool = False,
 ) -> tuple[State, list[dict[str, Any]]]:
     """Trains until round `rounds`, and returns the state and each round's metrics.
 
@@ -54,6 +55,7 @@ def fit(
             raise StopTraining.
         plot: Whether to draw the learning curve, as metrics.png in `directory`.
         progress: Whether to show a progress bar.
+        allow_changes: Resumes the run in `directory` even if it began with other code or weights.
     """
     if not isinstance(process, Process):
         raise fc.TypeMismatchError(
@@ -66,10 +68,15 @@ def fit(
             raise fc.InvalidValueError("plot=True needs a `directory` for the picture.")
     clients, callbacks = process._clients(client_data), checked_callbacks(callbacks)
     with contextlib.ExitStack() as stack:
-        folder = None if directory is None else stack.enter_context(_open(Path(directory)))
-        state, history = folder.resume(process, rounds) if folder else (process.initialize(), [])
-        if (privacy := process._recipe.privacy) and process._budget and state.round < rounds:
-            check_budget(privacy, process._budget.spent(state) + rounds - state.round)
+        folder, state, history = None, process.initialize(), list[dict[str, Any]]()
+        if directory is not None:
+            stack.enter_context(_locked(Path(directory)))
+            folder = _Folder(Path(directory), process._origin(clients, config))
+            state, history = folder.resume(process, state, rounds, allow_changes=allow_changes)
+        if state.round < rounds:
+            process._training.begin(state, folder.path if folder else None, rounds)
+            if process._budget:
+                process._budget.check_room(state, rounds - state.round)
         for callback in callbacks:
             if hasattr(callback, "close"):
                 stack.callback(callback.close)
@@ -99,7 +106,7 @@ def fit(
         goes_on = state.round <= (history[-1]["round"] if history else 0) or report()
         while goes_on and state.round < rounds:
             settings = config(state.round + 1) if callable(config) else config
-            state, _ = process.next(state, clients, config=settings)
+            state, _ = process._next(state, clients, settings, rounds)
             if folder:
                 folder.save(state)
             goes_on = report()
@@ -110,16 +117,19 @@ def fit(
 
 
 class _Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, origin: Origin) -> None:
         self.path, self.metrics = path, path / "metrics.jsonl"
         self._checkpoints, self._models = path / "checkpoints", path / "models"
+        self._origin = origin
 
     def _saved(self) -> list[Path]:
         found = (re.fullmatch(r"round-(\d+)\.npz", p.name) for p in self._checkpoints.glob("*"))
         in_order = sorted(filter(None, found), key=lambda match: int(match[1]))
         return [self._checkpoints / match[0] for match in in_order]
 
-    def resume(self, process: Process, rounds: int) -> tuple[State, list[dict[str, Any]]]:
+    def resume(
+        self, process: Process, first: State, rounds: int, *, allow_changes: bool
+    ) -> tuple[State, list[dict[str, Any]]]:
         history = log.read_metrics(self.metrics) if self.metrics.exists() else []
         if not (saved := self._saved()):
             if history or (self._models / "server.npz").exists():
@@ -127,18 +137,20 @@ class _Folder:
                     f"{self.path} holds results, but no checkpoint to go on from. A new run would "
                     "overwrite them, so give it another directory."
                 )
-            return self._with_budget(process, process.initialize(), []), []
+            return self._with_budget(process, first, []), []
         try:
             state = load_checkpoint(saved[-1])
         except fc.FormatError as error:
             if len(saved) > 1:
                 error.add_note(f"Or move it away, to go on from {saved[-2].name}.")
             raise
-        process._recipe.check_state(state)
+        process._check(state)
         if state.round > rounds:
             raise fc.InvalidValueError(
                 f"The run in {self.path} is at round {state.round}, past the {rounds} asked for."
             )
+        if not allow_changes:
+            self._check_origin(process, is_finished=state.round == rounds)
         for folder in (self.path, self._checkpoints, self._models):
             remove_partial_files(folder)
         state = self._with_budget(process, state, history)
@@ -148,6 +160,19 @@ class _Folder:
         log.write_metrics(self.metrics, history)
         self._save_model(state)
         return state, history
+
+    def _check_origin(self, process: Process, *, is_finished: bool) -> None:
+        """With no round left to run, even a new setting would get only the old model back."""
+        if not (path := self.path / "run.json").exists():
+            return
+        train = process._training.train
+        if changes := self._origin.changes_since(
+            Origin.load(path), train, with_settings=is_finished
+        ):
+            raise fc.InvalidValueError(
+                f"{self.path} holds another run. It differs in {', '.join(changes)}. Give this one "
+                "another directory, or pass allow_changes=True to go on from that run's model."
+            )
 
     def _with_budget(self, process: Process, state: State, history: list[dict[str, Any]]) -> State:
         """A later round's model may be out already, so its share of the budget stays spent."""
@@ -162,6 +187,7 @@ class _Folder:
         return attrs.evolve(state, noisy_rounds=spent, metrics=metrics)
 
     def save(self, state: State) -> None:
+        self._origin.save(self.path / "run.json")
         save_checkpoint(self._checkpoints / f"round-{state.round:06d}.npz", state)
         for old in self._saved()[:-_KEPT_CHECKPOINTS]:
             old.unlink()
@@ -176,7 +202,7 @@ class _Folder:
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[_Folder]:
+def _locked(path: Path) -> Iterator[None]:
     """The lock goes with the process, so a killed run leaves none behind."""
     path.mkdir(parents=True, exist_ok=True)
     with (path / ".lock").open("w") as lock:
@@ -186,4 +212,4 @@ def _open(path: Path) -> Iterator[_Folder]:
             raise fc.InvalidValueError(
                 f"Another run is using {path}. Stop it, or give this one another directory."
             ) from None
-        yield _Folder(path)
+        yield

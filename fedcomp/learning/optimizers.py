@@ -15,6 +15,8 @@ import numpy as np
 import fedcomp as fc
 from fedcomp.learning.arrays import check_fraction, check_positive
 
+_NEGLIGIBLE = 2.0**-60
+
 
 class Optimizer(abc.ABC):
     """Subclass it for a server step of your own. `step` is traced, as a numpy_computation is."""
@@ -88,8 +90,8 @@ class Adam(Optimizer):
     ) -> tuple[Any, dict[str, Any]]:
         mean = self.beta1 * slots["mean"] + (1 - self.beta1) * update
         square = self.beta2 * slots["square"] + (1 - self.beta2) * update * update
-        spread = np.sqrt(square / (1 - self.beta2**round)) + self.epsilon
-        change = self.learning_rate * mean / (1 - self.beta1**round) / spread
+        spread = np.sqrt(square / (1 - _power(self.beta2, round))) + self.epsilon
+        change = self.learning_rate * mean / (1 - _power(self.beta1, round)) / spread
         return change, {"mean": mean, "square": square}
 
 
@@ -142,6 +144,16 @@ class Yogi(Adam):
         variance = variance - (1 - self.beta2) * square * np.sign(variance - square)
         change = self.learning_rate * mean / (np.sqrt(variance) + self.epsilon)
         return change, {"mean": mean, "variance": variance}
+
+
+def _power(base: float, exponent: Any) -> Any:
+    """For a base under 1, by squaring. NumPy's own last bit differs from machine to machine."""
+    power, square = np.ones_like(exponent), float(base)
+    while square > _NEGLIGIBLE:
+        half = np.floor(exponent / 2)
+        power = np.where(exponent > 2 * half, power * square, power)
+        exponent, square = half, square * square
+    return np.where(exponent > 0, np.zeros_like(power), power)
 
 
 def check_optimizer(optimizer: Any, reserved: set[str]) -> None:

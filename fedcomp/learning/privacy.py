@@ -25,20 +25,21 @@ _MOST_FROM_KEYHOLDERS = 340
 class DifferentialPrivacy:
     """Clients clip their update's L2 norm, and noise is added to the sum.
 
-    The noise has standard deviation `noise_multiplier * clip_norm`. It is added by the server,
-    which is then trusted, or in full by each of the key holders. A round that would take the budget
-    past `max_epsilon` is refused. The file `ledger` counts the rounds of every run that names it.
+    The noise has standard deviation `noise_multiplier * clip_norm`. By default each key holder adds
+    it in full, or the server does if the context does not encrypt. A round that would take the
+    budget past `max_epsilon` is refused. The file `ledger` counts the rounds of every run that
+    names it.
     """
 
     clip_norm: float
     noise_multiplier: float
     delta: float = 1e-5
     max_epsilon: float | None = None
-    noise_by: str = attrs.field(default="server", kw_only=True)
+    noise_by: str | None = attrs.field(default=None, kw_only=True)
     ledger: str | os.PathLike[str] | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.noise_by not in ("server", "keyholders"):
+        if self.noise_by not in (None, "server", "keyholders"):
             raise fc.InvalidValueError(
                 f'`noise_by` is "server" or "keyholders", not {self.noise_by!r}.'
             )
@@ -70,7 +71,7 @@ class DifferentialPrivacy:
         rounds: int,
         clip_norm: float,
         delta: float = 1e-5,
-        noise_by: str = "server",
+        noise_by: str | None = None,
         ledger: str | os.PathLike[str] | None = None,
     ) -> DifferentialPrivacy:
         """The least noise with which `rounds` rounds stay within (`epsilon`, `delta`)."""

@@ -11,22 +11,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 
 import fedcomp as fc
-from fedcomp.core.types import member_of
-from fedcomp.core.values import nest, to_leaves
 from fedcomp.learning import hidden, rounds
-from fedcomp.learning.arrays import Arrays, check_whole, weights_in
-from fedcomp.learning.averaging import HEAVY_CLIPPING
+from fedcomp.learning.arrays import check_whole, weights_in
+from fedcomp.learning.averaging import Averaging
 from fedcomp.learning.budget import Budget
 from fedcomp.learning.clients import Clients, Outcome, greeting, is_client, warn_of_dropouts
-from fedcomp.learning.config import plain_config, takes_config
-from fedcomp.learning.explanation import describe_round
-from fedcomp.learning.groups import Role, Variables
-from fedcomp.learning.history import to_plain
+from fedcomp.learning.config import plain_config
+from fedcomp.learning.explanation import explain_round
+from fedcomp.learning.groups import Variables
 from fedcomp.learning.holding import Holding, InState, Nothing, OnDisk
+from fedcomp.learning.local_training import LocalTraining
+from fedcomp.learning.origin import Origin
 from fedcomp.learning.recipe import Recipe
+from fedcomp.learning.rounds import Round
 from fedcomp.learning.scores import Metrics, mean_scores, metric_bounds
 from fedcomp.learning.state import State
 from fedcomp.learning.trainers import Trainer
@@ -34,17 +33,16 @@ from fedcomp.learning.trainers import Trainer
 _CACHED_COMPUTATIONS = 16
 
 
-class ClippingWarning(UserWarning):
-    """The given `bounds` cut off so much of an update that the model is likely to suffer."""
-
-
 class Process:
     """Made by `federated_averaging` or `scaffold`. Only its privacy budget changes as it runs."""
 
     def __init__(
         self,
-        train: Callable[..., Any],
         recipe: Recipe,
+        training: LocalTraining,
+        averaging: Averaging,
+        *,
+        budget: Budget | None = None,
         data_type: Any,
         clients_per_round: int | None,
         seed: int,
@@ -53,17 +51,17 @@ class Process:
         if clients_per_round is not None:
             check_whole("clients_per_round", clients_per_round, 1)
         self._data_type = None if data_type is None else fc.to_type(data_type)
-        self._train, self._recipe = train, recipe
-        self._clients_per_round, self._seed = clients_per_round, seed
-        self._budget = recipe.privacy and Budget(recipe.privacy)
+        self._recipe, self._training, self._averaging = recipe, training, averaging
+        self._budget, self._clients_per_round, self._seed = budget, clients_per_round, seed
+        self._settings = recipe.settings | training.settings | averaging.settings
         # By whether the sites are deployed. A roll call reads no variables, only their age.
         self._holdings = {False: InState(recipe.at_sites), True: OnDisk(recipe.at_sites)}
         self._ages = {False: InState(Variables()), True: OnDisk(Variables())}
         self._nothing = Nothing(Variables())
         cached = functools.lru_cache(_CACHED_COMPUTATIONS)
-        self._training = cached(functools.partial(rounds.training_round, recipe, train))
+        self._computation = cached(Round.computation)
         self._roll_call = cached(hidden.roll_call)
-        self._catch_up = cached(functools.partial(hidden.catch_up, recipe.shared))
+        self._catch_up = cached(functools.partial(hidden.catch_up, recipe.algorithm.shared))
         self._evaluation = cached(
             lambda evaluate, metrics, *rest: rounds.evaluation_round(
                 recipe, evaluate, dict(metrics), *rest
@@ -71,128 +69,160 @@ class Process:
         )
 
     def initialize(self) -> State:
-        recipe = self._recipe
-        variables = dict(recipe.at_server.initial)
-        state = State(run=secrets.token_hex(16), settings=recipe.settings, variables=variables)
-        if not recipe.aggregator:
-            return state
-        with fc.local_context():  # It is the server's own affair.
-            first = recipe.aggregator.initialize()
-        return attrs.evolve(state, aggregator=self._aggregator_arrays(first))
+        return State(
+            run=secrets.token_hex(16),
+            settings=self._settings,
+            variables=dict(self._recipe.at_server.initial),
+            aggregator=self._averaging.arrays_of(self._averaging.first_state()),
+        )
 
     def next(
         self, state: State, client_data: Any, *, config: Mapping[str, Any] | None = None
     ) -> tuple[State, dict[str, Any]]:
         """Runs one round. If it raises, `state` is still good for another try."""
-        started, recipe = time.perf_counter(), self._recipe
-        recipe.check_state(state)
-        clients, round = self._clients(client_data), state.round + 1
-        chosen = clients.sample(self._clients_per_round, self._seed, round)
-        holding = self._holding(clients)
-        computation = self._training(clients.type, holding, self._takes_config(config))
-        given = self._given(state, clients, chosen, config)
+        return self._next(state, self._clients(client_data), config)
+
+    def _next(
+        self, state: State, clients: Clients, config: Any, last_round: int | None = None
+    ) -> tuple[State, dict[str, Any]]:
+        started, recipe, number = time.perf_counter(), self._recipe, self._check(state).round + 1
+        chosen = clients.sample(self._clients_per_round, self._seed, number)
+        is_deployed = self._differs_when_deployed and clients.is_deployed
+        round = self._round(clients.type, config, fc.current_policy(), deployed=is_deployed)
+        averaging = round.averaging
+        given = self._given(round, state, clients, chosen, config)
+        training = round.training.argument(state, clients, chosen, last_round)
         state = self._with_sites_up_to_date(state, clients)
-        held = holding.argument(state, clients, chosen)
-        arguments = (recipe.at_server.pack(state.variables), held, given, self._aggregator(state))
-        with self._noise_by_keyholders(), self._charging(state) as noisy_rounds:
-            try:
-                outcome = clients.call(computation, chosen, *arguments)
-            except (fc.BoundsError, fc.CompileError, fc.TypeMismatchError) as error:
-                if hint := self._hint(error):
-                    error.add_note(hint)
-                raise
+
+        def attempt(round: Round) -> tuple[Outcome, Any]:
+            held = round.holding.argument(state, clients, chosen)
+            model, own = (
+                recipe.at_server.pack(state.variables),
+                averaging.state_from(state.aggregator),
+            )
+            computation = self._computation(round)
+            return clients.call(computation, chosen, model, held, given, own, training), held
+
+        with averaging.in_force(), self._charging(state, averaging) as noisy_rounds:
+            outcome, held = self._with_second_try(attempt, round, number)
         result = outcome.result
         metrics = {
-            "round": round,
-            **self._reported(outcome, given),
+            "round": number,
+            **self._counted(round, outcome, given),
+            **averaging.report({**result, "round": number}),
+            **round.training.report(),
             **(self._budget.report(noisy_rounds) if self._budget else {}),
             "upload_bytes": outcome.upload_bytes,
             "seconds": time.perf_counter() - started,
         }
-        state = attrs.evolve(
+        stepped = attrs.evolve(
             state,
-            round=round,
+            round=number,
+            settings=self._settings,
             noisy_rounds=noisy_rounds,
             variables={**state.variables, **recipe.at_server.unpack(result["model"])},
             metrics=metrics,
-            aggregator=self._aggregator_arrays(result["aggregator"]) if recipe.aggregator else {},
+            aggregator=averaging.arrays_of(result["state"]),
             population=given.get("population", 0),
         )
-        state = holding.after(state, clients, chosen, held, result["kept"])
-        warn_of_dropouts(f"Round {round}", outcome.dropouts)
-        if recipe.bounds and (heavy := int(result["totals"]["clipped_heavily"])):
-            message = (
-                f"In round {round}, `bounds` clipped over {HEAVY_CLIPPING:.0%} of some tensor's "
-                f"update at {heavy} of {metrics['clients']} clients. That can ruin the model. "
-                "Widen `bounds`, or leave them out to have each round choose its own."
-            )
-            warnings.warn(message, ClippingWarning, stacklevel=2)
-        return state, dict(metrics)
+        warn_of_dropouts(f"Round {number}", outcome.dropouts)
+        return round.holding.after(stepped, clients, chosen, held, result["kept"]), dict(metrics)
+
+    def _with_second_try(
+        self, attempt: Callable[[Round], tuple[Outcome, Any]], round: Round, number: int
+    ) -> tuple[Outcome, Any]:
+        try:
+            with fc.record() as transcript:
+                return attempt(round)
+        except (fc.BoundsError, fc.CompileError, fc.TypeMismatchError) as error:
+            if hint := self._hint(error):
+                error.add_note(hint)
+            raise
+        except fc.DropoutError as error:
+            # The exchanges whose sums may be open. Round 0 is the key holders' own.
+            asked = {m.round for m in transcript if is_client(m.receiver)}
+            opened = {m.round for m in transcript if m.receiver.startswith("keyholder")}
+            if not round.averaging.second_try or max(asked, default=0) != 2 or 2 in opened:
+                raise
+            cause = error.message.splitlines()[0]
+        message = f"Round {number} is run again, in one exchange. {cause}"
+        warnings.warn(fc.DropoutWarning(message), stacklevel=4)
+        return attempt(attrs.evolve(round, averaging=round.averaging.second_try))
+
+    def _check(self, state: State) -> State:
+        self._recipe.check_state(state, self._settings)
+        return state
+
+    def _origin(self, clients: Clients, config: Any) -> Origin:
+        layout = self._recipe.layout
+        settings = {
+            "the data": clients.identity,
+            "`config`": None if callable(config) else config,
+            "`optimizer`": self._recipe.algorithm.optimizer,
+            "`bounds`": {name: repr(bounds) for name, bounds in layout.bounds.items()},
+            "`privacy`": self._budget and self._budget.terms,
+            "the sampling": [self._clients_per_round, self._seed],
+        }
+        return Origin.of(self._training.train, layout.initial, settings)
 
     def _clients(self, client_data: Any) -> Clients:
-        return Clients.of(client_data, self._data_type, self._train)
+        return Clients.of(client_data, self._data_type, self._training.train)
 
-    def _takes_config(self, config: Any) -> bool:
-        return takes_config(self._train, {} if config is None and self._recipe.scaffold else config)
+    @property
+    def _differs_when_deployed(self) -> bool:
+        return bool(self._recipe.at_sites) or self._training.differs_when_deployed
+
+    def _round(
+        self,
+        data_type: fc.Type | None,
+        config: Any,
+        policy: fc.Encryption | None,
+        *,
+        deployed: bool,
+    ) -> Round:
+        recipe = self._recipe
+        return Round(
+            recipe,
+            self._training.at(deployed=deployed),
+            self._averaging.under(policy),
+            self._holdings[deployed] if recipe.at_sites else self._nothing,
+            fc.to_type(()) if data_type is None else data_type,
+            recipe.algorithm.takes_config(self._training.train, config),
+        )
 
     def _given(
-        self, state: State, clients: Clients, chosen: list[str] | None, config: Any
+        self, round: Round, state: State, clients: Clients, chosen: list[str] | None, config: Any
     ) -> dict[str, Any]:
-        recipe = self._recipe
-        given: dict[str, Any] = {"round": state.round + 1}
-        if self._takes_config(config):
-            given["config"] = rounds.CONFIG.encode(plain_config(config or {}))
-        if recipe.hides_totals and isinstance(self._train, Trainer):
-            self._train.check_config(plain_config(config or {}))  # The sites would not object.
-        if recipe.scaffold:
+        given = round.averaging.given(lambda: len(chosen or clients.names))
+        given["round"] = state.round + 1
+        if round.takes_config:
+            given["config"] = rounds.CONFIG.encode(plain := plain_config(config or {}))
+            if isinstance(train := self._training.train, Trainer):
+                train.check_config(plain)  # A site does not tell the server why it fails.
+        if self._recipe.algorithm.has_fixed_sites:
             given["population"] = len(clients.names)
             if state.population not in (0, given["population"]):
                 raise fc.CohortError(
-                    f"SCAFFOLD keeps a mean over this run's {state.population} clients, so it "
+                    f"The algorithm keeps a mean over this run's {state.population} clients, so it "
                     f"cannot go on with {given['population']}. Name them all, even those that are "
                     "down, or start a new run from state.weights."
                 )
-        if mechanism := recipe.mechanism:
-            given["asked"] = len(chosen or clients.names)
-            if not recipe.hides_totals:
-                groups = rounds.stepped(recipe).items()
-                given["noise"] = {key: mechanism.noise((g.vector.size,)) for key, g in groups}
         return given
 
-    def _noise_by_keyholders(self) -> contextlib.AbstractContextManager[Any]:
-        if self._recipe.hides_totals and (mechanism := self._recipe.mechanism):
-            return fc.adding_noise(mechanism.scale)
-        return contextlib.nullcontext()
+    def _charging(
+        self, state: State, averaging: Averaging
+    ) -> contextlib.AbstractContextManager[int]:
+        if not self._budget:
+            return contextlib.nullcontext(0)
+        return self._budget.charging(state, in_advance=averaging.hides_totals)
 
-    def _charging(self, state: State) -> contextlib.AbstractContextManager[int]:
-        return self._budget.charging(state) if self._budget else contextlib.nullcontext(0)
-
-    def _aggregator(self, state: State) -> Any:
-        if not self._recipe.aggregator:
-            return ()
-        return nest(member_of(self._recipe.aggregator.state_type), state.aggregator.values())
-
-    def _aggregator_arrays(self, value: Any) -> Arrays:
-        leaves = to_leaves(value, member_of(self._recipe.aggregator.state_type))
-        return {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
-
-    def _reported(self, outcome: Outcome, given: Mapping[str, Any]) -> dict[str, Any]:
-        recipe, totals, dropouts = self._recipe, outcome.result["totals"], list(outcome.dropouts)
-        if recipe.hides_totals:
-            unknown = dict.fromkeys([*recipe.metrics, "num_examples", "clipped_fraction"])
+    def _counted(self, round: Round, outcome: Outcome, given: Mapping[str, Any]) -> dict[str, Any]:
+        totals, dropouts = outcome.result["totals"], list(outcome.dropouts)
+        unknown = dict.fromkeys([*self._recipe.metrics, "num_examples"])
+        if round.averaging.hides_totals:
             return {**unknown, "clients": given["asked"] - len(dropouts), "dropouts": dropouts}
-        count = int(totals["clients"])
-        sizes = (group.vector.size for group in recipe.groups(Role.STEPPED).values())
-        clippable = count if recipe.privacy else count * max(1, sum(sizes))
-        reported = {
-            **mean_scores(totals, recipe.metrics),
-            "clients": count,
-            "dropouts": dropouts,
-            "clipped_fraction": int(totals.get("clipped", 0)) / clippable,
-        }
-        if recipe.aggregator:
-            reported["aggregator"] = to_plain(outcome.result["measurements"])
-        return reported
+        scores = mean_scores(totals, round.metrics)
+        return {**unknown, **scores, "clients": int(totals["clients"]), "dropouts": dropouts}
 
     def evaluate(
         self,
@@ -207,7 +237,7 @@ class Process:
 
         `evaluate(weights, data)` returns `(metrics, num_examples)`.
         """
-        self._recipe.check_state(state)
+        self._check(state)
         data_type = self._data_type if data_type is None else data_type
         clients = Clients.of(client_data, data_type, evaluate)
         holding = self._holding(clients)
@@ -223,7 +253,7 @@ class Process:
 
     def client_weights(self, state: State, client: int | str) -> dict[Any, Any]:
         """In a simulation: the whole model as a client has it, by its name or its place."""
-        self._recipe.check_state(state)
+        self._check(state)
         name = client if isinstance(client, str) else f"client{client}"
         if state.round and self._recipe.at_sites and name not in state.sites:
             raise fc.InvalidValueError(
@@ -233,45 +263,47 @@ class Process:
         held = state.sites[name].variables if name in state.sites else self._recipe.at_sites.initial
         if self._recipe.hidden and state.sites:  # This client may have missed the last round.
             latest = max(state.sites.values(), key=lambda site: site.round).variables
-            held = {**held, **{key: latest[key] for key in self._recipe.shared.initial}}
+            held = {**held, **{key: latest[key] for key in self._recipe.algorithm.shared.initial}}
         weights = weights_in({**state.variables, **held})
-        return self._recipe.structure.restore({key: weights[key] for key in self._recipe.initial})
+        layout = self._recipe.layout
+        return layout.structure.restore({key: weights[key] for key in layout.initial})
 
     def computations(
         self, *, deployed: bool = False, config: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """What `next` may call, by name: to explain, or for a site to approve."""
-        recipe = self._recipe
-        holding = self._holdings[deployed] if recipe.at_sites else self._nothing
-        data_type = self._data_type or fc.to_type(())
-        found = {"round": self._training(data_type, holding, self._takes_config(config))}
-        if deployed and (recipe.at_sites or recipe.privacy or self._clients_per_round):
+        """What `next` may call in the current context, by name."""
+        round = self._round(self._data_type, config, fc.current_policy(), deployed=deployed)
+        return self._computations(round, deployed=deployed)
+
+    def _computations(self, round: Round, *, deployed: bool) -> dict[str, Any]:
+        found = {"round": self._computation(round)}
+        if second_try := round.averaging.second_try:
+            found["second_try"] = self._computation(attrs.evolve(round, averaging=second_try))
+        if deployed and (self._differs_when_deployed or self._budget or self._clients_per_round):
             found["greeting"] = greeting()
-        if recipe.hidden:
+        if self._recipe.hidden:
             found["roll_call"] = self._roll_call(self._ages[deployed])
-            found["catch_up"] = self._catch_up(holding)
+            found["catch_up"] = self._catch_up(round.holding)
         return found
 
     def explain(
         self, policy: fc.Encryption | None = None, *, num_clients: int | None = None
-    ) -> Any:
-        """`fedcomp.explain` of one round, and what that means for training."""
-        recipe = self._recipe
-        policy = policy or fc.Encryption(hide_sums=recipe.hidden)
-        if recipe.hides_totals and recipe.mechanism:
-            policy = attrs.evolve(policy, noise=recipe.mechanism.scale)
-        explained = fc.explain(self.computations()["round"], policy, num_clients=num_clients)
-        return attrs.evolve(explained, text=f"{explained.text}\n\n{describe_round(recipe)}")
+    ) -> fc.Explanation:
+        """Who learns what from a round: under `policy`, or else in the current context."""
+        policy = fc.current_policy() if policy is None else policy
+        round = self._round(self._data_type, None, policy, deployed=False)
+        return explain_round(round, self._computation(round), policy, num_clients)
 
     def plans(
         self, context: fc.ExecutionContext, *, config: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """The plans that `context` would send to deployed sites, by name, for them to approve."""
-        computations = self.computations(deployed=True, config=config)
-        plans = {name: context.plan(computation) for name, computation in computations.items()}
-        if self._recipe.hides_totals and (mechanism := self._recipe.mechanism):
-            plans["round"] = context.with_noise(mechanism.scale).plan(computations["round"])
-        return plans
+        round = self._round(self._data_type, config, context.policy, deployed=True)
+        noisy = context.with_noise(noise) if (noise := round.averaging.noise) else context
+        return {
+            name: (noisy if name == "round" else context).plan(computation)
+            for name, computation in self._computations(round, deployed=True).items()
+        }
 
     def _holding(self, clients: Clients) -> Holding:
         return self._holdings[clients.is_deployed] if self._recipe.at_sites else self._nothing
@@ -306,7 +338,8 @@ class Process:
         return holding.after(state, clients, None, held, kept)
 
     def _hint(self, error: fc.FedcompError) -> str | None:
-        if isinstance(error, fc.CompileError) and not self._recipe.hidden:
+        hides_sums = (policy := fc.current_policy()) and policy.hide_sums
+        if isinstance(error, fc.CompileError) and hides_sums and not self._recipe.hidden:
             return "Under a policy with hide_sums, build the process with hide_model=True."
         if isinstance(error, fc.BoundsError) and any(
             f"field {name} is outside" in error.message for name in self._recipe.metrics
@@ -315,9 +348,9 @@ class Process:
                 "A metric gets its own range from a dict, as in metrics={'loss': Bounds(0, 1e12)}."
             )
         if isinstance(error, fc.TypeMismatchError) and error.message.startswith("The result of"):
-            size = ", total_step_size" if self._recipe.scaffold else ""
+            more = "".join(f", {name}" for name in self._recipe.algorithm.returns)
             return (
-                f"`train` returns (weights, num_examples{size}), and then a dict of metrics if "
+                f"`train` returns (weights, num_examples{more}), and then a dict of metrics if "
                 "the process is given their names, as in metrics=['loss']."
             )
         return None

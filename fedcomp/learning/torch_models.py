@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-import importlib.util
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import attrs
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.core.codecs import BFLOAT16, dtype_named
 from fedcomp.learning import torch_data
-from fedcomp.learning.arrays import Array, Arrays
+from fedcomp.learning.arrays import Arrays
 from fedcomp.learning.handles import resolve
-from fedcomp.learning.trainers import (
-    NOT_PLAIN_SGD,
-    Settings,
-    Trained,
-    Trainer,
-    check_names,
-    seed_from,
-)
+from fedcomp.learning.randomness import seeding_torch
+from fedcomp.learning.torch_accuracy import Accuracy, class_axes
+from fedcomp.learning.torch_data import Batch
+from fedcomp.learning.torch_descent import Descent, DescentOptions
+from fedcomp.learning.torch_modules import Network
+from fedcomp.learning.trainers import Settings, Trained, Trainer
+
+_BUILT_IN_METRICS = ("loss", "accuracy")
 
 
 def torch_trainer(
@@ -37,8 +37,13 @@ def torch_trainer(
     proximal: float = 0.0,
     metrics: Iterable[str | Callable[[Any, Any], Any]] = ("loss",),
     dataset: Callable[[Any], Any] | None = None,
+    scheduler: Callable[..., Any] | None = None,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
+    precision: str | None = None,
+    device: str | None = None,
 ) -> Any:
-    """Decorates a function that returns a `torch.nn.Module`, on the device where it is to train.
+    """Decorates a function that returns a `torch.nn.Module`.
 
     The result is a `train` function under the same import name, and has `.evaluate`.
 
@@ -53,13 +58,23 @@ def torch_trainer(
             first weights.
         metrics: "loss", "accuracy", or functions `metric(outputs, targets)` of a batch's mean.
         dataset: Runs at the site, and turns its data into a Dataset, a DataLoader or arrays.
+        scheduler: `scheduler(optimizer)` or `scheduler(optimizer, steps)` makes a round's schedule,
+            which advances with each of its `steps` steps.
+        max_grad_norm: Each step's gradient is scaled down to at most this L2 norm.
+        accumulate: How many batches make one step.
+        precision: "bfloat16" or "float16", for mixed precision. The weights keep their dtype.
+        device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
     """
     settings = Settings(epochs, batch_size, proximal)
-    for name, function in {"loss": loss, "optimizer": optimizer, "dataset": dataset}.items():
+    functions = {"loss": loss, "optimizer": optimizer, "dataset": dataset, "scheduler": scheduler}
+    for name, function in functions.items():
         if function is not None and not callable(function):
             raise fc.TypeMismatchError(f"`{name}` is a function, not a {type(function).__name__}.")
-    scorers = _scorers([metrics] if isinstance(metrics, str) else metrics)
-    hooks = _Hooks(loss, optimizer, dataset, scorers)
+    if precision not in (None, "bfloat16", "float16"):
+        raise fc.InvalidValueError(f'`precision` is "bfloat16" or "float16", not {precision!r}.')
+    descent = DescentOptions(optimizer, scheduler, max_grad_norm, accumulate)
+    named = _by_name([metrics] if isinstance(metrics, str) else metrics)
+    options = _Options(loss, dataset, named, descent, precision, device)
 
     def decorate(build: Callable[[], Any]) -> TorchTrainer:
         if not callable(build) or hasattr(build, "state_dict"):
@@ -67,254 +82,200 @@ def torch_trainer(
                 "torch_trainer takes a function that builds the model, since each site builds "
                 "its own."
             )
-        return TorchTrainer(build, settings, hooks)
+        return TorchTrainer(build, settings, options)
 
     return decorate if build is None else decorate(build)
 
 
 @attrs.frozen
-class _Hooks:
-    """The user's functions. Among `scorers`, None stands for the loss."""
-
+class _Options:
     loss: Callable[[Any, Any], Any] | None
-    optimizer: Callable[[list[Any]], Any] | None
     dataset: Callable[[Any], Any] | None
-    scorers: dict[str, Callable[[Any, Any], Any] | None]
+    metrics: dict[str, Any]
+    descent: DescentOptions
+    precision: str | None
+    device: str | None
 
 
 class TorchTrainer(Trainer):
     takes_datasets = True
 
-    def __init__(self, build: Callable[[], Any], settings: Settings, hooks: _Hooks) -> None:
-        super().__init__(build, settings, tuple(hooks.scorers))
-        self._hooks = hooks
+    def __init__(self, build: Callable[[], Any], settings: Settings, options: _Options) -> None:
+        super().__init__(build, settings, tuple(options.metrics))
+        self._options = options
 
     @functools.cached_property
-    def _shared(self) -> _Model:
-        return _Model(self._build)
+    def _network(self) -> Network:
+        network = Network(self._build, self._options.device)
+        if hasattr(self._options.loss, "state_dict"):  # Its class weights must be there too.
+            self._options.loss.to(network.placement[0])  # type: ignore[union-attr]
+        return network
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        options = self._options
+        own = {"loss": options.loss, "dataset": options.dataset, "precision": options.precision}
+        return super().parts | own | attrs.asdict(options.descent, recurse=False)
 
     def initial_weights(self) -> Arrays:
-        return {name: array.copy() for name, array in self._shared.initial.items()}
+        return {name: array.copy() for name, array in self._network.initial.items()}
+
+    def weights_of_another_build(self) -> Arrays:
+        return Network(self._build, "cpu").initial
 
     def buffers(self) -> list[str]:
-        return [name for name in self._shared.tensors if name not in self._shared.trainable]
+        return [name for name in self._network.tensors if name not in self._network.trainable]
 
     def frozen(self) -> list[str]:
-        return list(self._shared.frozen)
+        return list(self._network.frozen)
 
     def model(self, weights: Mapping[str, Any]) -> Any:
-        """Returns a new module with these weights, in evaluation mode."""
-        model = _Model(self._build)
-        model.assign(weights)
-        return model.module.eval()
+        """Returns a new module with these weights, as built and in evaluation mode."""
+        network = Network(self._build, self._options.device, seeks_gpu=False)
+        network.assign(weights)
+        return network.module.eval()
 
     def _examples(self, data: Any) -> Any:
         data = resolve(data)
-        return self._hooks.dataset(data) if self._hooks.dataset else data
+        return self._options.dataset(data) if self._options.dataset else data
 
     def _evaluate(self, weights: Mapping[str, Any], data: Any) -> tuple[dict[str, float], int]:
         import torch
 
-        self._shared.assign(weights)
-        self._shared.module.eval()
-        batches = torch_data.batches(self._examples(data), self._settings.batch_size)
+        self._network.assign(weights)
+        self._network.module.eval()
+        scores = _Scores(self._options)
         with torch.no_grad(), torch.random.fork_rng():
-            return self._one_pass(batches, lambda loss: loss)
+            for examples in torch_data.batches(self._examples(data), self._settings.batch_size):
+                batch = Batch.of(examples, *self._network.placement)
+                scores.add(batch, *self._forward(batch))
+        return scores.means()
 
     def _train(
-        self, weights: Mapping[str, Any], data: Any, settings: Settings, correction: Arrays | None
+        self,
+        weights: Mapping[str, Any],
+        data: Any,
+        settings: Settings,
+        correction: Arrays | None,
+        random: np.random.Generator,
     ) -> Trained:
         import torch
 
-        model = self._shared
-        model.assign(weights)
-        model.start_training()
-        descent = _Descent(model.trainable, self._hooks.optimizer, settings, correction)
-        with torch.random.fork_rng(), torch.enable_grad():
-            # Shuffling and dropout differ from round to round, yet a resumed run repeats them.
-            torch.manual_seed(
-                seed_from({n: np.asarray(weights[n]) for n in model.trainable}) % 2**63
+        network, options = self._network, self._options
+        network.assign(weights)
+        network.start_training()
+        with seeding_torch(random), torch.enable_grad():
+            epoch = functools.partial(
+                torch_data.batches,
+                self._examples(data),
+                settings.batch_size,
+                shuffle=True,
+                lone_last=not network.normalises,
             )
-            examples = self._examples(data)
+
+            def count_steps() -> int:
+                return settings.epochs * math.ceil(_length(epoch()) / options.descent.accumulate)
+
+            descent = Descent(
+                network.trainable,
+                options.descent,
+                settings,
+                correction,
+                count_steps,
+                scales_loss=options.precision == "float16",
+            )
             for _ in range(settings.epochs):
-                batches = torch_data.batches(
-                    examples, settings.batch_size, shuffle=True, lone_last=not model.normalises
-                )
-                metrics, count = self._one_pass(batches, descent.step)
-        return Trained(model.weights(), count, descent.total_step_size, metrics)
+                metrics, count = self._one_epoch(epoch(), descent)
+        return Trained(network.weights(), count, descent.total_step_size, metrics)
 
-    def _one_pass(
-        self, batches: Iterable[Any], step: Callable[[Any], Any]
-    ) -> tuple[dict[str, float], int]:
-        """`step` takes a batch's loss, and returns the loss to report."""
-        totals, count = dict.fromkeys(self.metric_names, 0.0), 0
-        for examples in batches:
-            batch = torch_data.Batch.of(examples, *self._shared.placement)
-            outputs, loss = self._forward(batch)
-            loss = step(loss)
-            for name, scorer in self._hooks.scorers.items():
-                value = scorer(outputs.detach(), batch.targets) if scorer else loss.detach()
-                totals[name] += float(value) * batch.size
-            count += batch.size
-        if not count:
-            raise fc.InvalidValueError("This client has no examples. Leave it out.")
-        return {name: total / count for name, total in totals.items()}, count
+    def _one_epoch(self, batches: Iterable[Any], descent: Descent) -> tuple[dict[str, float], int]:
+        scores, rest = _Scores(self._options), iter(batches)
+        while group := list(itertools.islice(rest, self._options.descent.accumulate)):
+            group = [Batch.of(examples, *self._network.placement) for examples in group]
+            size, penalty = sum(batch.size for batch in group), descent.penalty()
+            for batch in group:
+                outputs, loss = self._forward(batch)
+                descent.add_gradient(loss * (batch.size / size))
+                scores.add(batch, outputs.detach(), loss.detach(), penalty)
+            descent.step()
+        return scores.means()
 
-    def _forward(self, batch: torch_data.Batch) -> tuple[Any, Any]:
+    def _forward(self, batch: Batch) -> tuple[Any, Any]:
+        """Returns the outputs, and their mean loss."""
+        outputs, own_loss = self._outputs(batch)
+        if own_loss is None:
+            return outputs, (self._options.loss or _cross_entropy)(outputs, batch.targets)
+        return outputs, own_loss
+
+    def _outputs(self, batch: Batch) -> tuple[Any, Any]:
+        """Also returns the model's own loss, if it has one and is to be judged by it."""
         import torch
 
-        keywords = dict(batch.keywords)
-        if batch.is_named and self._hooks.loss is None and self._shared.takes_labels:
+        network, keywords, precision = self._network, dict(batch.keywords), self._options.precision
+        if batch.is_named and self._options.loss is None and network.takes_labels:
             keywords["labels"] = batch.targets
-        returned = self._shared.module(*batch.inputs, **keywords)
+        device, dtype = network.placement
+        with torch.autocast(device.type, precision and getattr(torch, precision), bool(precision)):
+            returned = network.module(*batch.inputs, **keywords)
         outputs = getattr(returned, "logits", returned)
-        if self._hooks.loss:
-            return outputs, self._hooks.loss(outputs, batch.targets)
-        if getattr(returned, "loss", None) is not None:
-            return outputs, returned.loss
-        if outputs.ndim < 2 or outputs.shape[1] < 2 or batch.targets.is_floating_point():
-            raise fc.InvalidValueError(
-                "The default loss is cross-entropy, for one output a class and whole-number "
-                "labels. Give torch_trainer another, as in loss=torch.nn.functional.mse_loss."
-            )
-        return outputs, torch.nn.functional.cross_entropy(outputs, batch.targets)
+        own_loss = None if self._options.loss else getattr(returned, "loss", None)
+        return outputs.to(dtype) if precision else outputs, own_loss
 
 
-class _Model:
-    def __init__(self, build: Callable[[], Any]) -> None:
-        if importlib.util.find_spec("torch") is None:
-            raise fc.MissingExtraError("torch_trainer needs PyTorch. Run: pip install torch")
-        import torch
+class _Scores:
+    """One pass's metrics. Accuracy is a mean over the labels, and the rest over the examples."""
 
-        module = self.module = build()
-        is_module = isinstance(module, torch.nn.Module)
-        self.trainable = (
-            {n: p for n, p in module.named_parameters() if p.requires_grad} if is_module else {}
-        )
-        if not self.trainable or any(map(torch.nn.parameter.is_lazy, module.parameters())):
-            raise fc.InvalidValueError(
-                "A torch_trainer's function returns a torch.nn.Module that has parameters to "
-                "train. If it has lazy layers, call it once first."
-            )
-        saved = module.state_dict().keys()
-        buffers = [name for name, _ in module.named_buffers() if name in saved]
-        self._names = [*dict(module.named_parameters()), *buffers]  # Tied weights come once.
-        self.initial = self.weights()
-        self._frozen_layers = [layer for layer in module.modules() if _is_frozen(layer)]
-        fixed = {id(b) for layer in self._frozen_layers for b in layer.buffers(recurse=False)}
-        self.frozen = [
-            name
-            for name, tensor in self.tensors.items()
-            if name not in self.trainable
-            and (name not in buffers or id(tensor) in fixed or not tensor.isfinite().all())
-        ]
-        self.normalises = any(hasattr(layer, "running_mean") for layer in module.modules())
-        self.takes_labels = "labels" in inspect.signature(module.forward).parameters
-        first = next(iter(self.trainable.values()))
-        self.placement = first.device, first.dtype
+    def __init__(self, options: _Options) -> None:
+        self._metrics, self._accuracy = options.metrics, Accuracy(options.loss)
+        self._totals = collections.Counter[str]()
+        self._weights = collections.Counter[str]()
+        self._examples = 0
 
-    @property
-    def tensors(self) -> dict[str, Any]:
-        """Looked up each time, since a layer may replace a buffer, rather than change it."""
-        found = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-        return {name: found[name] for name in self._names}
+    def add(self, batch: Batch, outputs: Any, loss: Any, penalty: float = 0.0) -> None:
+        self._examples += batch.size
+        for name, metric in self._metrics.items():
+            total: Any
+            if metric == "accuracy":
+                total, weight = self._accuracy.count(outputs, batch.targets, loss)
+            else:
+                mean = loss + penalty if metric == "loss" else metric(outputs, batch.targets)
+                total, weight = float(mean) * batch.size, batch.size
+            self._totals[name] += total
+            self._weights[name] += weight
 
-    def weights(self) -> Arrays:
-        return {name: _to_array(tensor) for name, tensor in self.tensors.items()}
-
-    def assign(self, weights: Mapping[str, Any]) -> None:
-        check_names(self.initial, weights)
-        for name, tensor in self.tensors.items():
-            if np.shape(weights[name]) != tuple(tensor.shape):
-                raise fc.TypeMismatchError(f"The weight {name!r} does not have this model's shape.")
-            tensor.detach().copy_(torch_data.to_tensor(weights[name]))
-
-    def start_training(self) -> None:
-        """A frozen BatchNorm keeps its statistics too, as it does in Keras."""
-        self.module.train()
-        for layer in self._frozen_layers:
-            if hasattr(layer, "running_mean"):
-                layer.eval()
+    def means(self) -> tuple[dict[str, float], int]:
+        if not self._examples:
+            raise fc.InvalidValueError("This client has no examples. Leave it out.")
+        return {
+            n: self._totals[n] / max(self._weights[n], 1) for n in self._metrics
+        }, self._examples
 
 
-def _is_frozen(layer: Any) -> bool:
-    parameters = list(layer.parameters())
-    return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
-
-
-def _to_array(tensor: Any) -> Array:
+def _cross_entropy(outputs: Any, targets: Any) -> Any:
     import torch
 
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return np.array(tensor.float().numpy(), dtype_named(BFLOAT16))
-    return np.array(tensor.numpy())
-
-
-class _Descent:
-    """One call's optimiser, with FedProx's and SCAFFOLD's terms added to the gradients."""
-
-    def __init__(
-        self,
-        parameters: Mapping[str, Any],
-        make_optimizer: Callable[[list[Any]], Any] | None,
-        settings: Settings,
-        correction: Arrays | None,
-    ) -> None:
-        import torch
-
-        make_optimizer = make_optimizer or functools.partial(torch.optim.SGD, lr=0.01)
-        self._optimizer = make_optimizer(list(parameters.values()))
-        groups = self._optimizer.param_groups
-        if settings.learning_rate is not None:
-            for group in groups:
-                group["lr"] = settings.learning_rate
-        self._rate, self._proximal = float(groups[0]["lr"]), settings.proximal
-        is_plain = type(self._optimizer) is torch.optim.SGD and all(
-            group["lr"] == self._rate and not group["momentum"] for group in groups
+    axes = class_axes(outputs, targets)
+    if not axes or targets.is_floating_point():
+        raise fc.InvalidValueError(
+            "The default loss is cross-entropy, for one output a class and whole-number "
+            "labels. Give torch_trainer another, as in loss=torch.nn.functional.mse_loss."
         )
-        if correction is not None and not is_plain:
-            raise fc.InvalidValueError(NOT_PLAIN_SGD)
-        self._anchors = [(p, p.detach().clone()) for p in parameters.values() if self._proximal]
-        self._corrections = [
-            (parameter, torch_data.to_tensor(correction[name]).to(parameter))
-            for name, parameter in parameters.items()
-            if correction and name in correction
-        ]
-        self.total_step_size = 0.0
-
-    def step(self, loss: Any) -> Any:
-        for parameter, anchor in self._anchors:
-            loss = loss + self._proximal / 2 * (parameter - anchor).square().sum()
-        self._optimizer.zero_grad()
-        loss.backward()
-        for parameter, correction in self._corrections:
-            gradient = parameter.grad
-            parameter.grad = correction.clone() if gradient is None else correction + gradient
-        self._optimizer.step()
-        self.total_step_size += self._rate
-        return loss
+    return torch.nn.functional.cross_entropy(outputs.movedim(axes[0], 1), targets)
 
 
-def _scorers(metrics: Iterable[Any]) -> dict[str, Callable[[Any, Any], Any] | None]:
-    built_in, scorers = {"loss": None, "accuracy": _accuracy}, {}
+def _length(batches: Iterable[Any]) -> int:
+    is_stream = hasattr(batches, "dataset") and not isinstance(batches.dataset, Sized)
+    return len(batches) if isinstance(batches, Sized) and not is_stream else sum(1 for _ in batches)
+
+
+def _by_name(metrics: Iterable[Any]) -> dict[str, Any]:
+    named = {}
     for metric in metrics:
         name = metric if isinstance(metric, str) else getattr(metric, "__name__", "")
-        if not (callable(metric) or name in built_in) or not name.isidentifier():
+        if not (callable(metric) or name in _BUILT_IN_METRICS) or not name.isidentifier():
             raise fc.InvalidValueError(
                 f'A torch_trainer\'s metric is "loss", "accuracy" or a named function of outputs '
                 f"and targets, not {metric!r}."
             )
-        scorers[name] = metric if callable(metric) else built_in[name]
-    return scorers
-
-
-def _accuracy(outputs: Any, targets: Any) -> Any:
-    """Of logits: one for each class, or a single one that is positive for class 1."""
-    if outputs.numel() == targets.numel() and (outputs.ndim == 1 or outputs.shape[1] == 1):
-        return ((outputs.reshape(targets.shape) > 0) == (targets > 0.5)).double().mean()
-    if outputs.ndim != 2 or targets.ndim != 1:
-        raise fc.InvalidValueError(
-            '"accuracy" takes one label for each example. For other targets, give a function.'
-        )
-    return (outputs.argmax(1) == targets).double().mean()
+        named[name] = metric
+    return named

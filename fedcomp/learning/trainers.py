@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import abc
-import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
+import numpy as np
 
 import fedcomp as fc
 from fedcomp.learning.arrays import Arrays, check_positive, check_whole
+from fedcomp.learning.randomness import generator_for
 
 NOT_PLAIN_SGD = (
     "SCAFFOLD works out a site's mean gradient from its steps, so the site's optimiser must be "
-    "plain SGD, with no momentum and one learning rate."
+    "plain SGD, with one learning rate, no momentum and no clipping."
 )
 
 
@@ -65,15 +66,18 @@ class Trainer(abc.ABC):
         self.__name__ = getattr(build, "__name__", "train")
         self.__qualname__ = getattr(build, "__qualname__", "<train>")
 
-        # Not a method, which a site could not be given by name.
         def evaluate(weights: Mapping[str, Any], data: Any) -> tuple[dict[str, float], int]:
             with self._lock:
                 return self._evaluate(weights, data)
 
-        evaluate.__module__ = self.__module__
-        evaluate.__qualname__ = f"{self.__qualname__}.evaluate"
-        vars(evaluate).update(metric_names=metric_names, takes_datasets=self.takes_datasets)
-        self.evaluate = evaluate
+        self.evaluate = self._named(evaluate)
+
+    def _named(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For an attribute of the same name. A site could not be given a method by name."""
+        function.__module__ = self.__module__
+        function.__qualname__ = f"{self.__qualname__}.{function.__name__}"
+        vars(function).update(metric_names=self.metric_names, takes_datasets=self.takes_datasets)
+        return function
 
     def __call__(
         self,
@@ -82,18 +86,27 @@ class Trainer(abc.ABC):
         config: Mapping[str, Any] | None = None,
         correction: Arrays | None = None,
     ) -> tuple[Any, ...]:
+        settings = self._settings.changed_by(config or {})
         with self._lock:
-            trained = self._train(
-                weights, data, self._settings.changed_by(config or {}), correction
-            )
+            random = generator_for(weights)
+            trained = self._train(weights, data, settings, correction, random)
         result = trained[:2] if correction is None else trained[:3]
         return (*result, trained.metrics) if trained.metrics else result
 
     def check_config(self, config: Mapping[str, Any]) -> None:
         self._settings.changed_by(config)
 
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The user's functions and settings, of which it is made."""
+        return {"build": self._build, **attrs.asdict(self._settings)}
+
     @abc.abstractmethod
     def initial_weights(self) -> Arrays: ...
+
+    @abc.abstractmethod
+    def weights_of_another_build(self) -> Arrays:
+        """They differ from `initial_weights` where the function draws them at random."""
 
     @abc.abstractmethod
     def buffers(self) -> list[str]: ...
@@ -106,8 +119,14 @@ class Trainer(abc.ABC):
 
     @abc.abstractmethod
     def _train(
-        self, weights: Mapping[str, Any], data: Any, settings: Settings, correction: Arrays | None
-    ) -> Trained: ...
+        self,
+        weights: Mapping[str, Any],
+        data: Any,
+        settings: Settings,
+        correction: Arrays | None,
+        random: np.random.Generator,
+    ) -> Trained:
+        """Builds the model if need be, and only then seeds all that it draws from `random`."""
 
 
 def check_names(expected: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
@@ -115,10 +134,3 @@ def check_names(expected: Mapping[str, Any], weights: Mapping[str, Any]) -> None
         raise fc.TypeMismatchError(
             f"The weights do not fit this model: only one of the two has {', '.join(odd)}."
         )
-
-
-def seed_from(weights: Arrays) -> int:
-    digest = hashlib.sha256()
-    for array in weights.values():
-        digest.update(array.tobytes())
-    return int.from_bytes(digest.digest(), "little")

@@ -257,3 +257,45 @@ def test_on_skewed_digits_with_many_local_steps_scaffold_beats_averaging():
     with_scaffold = pooled_loss(scaffold(corrected, first))
     with_averaging = pooled_loss(federated_averaging(plain, first))
     assert with_scaffold < 0.9 * with_averaging
+
+
+@pytest.mark.parametrize("build", [federated_averaging, scaffold])
+def test_an_algorithms_plain_functions_are_the_round(build):
+    local = train_corrected if build is scaffold else train
+    process = build(local, named(np.zeros(4)), optimizer=Adam(0.1))
+    algorithm = process._recipe.algorithm
+    codec = algorithm.layout.codec()
+    shared = algorithm.shared.pack(algorithm.shared.initial)
+    kept = [algorithm.kept.pack(algorithm.kept.initial) for _ in SITES]
+    for round in range(1, ROUNDS + 1):
+        updates = []
+        for data, own in zip(SITES, kept, strict=True):
+            variables = shared | own
+            pairs = zip(
+                algorithm.argument_codecs, algorithm.train_arguments(variables), strict=True
+            )
+            extra = [each.decode(vectors) for each, vectors in pairs]
+            weights, _, *returned = local(codec.decode(variables), data, *[{}] * len(extra), *extra)
+            results = dict(zip(algorithm.returns, np.array(returned), strict=True))
+            update, renewed = algorithm.site_update(variables, codec.encode(weights) | results)
+            updates.append(update)
+            own.update(renewed)
+        counts = COUNTS if algorithm.weighs_by_examples else None
+        means = {k: np.average([each[k] for each in updates], 0, counts) for k in algorithm.updated}
+        shared = algorithm.server_step(shared, means, np.float64(round), np.float64(1))
+    np.testing.assert_allclose(joined(codec.decode(shared)), trained("clear", process), rtol=1e-10)
+
+
+@pytest.mark.parametrize("optimizer", [SGD(0.5, 0.9), Adam(), Yogi(), Adagrad()])
+def test_a_built_in_step_uses_only_exactly_rounded_arithmetic(optimizer):
+    used = set()
+
+    class Watched(np.ndarray):
+        def __array_ufunc__(self, ufunc, method, *inputs):
+            used.add(ufunc.__name__)
+            return np.asarray(ufunc(*map(np.asarray, inputs))).view(Watched)
+
+    one = np.ones(1).view(Watched)
+    optimizer.step(one, dict.fromkeys(optimizer.slots, one), one * 77, one)
+    exact = {"add", "subtract", "multiply", "divide", "sqrt", "sign", "floor", "greater"}
+    assert "multiply" in used and used <= exact

@@ -29,7 +29,7 @@ def test_a_round_is_the_weighted_mean_within_the_error_that_explain_gives(counts
     state, metrics = one_round([{"w": update} for update in updates], counts, bounds=FIXED_BOUNDS)
 
     process = federated_averaging(add_data, {"w": np.zeros(5000)}, bounds=FIXED_BOUNDS)
-    explained = process.explain(num_clients=3)
+    explained = process.explain(fc.Encryption(), num_clients=3)
     on_the_sum = max(explained.aggregates[0].errors)
     assert f"off by at most {on_the_sum:g}" in " ".join(str(explained).split())
     error = np.abs(state.weights["w"] - np.average(updates, 0, counts)).max()
@@ -301,3 +301,16 @@ def test_importing_loads_no_framework():
     heavy = "{'tensorflow', 'keras', 'torch', 'dp_accounting', 'opendp', 'matplotlib', 'pandas'}"
     code = f"import sys, fedcomp.learning; print(sorted({heavy} & sys.modules.keys()))"
     assert output_of("-c", code) == "[]\n"
+
+
+def test_explain_describes_the_current_context():
+    process = linear()
+    with fc.local_context():
+        clear = process.explain()
+        assert "NOT ENCRYPTED" in clear and "no one client's value" not in clear
+        assert "NOT ENCRYPTED" not in process.explain(fc.Encryption())
+        assert str(linear(hide_model=True).explain()).startswith("REFUSED")
+    with encrypted(min_clients=7):
+        explained = process.explain()
+        assert "fewer than 7 clients" in explained and "NOT ENCRYPTED" not in explained
+        assert {aggregate.scheme for aggregate in explained.aggregates} == {"masks"}

@@ -103,7 +103,9 @@ def test_sampling_with_local_layers_equals_the_simulation(deployment):
 def test_noise_is_added_at_the_server(deployment):
     options = {"frozen": "norm*", "data_type": DATA_TYPE}
     with context(deployment):
-        noisy = run(linear(privacy=DifferentialPrivacy(1, 1), **options), ROWS, 1)
+        noisy = run(
+            linear(privacy=DifferentialPrivacy(1, 1, noise_by="server"), **options), ROWS, 1
+        )
     assert noisy.metrics["epsilon"] > 0
     faint = simulated(linear(privacy=DifferentialPrivacy(1, 1e-9), **options), 1)
     assert 1e-4 < np.abs(noisy.weights["kernel"] - faint.weights["kernel"]).max() < 3
@@ -128,10 +130,9 @@ def test_a_hidden_model_outlives_the_server_a_site_and_a_missed_round(deployment
         assert len(deployment.audit("keyholder", "opened")) - opened == 6
         plans = {entry["plan"] for entry in deployment.audit("A", "accepted")[earlier:]}
         scores = hidden.evaluate(state, evaluate, ROWS, metrics=["loss"])
-    assert len(plans) == len(hidden.computations(deployed=True)) == 4
-    assert plans == {
-        fingerprint(remote, own) for own in hidden.computations(deployed=True).values()
-    }
+    listed = hidden.computations(deployed=True)
+    assert len(plans) == len(listed) - 1 == 4
+    assert plans == {fingerprint(remote, listed[name]) for name in listed.keys() - {"second_try"}}
     with context(deployment), pytest.raises(fc.PrivacyError, match="hide_sums"):
         hidden.next(state, ROWS)
 

@@ -75,7 +75,9 @@ def test_an_update_that_overflows_is_zero():
 
 def test_under_the_servers_noise_a_failure_is_still_an_error():
     process = federated_averaging(
-        train, {"w": np.ones(1), "own": np.ones(1)}, privacy=DifferentialPrivacy(1, 1)
+        train,
+        {"w": np.ones(1), "own": np.ones(1)},
+        privacy=DifferentialPrivacy(1, 1, noise_by="server"),
     )
     with encrypted(), pytest.raises(fc.BoundsError, match="NaN"):
         process.next(process.initialize(), ["fine", "nan", "fine"])
@@ -83,7 +85,7 @@ def test_under_the_servers_noise_a_failure_is_still_an_error():
 
 def test_a_trainers_misspelt_config_is_an_error_and_costs_nothing():
     class Still(Trainer):
-        initial_weights = _evaluate = None
+        initial_weights = weights_of_another_build = _evaluate = None
         buffers = frozen = list
 
         def _train(self, weights, *_):

@@ -42,7 +42,7 @@ CLIENTS = client_data((40, 20))
 CLIENTS += CLIENTS[:1]
 
 
-def test_it_trains_encrypted_and_batch_norm_survives_a_server_rate_of_two(trainer):
+def test_it_trains_encrypted_and_batch_norm_survives_a_server_rate_of_two(trainer, repeatable):
     process, first = federated_averaging(trainer, optimizer=SGD(2.0)), trainer.initial_weights()
     with encrypted():
         state = run(process, CLIENTS, 1)
@@ -61,7 +61,7 @@ def test_it_trains_encrypted_and_batch_norm_survives_a_server_rate_of_two(traine
     assert trainer.evaluate(state.weights, (x, y))[0]["mae"] == pytest.approx(error, 1e-4)
 
 
-def test_a_call_depends_on_its_arguments_alone(trainer):
+def test_a_repeatable_call_depends_on_its_arguments_alone(trainer, repeatable):
     weights = trainer.initial_weights()
     first = trainer(weights, CLIENTS[0])
     trainer(weights, CLIENTS[1])
@@ -137,3 +137,66 @@ def test_a_trained_model_is_saved_and_loaded(trainer, tmp_path):
     model, x = trainer.model(trainer.initial_weights()), CLIENTS[0]["x"]
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(x), model(x))
+
+
+def compiled(*stack, optimizer="sgd"):
+    model = keras.Sequential([keras.Input((1,)), *stack])
+    model.compile(optimizer, "mse")
+    return model
+
+
+def unit():
+    return layers.Dense(1, use_bias=False, kernel_initializer="ones", name="unit")
+
+
+ONE_ROW = np.ones((1, 1), "f"), np.zeros((1, 1), "f")
+
+
+@pytest.mark.parametrize("source", ["layer", "keras", "tensorflow"])
+def test_a_sites_draws_are_secret_though_the_model_was_seeded(source):
+    import tensorflow as tf
+
+    def noisy():
+        keras.utils.set_random_seed(0)
+        draw = {"keras": keras.random.normal, "tensorflow": tf.random.normal}.get(source)
+        noise = layers.Lambda(lambda x: x + draw((1,))) if draw else layers.GaussianNoise(1.0)
+        return compiled(noise, unit())
+
+    def first_call():  # A new trainer, as whoever repeats a site's work would have.
+        trainer = keras_trainer(noisy)
+        return trainer(trainer.initial_weights(), ONE_ROW)[2]["loss"]
+
+    assert first_call() != first_call()
+
+
+def test_normalization_uses_the_weights_that_it_is_given():
+    trainer = keras_trainer(lambda: compiled(layers.Normalization(), unit()))
+    first = trainer.initial_weights()
+    for mean in (200, 300):
+        weights = {**first, "normalization/mean": np.float32([mean])}
+        data = np.float32([[mean]]), np.zeros((1, 1), "f")
+        assert trainer.model(weights)(data[0]) == 0
+        assert trainer.evaluate(weights, data)[0]["loss"] == trainer(weights, data)[2]["loss"] == 0
+
+
+@pytest.mark.parametrize("with_loss_scale", [False, True])
+def test_the_configs_rate_scales_a_schedule(with_loss_scale):
+    def scheduled():
+        optimizer = keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(0.2, 1, 0.5))
+        if with_loss_scale:
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        return compiled(unit(), optimizer=optimizer)
+
+    trainer = keras_trainer(scheduled, epochs=2)
+    for config, rate in [({"learning_rate": 0.1}, 0.1), ({}, 0.2)]:
+        weights = trainer(trainer.initial_weights(), ONE_ROW, config)[0]
+        assert weights["unit/kernel"].item() == pytest.approx((1 - 2 * rate) * (1 - rate))
+
+
+def test_a_model_that_starts_at_random_resumes_its_run(tmp_path):
+    for rounds in (1, 2):
+        process = federated_averaging(keras_trainer(line))
+        state, _ = fc.learning.fit(process, CLIENTS, rounds, directory=tmp_path, progress=False)
+    other = federated_averaging(keras_trainer(line), state.weights)
+    with pytest.raises(ValueError, match=r"the initial weights \(dense/kernel\)"):
+        fc.learning.fit(other, CLIENTS, 3, directory=tmp_path, progress=False)

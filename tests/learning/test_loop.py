@@ -244,3 +244,48 @@ def test_progress_and_the_learning_curve(tmp_path, capsys):
     assert "<b>" not in (tmp_path / "curve.svg").read_text()
     with pytest.raises(ValueError, match="'los'"):
         plot_metrics(tmp_path / "metrics.jsonl", tmp_path / "curve.svg", ["los"])
+
+
+def stepping_by(size):
+    return lambda weights, data: ({"w": weights["w"] + size * data}, 1)
+
+
+def backwards(weights, data):
+    return {"w": weights["w"] - data}, 1
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "may_go_on"),
+    [
+        ({"train": backwards}, "the code of `train`", False),
+        ({"start": 5.0}, r"the initial weights \(w\)", False),
+        ({"train": stepping_by(2)}, "`train.size`", True),
+        ({"data": [1.0, 4.0]}, "the data", True),
+        ({"optimizer": SGD(0.5)}, "`optimizer`", True),
+    ],
+)
+def test_another_runs_model_is_not_passed_off_as_this_ones(tmp_path, change, words, may_go_on):
+    def last_round(rounds, train=None, start=0.0, data=(1.0, 3.0), optimizer=None, **options):
+        train = train or stepping_by(1)
+        made = fc.learning.federated_averaging(train, {"w": start}, optimizer=optimizer)
+        return fit(made, data, rounds, directory=tmp_path, progress=False, **options)[0].round
+
+    assert last_round(2) == last_round(2) == 2
+    for rounds in (2,) if may_go_on else (2, 3):
+        with pytest.raises(fc.InvalidValueError, match=f"It differs in {words}[.,] "):
+            last_round(rounds, **change)
+    assert last_round(3, **change, allow_changes=not may_go_on) == last_round(3, **change) == 3
+
+
+def test_a_directory_from_before_runs_were_described_resumes(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/round-000003.npz").write_bytes(FIXTURE.read_bytes())
+    assert quiet_fit(4, tmp_path)[0].round == 4
+
+
+def test_a_buffer_may_become_frozen_but_not_the_reverse():
+    state = run(linear(), client_data(), 1)
+    later = run(linear(frozen="norm.running_var"), client_data(), 1, state)
+    assert (later.weights["norm.running_var"] == state.weights["norm.running_var"]).all()
+    with pytest.raises(ValueError, match="was 'float32\\[3\\], frozen'"):
+        run(linear(), client_data(), 1, later)

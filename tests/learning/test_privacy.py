@@ -20,7 +20,7 @@ def unchanged(weights, data):
 
 
 def test_updates_are_clipped_as_a_whole_and_clients_weigh_the_same():
-    privacy = DifferentialPrivacy(clip_norm=1.0, noise_multiplier=1e-4)
+    privacy = DifferentialPrivacy(clip_norm=1.0, noise_multiplier=1e-4, noise_by="server")
     process = federated_averaging(shift, {"a": np.zeros(()), "b": np.zeros(())}, privacy=privacy)
     rows = [(30.0, 40.0, 1000), (0.3, 0.1, 1), (0.0, 0.0, 1)]
     with encrypted():
@@ -35,7 +35,7 @@ def test_updates_are_clipped_as_a_whole_and_clients_weigh_the_same():
 @pytest.mark.parametrize("drawn", [None, 4])
 def test_the_model_does_not_tell_a_dropout_from_an_update_of_zero(registered, drawn):
     # With so little noise, every draw is zero steps.
-    privacy, outage = DifferentialPrivacy(1.0, 1e-12), Outage()
+    privacy, outage = DifferentialPrivacy(1.0, 1e-12, noise_by="server"), Outage()
     process = federated_averaging(
         lambda weights, data: ({"w": weights["w"] + data["w"]}, 1),
         {"w": np.zeros(())},
@@ -137,7 +137,7 @@ def test_a_budget_that_no_noise_meets_is_refused():
 )
 def test_what_would_break_the_guarantee_is_refused(options, words):
     with pytest.raises(ValueError, match=words):
-        linear(privacy=DifferentialPrivacy(1, 1), **options)
+        linear(privacy=DifferentialPrivacy(1, 1, noise_by="server"), **options)
 
 
 @pytest.mark.parametrize(
@@ -274,3 +274,20 @@ def test_a_round_that_fails_once_the_key_holders_have_answered_is_charged():
             process.next(state, [0] * 3)
         with pytest.raises(fc.PrivacyError, match="2 noisy rounds"):
             process.next(state, [0] * 3)
+
+
+def test_by_default_the_key_holders_add_the_noise_wherever_the_context_encrypts():
+    privacy = DifferentialPrivacy.for_budget(epsilon=8, rounds=2, clip_norm=1.0)
+    process = federated_averaging(unchanged, {"w": np.zeros(3000)}, privacy=privacy)
+    with encrypted(keyholders=2) as context:
+        state, metrics = process.next(process.initialize(), [0] * 3)
+        explained = " ".join(str(process.explain()).split())
+    assert metrics["num_examples"] is None
+    assert abs(state.weights["w"].std() * 3 / privacy.noise_multiplier - 2**0.5) < 0.12
+    assert "with every key holder's noise in it" in explained
+    assert f"an epsilon of {privacy.epsilon(1):.3g}" in explained and "past 8 is" in explained
+    actions = (action for _, _, action in process.plans(context)["round"].actions())
+    noises = {action.target.noise for action in actions if "unmask" in action.command.name}
+    assert noises == {(privacy.noise_multiplier,)}
+    assert process.next(state, [0] * 3)[1]["num_examples"] == 3
+    assert "before it adds the noise" in " ".join(str(process.explain()).split())

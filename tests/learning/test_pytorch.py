@@ -12,6 +12,8 @@ pytest.importorskip("sklearn")
 
 from examples.learning import digits, train_pytorch  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("repeatable")
+
 nn, data_module = torch.nn, torch.utils.data
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(33, 4)).astype(np.float32)

@@ -18,7 +18,9 @@ FIRST_LINES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*.py"))
+)
 def test_an_example_gives_its_answer(name, tmp_path):
     lines = output_of(ROOT / "examples" / f"{name}.py", cwd=tmp_path).split("\n")
     assert lines[: len(FIRST_LINES[name])] == FIRST_LINES[name]

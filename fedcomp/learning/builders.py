@@ -5,27 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 import fedcomp as fc
-from fedcomp import aggregators
-from fedcomp.learning.arrays import Arrays, check_flag, check_whole, listed
-from fedcomp.learning.config import check_scaffold_parameters
+from fedcomp.learning.algorithm import Algorithm
+from fedcomp.learning.arrays import check_flag, check_whole, listed
+from fedcomp.learning.averaging import Averaging, ByAggregator
+from fedcomp.learning.budget import Budget
+from fedcomp.learning.control_variates import (
+    MEAN_CONTROL,
+    SITE_CONTROL,
+    Scaffold,
+    check_takes_correction,
+)
 from fedcomp.learning.groups import WEIGHTS, Role
+from fedcomp.learning.layout import Layout, assign_bounds, assign_roles
+from fedcomp.learning.local_training import LocalTraining
+from fedcomp.learning.noisy_mean import NoisyMean
 from fedcomp.learning.optimizers import SGD, Optimizer, check_optimizer
 from fedcomp.learning.privacy import DifferentialPrivacy
 from fedcomp.learning.process import Process
-from fedcomp.learning.recipe import (
-    MAX_EXAMPLES,
-    MEAN_CONTROL,
-    SITE_CONTROL,
-    Recipe,
-    assign_bounds,
-    assign_roles,
-)
+from fedcomp.learning.recipe import MAX_EXAMPLES, Recipe
 from fedcomp.learning.scores import Metrics, metric_bounds
 from fedcomp.learning.trainers import Trainer
+from fedcomp.learning.weighted_mean import WeightedMean
 from fedcomp.learning.weights import flatten_weights
+
+# A tensor that barely changes has steps as fine as 2**-83, and examples / step must fit its dtype.
+_MOST_EXAMPLES_IN_FLOAT32 = 2**40
 
 
 def federated_averaging(
@@ -78,20 +83,35 @@ def federated_averaging(
             "An `aggregator` decides by itself what is summed and opened, so it cannot be combined "
             "with `bounds`, `privacy` or `hide_model`."
         )
+    if privacy and privacy.noise_by == "server" and hide_model:
+        raise fc.InvalidValueError(
+            "With noise_by='server', the server must see the sum, which hide_model keeps from it. "
+            "Leave out one of them."
+        )
     patterns = {"buffers": buffers, "local": local, "frozen": frozen}
-    recipe = _recipe(
-        train,
-        initial_weights,
-        patterns,
-        metrics,
-        optimizer,
-        max_examples,
-        hide_model,
-        bounds=bounds,
-        privacy=privacy,
-        aggregator=aggregator,
+    layout = _layout(
+        train, initial_weights, patterns, max_examples, bounds, is_noised=bool(privacy)
     )
-    return Process(train, recipe, data_type, clients_per_round, seed)
+    algorithm = Algorithm(layout, _checked(optimizer))
+    recipe = _recipe(train, algorithm, metrics, max_examples, hide_model)
+    averaging: Averaging
+    if aggregator is not None:
+        if "aggregator" in recipe.metrics:
+            raise fc.InvalidValueError("A round reports 'aggregator' itself. Rename that metric.")
+        averaging = ByAggregator.of(algorithm, aggregator)
+    elif privacy:
+        averaging = NoisyMean(algorithm, privacy)
+    else:
+        averaging = WeightedMean(algorithm, recipe.max_examples, recipe.hidden)
+    return Process(
+        recipe,
+        LocalTraining(train),
+        averaging,
+        budget=Budget(privacy) if privacy else None,
+        data_type=data_type,
+        clients_per_round=clients_per_round,
+        seed=seed,
+    )
 
 
 def scaffold(
@@ -117,78 +137,66 @@ def scaffold(
     `torch_trainer` does all that. The options are those of `federated_averaging`.
     """
     patterns = {"buffers": buffers, "local": local, "frozen": frozen}
-    recipe = _recipe(
-        train,
-        initial_weights,
-        patterns,
-        metrics,
-        optimizer,
-        max_examples,
-        hide_model,
-        scaffold=True,
+    algorithm = Scaffold(
+        _layout(train, initial_weights, patterns, max_examples), _checked(optimizer)
     )
-    check_scaffold_parameters(train)
-    return Process(train, recipe, data_type, clients_per_round, seed)
+    recipe = _recipe(train, algorithm, metrics, max_examples, hide_model)
+    check_takes_correction(train)
+    return Process(
+        recipe,
+        LocalTraining(train),
+        WeightedMean(algorithm, recipe.max_examples, recipe.hidden),
+        data_type=data_type,
+        clients_per_round=clients_per_round,
+        seed=seed,
+    )
 
 
-def _recipe(
+def _layout(
     train: Callable[..., Any],
     weights: Mapping[Any, Any] | None,
     patterns: Mapping[str, Iterable[str]],
-    metrics: Metrics | None,
-    optimizer: Optimizer | None,
     max_examples: int,
-    hide_model: bool,
-    *,
     bounds: fc.Bounds | Mapping[str, fc.Bounds] | None = None,
-    privacy: DifferentialPrivacy | None = None,
-    aggregator: Any = None,
-    scaffold: bool = False,
-) -> Recipe:
+    *,
+    is_noised: bool = False,
+) -> Layout:
     if not callable(train):
         raise fc.TypeMismatchError(f"`train` is a function, not a {type(train).__name__}.")
+    check_whole("max_examples", max_examples, 1)
     names = {option: listed(option, given) for option, given in patterns.items()}
     if isinstance(train, Trainer):
         weights = train.initial_weights() if weights is None else weights
         names["buffers"] += train.buffers()
         names["frozen"] += train.frozen()
-    optimizer = SGD() if optimizer is None else optimizer
-    check_optimizer(optimizer, {WEIGHTS, MEAN_CONTROL, SITE_CONTROL})
-    check_whole("max_examples", max_examples, 1)
-    check_flag("hide_model", hide_model)
     initial, structure = flatten_weights(weights, "`initial_weights`")
     roles = assign_roles(initial, **names)
-    stepped = {name: initial[name] for name in roles if roles[name] is Role.STEPPED}
-    return Recipe(
+    return Layout(
         initial=initial,
         structure=structure,
         roles=roles,
-        bounds=assign_bounds(list(stepped), bounds),
-        metrics=metric_bounds(metrics, train),
-        optimizer=optimizer,
-        privacy=privacy,
-        aggregator=None if aggregator is None else _aggregation(aggregator, stepped),
-        scaffold=scaffold,
-        hidden=bool(hide_model),
-        max_examples=int(max_examples),
+        bounds=assign_bounds([name for name in roles if roles[name] is Role.STEPPED], bounds),
+        in_float64=is_noised or max_examples > _MOST_EXAMPLES_IN_FLOAT32,
     )
 
 
-def _aggregation(factory: Any, stepped: Arrays) -> Any:
-    """Returns the factory's process for the updates, by name and in at least float32."""
-    dtypes = {name: np.promote_types(array.dtype, np.float32) for name, array in stepped.items()}
-    updates = fc.to_type({name: (dtypes[name], array.shape) for name, array in stepped.items()})
-    if isinstance(factory, aggregators.WeightedAggregationFactory):
-        process = factory.create(updates, fc.TensorType(np.float64))
-    elif isinstance(factory, aggregators.UnweightedAggregationFactory):
-        process = factory.create(updates)
-    else:
-        raise fc.TypeMismatchError(
-            "`aggregator` is a factory, such as fc.aggregators.MeanFactory(), not a "
-            f"{type(factory).__name__}."
-        )
-    output: Any = process.next.type_signature.result
-    result = output["result"].member
-    if result != updates:
-        raise fc.TypeMismatchError(f"The aggregator must give {updates}, but gives {result}.")
-    return process
+def _checked(optimizer: Optimizer | None) -> Optimizer:
+    optimizer = SGD() if optimizer is None else optimizer
+    check_optimizer(optimizer, {WEIGHTS, MEAN_CONTROL, SITE_CONTROL})
+    return optimizer
+
+
+def _recipe(
+    train: Callable[..., Any],
+    algorithm: Algorithm,
+    metrics: Metrics | None,
+    max_examples: int,
+    hide_model: bool,
+) -> Recipe:
+    check_flag("hide_model", hide_model)
+    return Recipe(
+        algorithm=algorithm,
+        metrics=metric_bounds(metrics, train),
+        hidden=bool(hide_model),
+        max_examples=int(max_examples),
+    )
