@@ -92,6 +92,7 @@ python_library(
         ("crypto", "small", [":crypto"]),
         ("crypto/bfv", "medium", [":crypto"]),
         ("crypto/encoding", "small", [":crypto"]),
+        ("crypto/separable", "medium", [":crypto"]),
         ("crypto/tfhe", "large", [":crypto"]),
         ("compiler", "medium", [":api"]),
         ("plans", "medium", [":api"]),

@@ -1,5 +1,6 @@
 """Small programs and shorthands that many tests share."""
 
+import attrs
 import numpy as np
 
 import fedcomp as fc
@@ -46,6 +47,7 @@ total = over_clients(fc.federated_sum, np.int32)
 DEGREES = fc.Bounds(0, 127.5, step=0.5)
 IN_DEGREES = {"temperatures": DEGREES, "threshold": DEGREES}
 HIDDEN_THRESHOLD = fc.Encryption(hide_from_clients=["threshold"], bounds=IN_DEGREES)
+HIDDEN_IN_A_CIRCUIT = attrs.evolve(HIDDEN_THRESHOLD, separate_maps=False)
 
 
 @fc.numpy_computation
@@ -65,4 +67,6 @@ def count_rows_over(readings, threshold):
 def hidden_over_rows(high=30, **options):
     """Up to 32 values need no bootstrap, and so no slow keys."""
     bounds = dict.fromkeys(["readings", "threshold"], fc.Bounds(0, high))
-    return fc.Encryption(hide_from_clients=["threshold"], bounds=bounds, **options)
+    return fc.Encryption(
+        hide_from_clients=["threshold"], bounds=bounds, separate_maps=False, **options
+    )

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from fedcomp.compiler.chains import chains_of
@@ -151,7 +152,7 @@ class Blueprint:
 
 
 def compile_under(policy: Encryption, computation: Any) -> ConcreteComputation:
-    compiled = fhe_pipeline(policy).compile(computation)
+    compiled = fhe_pipeline(attrs.evolve(policy, separate_maps=False)).compile(computation)
     assert isinstance(compiled, ConcreteComputation)
     return compiled
 

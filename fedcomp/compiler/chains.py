@@ -53,10 +53,12 @@ def _assign(encrypt: Step, middle: list[Step], decrypt: Step) -> AssignedChain:
         raise CompileError(
             f"{protocol.title} cannot open a sum to the clients alone, as hide_sums asks."
         )
-    if not protocol.runs_maps:
+    if not protocol.hides_servers_values:
         if ops == [_SUM]:
             return AssignedChain(encrypt, None, middle[0], None, decrypt, protocol)
-    elif ops in ([_MAP, _SUM], [_MAP, _SUM, _MAP]) or (ops == [_MAP] and to_clients):
+    elif ops == [_MAP, _SUM] or (
+        protocol.runs_maps and (ops == [_MAP, _SUM, _MAP] or (ops == [_MAP] and to_clients))
+    ):
         each, total, after = [*middle, None, None][:3]
         return AssignedChain(encrypt, each, total, after, decrypt, protocol)
     raise CompileError(f"No party can run these steps under {protocol.name}.")

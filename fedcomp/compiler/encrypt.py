@@ -1,6 +1,7 @@
 """The Encrypt pass: replaces each sum, and each chain that Place marked, by its encrypted form.
 
-Minima and maxima become sums here, so that no pass of the user's can take those for its own.
+Minima and maxima become sums here, so that no pass of the user's can take those for its own. Then
+each chain that is separable moves from a circuit to inner products.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from fedcomp.compiler.chains import chains_of
 from fedcomp.compiler.extremes import search_for_extremes
 from fedcomp.compiler.keys import fresh_keys
 from fedcomp.compiler.policy import Encryption
+from fedcomp.compiler.separate import separate_maps, why_a_circuit
 from fedcomp.core.errors import CompileError, located
 from fedcomp.core.types import CLIENTS, SERVER, tensor_types
 from fedcomp.language.computation import Computation, ConcreteComputation
@@ -32,11 +34,17 @@ class Encrypt:
 
     def on_flow(self, flow: Flow) -> Flow:
         flow = search_for_extremes(flow, self.policy)
-        flow = _Encrypter(flow, self.policy).run()
+        flow = separate_maps(_Encrypter(flow, self.policy).run(), self.policy)
         for chain in chains_of(flow):
             # Parameters wait for the cohort's size, but most refusals need not.
-            with located(chain.at):
-                chain.protocol.check(chain.spec, self.policy.min_clients)
+            try:
+                with located(chain.at):
+                    chain.protocol.check(chain.spec, self.policy.min_clients)
+            except CompileError as error:
+                if chain.protocol.runs_maps:
+                    reason = why_a_circuit(flow, chain, self.policy)
+                    error.message += f"\nIt needs a circuit because {reason}."
+                raise
         return flow
 
 

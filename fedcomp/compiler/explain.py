@@ -15,6 +15,7 @@ from fedcomp.compiler.extremes import Search, searches_in
 from fedcomp.compiler.lower import lower
 from fedcomp.compiler.pipeline import checked_policy, fhe_pipeline
 from fedcomp.compiler.policy import Encryption, hidden_parameters
+from fedcomp.compiler.separate import why_a_circuit
 from fedcomp.core.errors import CohortError, located
 from fedcomp.core.formatting import counted, format_bytes, printable
 from fedcomp.language.computation import Computation
@@ -261,6 +262,9 @@ class _Report:
             yield f"Finding {names} takes {counted(count, 'round')}, a digit in each.{fewer}"
         for chain, cost in zip(self.chains, costs, strict=True):
             yield f"{chain.key}, for {self._names(chain.decrypt.outputs)}: {cost.description}."
+            if chain.protocol.runs_maps:
+                reason = why_a_circuit(self.flow, chain, self.policy)
+                yield f"{chain.key} needs a circuit because {reason}."
 
     def errors(self, aggregates: Sequence[Aggregate], costs: Sequence[Cost]) -> Iterator[str]:
         yield (

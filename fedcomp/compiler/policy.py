@@ -70,6 +70,7 @@ class Encryption:
     noise: float | tuple[float, ...] | None = attrs.field(default=None, converter=_to_noise)
     max_rows: int = 4000
     block_rows: int = 16
+    separate_maps: bool = True
 
     def __attrs_post_init__(self) -> None:
         for name in (*self.bounds, *self.hide_from_clients):
@@ -81,8 +82,9 @@ class Encryption:
                 f"`sums` is one of {', '.join(map(repr, known))}, not {self.sums!r}. For a "
                 "protocol of your own, call fc.protocols.register first."
             )
-        if not isinstance(self.hide_sums, bool):
-            raise TypeMismatchError(f"`hide_sums` is True or False, not {self.hide_sums!r}.")
+        for field in ("hide_sums", "separate_maps"):
+            if not isinstance(flag := getattr(self, field), bool):
+                raise TypeMismatchError(f"`{field}` is True or False, not {flag!r}.")
         for name in self.allow_clear:
             if name not in CLEAR_INTRINSICS:
                 raise InvalidValueError(

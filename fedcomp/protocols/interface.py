@@ -75,6 +75,9 @@ class EncryptedProtocol(Protocol):
     # It evaluates programs on ciphertexts, under a key that every client holds. Such keys take
     # seconds to make, so they serve many calls, and a result may wait for a later round.
     runs_maps = False
+    # What the clients give or get depends on values that the server keeps from them, so a server
+    # that cheats can learn more than the plan shows. A site must allow `encrypted_maps`.
+    hides_servers_values = False
     # It can open a result to the clients, past the server, as `hide_sums` needs.
     opens_to_clients = False
     # Its sums lie under the key holders' masks, and so can carry privacy noise or a tag.

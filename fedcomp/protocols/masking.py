@@ -116,16 +116,24 @@ class SealedSeeds:
         return PerParty({**each, first: kind.pack(*for_first, *self.by_keyholder[first])})
 
 
-def release(
-    frame: Frame, spec: SumSpec, shape: Shape, key: CallKey, sealed: Sequence[bytes]
+def cohort_masks(
+    frame: Frame, shape: Shape, key: CallKey, sealed: Sequence[bytes]
 ) -> tuple[Vector, bool]:
     """At a key holder: the sum of the cohort's streams, and whether only the sites may have it."""
     seeds, claims = key.unseal(sealed, frame.cohort, _occasion(frame, shape))
     masks = Vector(shape, VectorKind.RELEASE)
     masks.add_masks(seeds)
+    return masks, claims.for_sites
+
+
+def release(
+    frame: Frame, spec: SumSpec, shape: Shape, key: CallKey, sealed: Sequence[bytes]
+) -> tuple[Vector, bool]:
+    """As `cohort_masks`, with the key holder's noise."""
+    masks, for_sites = cohort_masks(frame, shape, key, sealed)
     if spec.added_noise:  # The release is subtracted, and so this is added.
         masks.subtract(encoding.encode(shape.packing, spec.added_noise.draw()))
-    return masks, claims.for_sites
+    return masks, for_sites
 
 
 @attrs.frozen(eq=False, repr=False)

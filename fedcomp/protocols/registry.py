@@ -16,14 +16,16 @@ from fedcomp.protocols.sums import SumProtocol
 
 DEFAULT_FOR_SUMS = "bfv"
 DEFAULT_FOR_MAPS = "tfhe"
+SEPARABLE = "separable"
 # Plans of format version 1 do not name their protocols.
 OF_VERSION_1 = {"sums": "bfv", "maps": "tfhe"}
 
 # Each module has a PROTOCOL. It is imported when first named, since its library may be missing.
+_FOR_SUMS = {"bfv": "fedcomp.protocols.bfv_sum", "masks": "fedcomp.protocols.masked_sum"}
 BUILT_IN = {
-    "bfv": "fedcomp.protocols.bfv_sum",
-    "masks": "fedcomp.protocols.masked_sum",
+    **_FOR_SUMS,
     "tfhe": "fedcomp.protocols.tfhe_map",
+    SEPARABLE: "fedcomp.protocols.separable_map",
 }
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _registered: dict[str, SumProtocol] = {}
@@ -52,7 +54,7 @@ def register(protocol: SumProtocol) -> SumProtocol:
 
 
 def protocol_named(name: str) -> EncryptedProtocol:
-    if name == "bfv":
+    if name in ("bfv", SEPARABLE):
         require_seal()
     if name in BUILT_IN:
         found: EncryptedProtocol = importlib.import_module(BUILT_IN[name]).PROTOCOL
@@ -66,7 +68,7 @@ def protocol_named(name: str) -> EncryptedProtocol:
 
 
 def sum_protocol_names() -> list[str]:
-    return [*(name for name in BUILT_IN if name != DEFAULT_FOR_MAPS), *_registered]
+    return [*_FOR_SUMS, *_registered]
 
 
 def command_named(name: str, target: Any) -> Command:

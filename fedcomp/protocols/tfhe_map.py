@@ -251,7 +251,7 @@ class _TfheMaps(EncryptedProtocol):
         "Under TFHE every client holds the circuit's secret key, so a server that colludes with "
         "one client can read every client's input to the circuit.",
     )
-    runs_maps = opens_to_clients = True
+    runs_maps = hides_servers_values = opens_to_clients = True
 
     def spec_of(self, chain: Chain) -> MapSpec:
         each, after = chain.each, chain.after

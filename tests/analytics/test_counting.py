@@ -39,7 +39,7 @@ def test_sites_get_the_same_plan_and_views_whatever_the_hidden_threshold(monkeyp
             result = study(FRAME).count(where, hide_threshold=True, grid=(0, 100, 1))
         assert result["count"] == len(FRAME.query(where))
         to_sites = [message for message in transcript if message.receiver == "s0"]
-        assert to_sites[-1].encrypted and "sealed" in to_sites[-1].contents
+        assert to_sites[-1].encrypted and "mask key" in to_sites[-1].contents
     assert seen[0] == seen[1]
 
 

@@ -10,6 +10,7 @@ import pytest
 import fedcomp as fc
 from examples import hidden_histogram, hidden_threshold
 from fedcomp.circuits import Client, Server, archive, generate_keys, simulate_unencrypted
+from fedcomp.circuits.blueprint import compile_under
 from tests.circuits.make_fixtures import CALLS, FIXTURES
 from tests.processes import output_of
 
@@ -222,7 +223,7 @@ def test_what_is_not_one_circuit_is_refused():
     ]:
         with pytest.raises(fc.CompileError, match=reason):
             Server.create(computation, chosen, max_clients=3)
-    foreign = SimpleNamespace(compiled=fc.fhe_pipeline(policy)(with_python), max_clients=3)
+    foreign = SimpleNamespace(compiled=compile_under(policy, with_python), max_clients=3)
     with pytest.raises(fc.CompileError, match="python_computation cannot be part"):
         generate_keys(archive.to_specs(foreign))
 

@@ -83,6 +83,7 @@ def test_encryption_shows_in_the_printed_program():
 
 BFV_SUM = ["encrypt bfv", "homomorphic_sum", "decrypt SERVER"]
 TFHE_SUM = ["encrypt tfhe", "homomorphic_map", "homomorphic_sum", "decrypt SERVER"]
+SEPARABLE_SUM = ["encrypt separable", *TFHE_SUM[1:]]
 
 
 def test_a_map_over_public_values_stays_at_the_client_unless_all_are_encrypted():
@@ -95,7 +96,7 @@ def test_a_hidden_value_and_what_derives_from_it_are_never_broadcast():
     def doubled(temperatures, threshold):
         return count_over(temperatures, fc.federated_map(DOUBLE, threshold))
 
-    assert crossing(doubled, hide_from_clients=["threshold"], bounds=IN_DEGREES) == TFHE_SUM
+    assert crossing(doubled, hide_from_clients=["threshold"], bounds=IN_DEGREES) == SEPARABLE_SUM
 
 
 def test_outputs_that_read_nothing_hidden_take_the_cheap_sum():
@@ -107,7 +108,7 @@ def test_outputs_that_read_nothing_hidden_take_the_cheap_sum():
         return fc.federated_sum(fc.federated_map(both, (temperatures, limit)))
 
     steps = crossing(summary, hide_from_clients=["threshold"], bounds=IN_DEGREES)
-    assert steps == BFV_SUM + TFHE_SUM
+    assert steps == BFV_SUM + SEPARABLE_SUM
 
 
 @pytest.mark.parametrize(

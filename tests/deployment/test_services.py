@@ -99,7 +99,7 @@ def count_over(values, limit):
 
 def circuit_view(role):
     bounds = dict.fromkeys(["values", "limit"], fc.Bounds(0, 7))
-    return view(count_over, role, hide_from_clients=["limit"], bounds=bounds)
+    return view(count_over, role, hide_from_clients=["limit"], bounds=bounds, separate_maps=False)
 
 
 def test_data_cannot_pass_for_a_ciphertext():

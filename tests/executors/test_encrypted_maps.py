@@ -9,7 +9,7 @@ import fedcomp as fc
 from fedcomp.crypto import tfhe
 from tests.executors.spies import Spies, bytes_in, clear_values_in
 from tests.programs import (
-    HIDDEN_THRESHOLD,
+    HIDDEN_IN_A_CIRCUIT,
     IN_DEGREES,
     at_clients,
     at_server,
@@ -31,7 +31,7 @@ def test_the_hidden_threshold_count(monkeypatch):
 
     monkeypatch.setattr(tfhe.KeyHolderHalf, "generate", noting)
     spies = Spies()
-    with fc.local_context(fc.fhe_pipeline(HIDDEN_THRESHOLD), wrap=spies):
+    with fc.local_context(fc.fhe_pipeline(HIDDEN_IN_A_CIRCUIT), wrap=spies):
         with fc.record() as first:
             assert count_over([68.0, 71.5, 75.0], 70.0) == 2
         # The server has its own argument and the count; no client has anything in the clear.
@@ -48,7 +48,7 @@ def test_the_hidden_threshold_count(monkeypatch):
     assert len(halves) == 1
     assert max(message.nbytes for message in later) < 100_000
     assert [(m.sender, m.receiver) for m in first if not m.encrypted] == [("keyholder", "server")]
-    [stated] = fc.explain(count_over, HIDDEN_THRESHOLD, num_clients=3).aggregates
+    [stated] = fc.explain(count_over, HIDDEN_IN_A_CIRCUIT, num_clients=3).aggregates
     assert max(m.nbytes for m in first if m.sender == "client0") <= stated.upload_bytes <= 1000
     assert first[0].nbytes - 20_000 <= stated.key_bytes <= 64e6
     assert 0 < stated.failure_probability <= (stated.bootstraps + 1) * 2**-40
@@ -106,7 +106,7 @@ def test_a_mean_of_hidden_flags_beside_a_plain_sum():
         flags = fc.federated_map(exceeds, (temperatures, fc.federated_broadcast(threshold)))
         return fc.federated_mean(fc.federated_map(to_float, flags)), fc.federated_sum(temperatures)
 
-    with fc.local_context(fc.fhe_pipeline(HIDDEN_THRESHOLD)):
+    with fc.local_context(fc.fhe_pipeline(HIDDEN_IN_A_CIRCUIT)):
         assert share_over([60, 71.5, 75, 90], 70) == (0.75, 296.5)
 
 

@@ -107,7 +107,8 @@ def test_noise_is_never_left_out_in_silence():
         (total, {"noise": (1, 1)}, "2 scales, and the sum 1"),
         (total_of_gaps, {"noise": (1,), "bounds": {"values": fc.Bounds(0, 9)}}, "noise|Noise"),
         (over_clients(fc.federated_max, np.int32), {"allow_clear": "federated_max"}, "No noise"),
-        (count_over, {"hide_from_clients": "threshold", "bounds": degrees}, "under TFHE"),
+        (count_over, {"hide_from_clients": "threshold", "bounds": degrees}, "inner products"),
+        (count_over, {"maps": "all", "bounds": degrees}, "under TFHE"),
     ]
     for computation, policy, reason in refused:
         with pytest.raises(fc.CompileError, match=reason):

@@ -56,7 +56,8 @@ def test_plans_have_the_fingerprints_of_the_first_release():
     found = {name: PLANS[name].digest.hex() for name in PLANS.keys() & released}
     for name in released.keys() - PLANS.keys():
         index, seed = map(int, name.split()[1:])
-        pipeline = fc.fhe_pipeline(fc.Encryption(bounds=BOUNDS, **[{}, *POLICIES][index]))
+        policy = fc.Encryption(bounds=BOUNDS, separate_maps=False, **[{}, *POLICIES][index])
+        pipeline = fc.fhe_pipeline(policy)
         found[name] = fc.ir.lower(pipeline(random_case(seed)[0])).digest.hex()
     assert found == released
 

@@ -17,9 +17,10 @@ def python_in(page):
     return "\n".join(blocks)
 
 
-def test_the_readme_runs_as_a_script_with_no_main_guard(tmp_path):
-    (tmp_path / "script.py").write_text(python_in("README.md"))
-    output = output_of("script.py", cwd=tmp_path)
+def test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete(tmp_path):
+    without = "import sys; sys.modules['concrete'] = None\n"
+    (tmp_path / "script.py").write_text(without + python_in("README.md"))
+    output = output_of("script.py", cwd=tmp_path, FEDCOMP_HOME=str(tmp_path))
     assert output.split("\n")[:4] == ["2"] * 4
     assert "No client is sent threshold" in output
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]

@@ -13,10 +13,10 @@ from tests.processes import environment, output_of, run_python
 
 HIDDEN_COUNT = """
 import fedcomp as fc
-from tests.programs import HIDDEN_THRESHOLD, count_over
+from tests.programs import HIDDEN_IN_A_CIRCUIT, count_over
 
 def count():
-    with fc.local_context(fc.fhe_pipeline(HIDDEN_THRESHOLD)):
+    with fc.local_context(fc.fhe_pipeline(HIDDEN_IN_A_CIRCUIT)):
         return count_over([68.0, 71.5, 75.0] * {repeats}, 70.0)
 """
 

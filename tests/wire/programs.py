@@ -114,6 +114,7 @@ def compiled():
     """Each takes the arguments of the entry of CALLS that its name starts with, if there is one."""
     hidden = {
         "hide_from_clients": ["threshold"],
+        "separate_maps": False,
         "bounds": {"temperatures": DEGREES, "threshold": DEGREES},
     }
     policies = {

@@ -1,4 +1,4 @@
-"""The messages of a BFV sum. They pass between running parties, and are never stored."""
+"""The messages of BFV sums and products. They pass between running parties, and are not stored."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ class Kind(MessageKind):
     UPLOAD = 2, "upload"
     MASKED_SUM = 3, "masked sum"
     OPENED_SUM = 4, "opened sum"
+    QUESTION = 5, "encrypted table of weights"
+    ANSWER = 6, "encrypted product"
 
 
 class Header(NamedTuple):

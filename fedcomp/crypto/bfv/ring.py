@@ -28,12 +28,13 @@ def _prefix(members: bytes, words: int) -> bytes:
 class Ring:
     """Values go straight into a plaintext's coefficients, which is all that addition needs."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: Parameters, *, spare_prime: bool = False) -> None:
+        """With `spare_prime`, keys have one more prime than ciphertexts, as is usual in SEAL."""
         self.parameters = parameters
         degree, primes = parameters.degree, parameters.prime_count
         self.settings: dict[str, Any] = {
             "degree": degree,
-            "primes": _primes(degree, primes, parameters.prime_bits),
+            "primes": _primes(degree, primes + spare_prime, parameters.prime_bits),
             "plain_modulus": parameters.plain_modulus,
         }
         self.context = engine.new_context(**self.settings)
@@ -43,17 +44,17 @@ class Ring:
             )
         # SEAL keeps the last prime back for key switching, which sums never use, unless the
         # plain modulus is too large for the rest. The noise bound counts on every prime.
-        if self.context.using_keyswitching():
+        if self.context.using_keyswitching() != spare_prime:
             raise CryptoError(f"SEAL would not use the whole modulus of {parameters}.")
         self.evaluator = seal.Evaluator(self.context)
 
-        def pair_prefix(is_ntt: bool) -> bytes:
-            identity = self.context.first_parms_id()
-            members = struct.pack("<4Q?3QdQ", *identity, is_ntt, 2, degree, primes, 1.0, 1)
-            return _prefix(members, 2 * degree * primes)
+        def pair_prefix(level: seal.ContextData, is_ntt: bool) -> bytes:
+            count = len(level.parms().coeff_modulus())
+            members = struct.pack("<4Q?3QdQ", *level.parms_id(), is_ntt, 2, degree, count, 1.0, 1)
+            return _prefix(members, 2 * degree * count)
 
-        self._ciphertext_prefix = pair_prefix(False)
-        self._key_prefix = pair_prefix(True)
+        self._ciphertext_prefix = pair_prefix(self.context.first_context_data(), False)
+        self._key_prefix = pair_prefix(self.context.key_context_data(), True)
         self._plaintext_prefix = _prefix(struct.pack("<5Qd", 0, 0, 0, 0, degree, 1.0), degree)
 
     def plaintext(self, slots: Array) -> seal.Plaintext:
@@ -72,6 +73,14 @@ class Ring:
 
     def dump_ciphertext(self, ciphertext: seal.Ciphertext) -> bytes:
         return self._pack(ciphertext.to_string(), self._ciphertext_prefix)
+
+    def coefficients(self, ciphertext: seal.Ciphertext) -> Array:
+        """By polynomial, prime and power."""
+        words = _words_after(self._ciphertext_prefix, ciphertext.to_string())
+        return words.reshape(2, self.parameters.prime_count, -1)
+
+    def from_coefficients(self, coefficients: Array) -> seal.Ciphertext:
+        return self.restore_ciphertext(self._ciphertext_prefix + _raw(coefficients))
 
     def dump_public_key(self, key: seal.PublicKey) -> bytes:
         return self._pack(key.to_string(), self._key_prefix)
@@ -103,13 +112,16 @@ class Ring:
             raise CryptoError("A ciphertext cancels the encryption of the sum.") from None
 
     def _pack(self, saved: bytes, prefix: bytes) -> bytes:
-        if not saved.startswith(prefix):
-            raise CryptoError("This SEAL saves in an unknown format. Install seal-python 4.4.")
-        words = np.frombuffer(saved[len(prefix) :], "<u8")
-        return bitpack.pack(words, self.parameters.prime_bits)
+        return bitpack.pack(_words_after(prefix, saved), self.parameters.prime_bits)
 
     def _unpack(self, data: bytes | memoryview, prefix: bytes) -> bytes:
         return prefix + _raw(bitpack.unpack(data, self.parameters.prime_bits))
+
+
+def _words_after(prefix: bytes, saved: bytes) -> Array:
+    if not saved.startswith(prefix):
+        raise CryptoError("This SEAL saves in an unknown format. Install seal-python 4.4.")
+    return np.frombuffer(saved[len(prefix) :], "<u8")
 
 
 def _raw(words: Array) -> memoryview:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -105,8 +107,8 @@ def leading_bits(limbs: Array) -> Scaled:
     return Scaled(negative, magnitude | lost, _LIMB_BITS * (top - 2) + cut.astype(np.int64))
 
 
-def products_of(counts: list[int], steps: list[float]) -> Scaled:
-    """Multiplies Python integers by steps exactly, and keeps the top 64 bits of each product."""
+def products_of(counts: list[int], steps: Sequence[float | Fraction]) -> Scaled:
+    """Multiplies integers by binary fractions exactly, and keeps each product's top 64 bits."""
     magnitudes, exponents = [], []
     for count, step in zip(counts, steps, strict=True):
         numerator, power_of_two = step.as_integer_ratio()

@@ -39,7 +39,7 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
     check_protocols(plan, policy.protocols)
     if not policy.allow_clear and any(sends_in_the_clear(a) for _, _, a in plan.actions()):
         raise PrivacyError("The plan would send values in the clear, and allow_clear is false.")
-    if not policy.encrypted_maps and any(protocol.runs_maps for protocol in protocols_of(plan)):
+    if not policy.encrypted_maps and any(each.hides_servers_values for each in protocols_of(plan)):
         raise PrivacyError("The plan has an encrypted map, and encrypted_maps is false.")
     if policy.allow_clear and Effect.OPENS in plan.effects:
         # Whatever this plan sends: a later one could send what it stores.

@@ -61,6 +61,12 @@ def stages_of(inputs: Sequence[TensorType], ops: Sequence[_Op]) -> list[Stage] |
     return stages
 
 
+def keeps_rows_apart(op: _Op, operands: list[TensorType]) -> bool:
+    """Tells whether each row of the result comes from the same row of the operands alone."""
+    has_one_axis = all((spec.shape or ()).count(None) <= 1 for spec in (op.type, *operands))
+    return has_one_axis and _stage_on_rows(op, operands) is Stage.ROWS
+
+
 def _row_axis(spec: TensorType) -> int | None:
     """Counts from the end, as broadcasting does."""
     shape = spec.shape or ()
