@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
+import polars as pl
 
 from fedcomp.core.errors import FormatError
 from fedcomp.core.sources import Notice
 from fedcomp.core.values import Array
-from fedcomp.tables.dates import UnclearDatesError, looks_like_date, to_days
+from fedcomp.tables import dates
+from fedcomp.tables.cells import are_among, factorised, tidied
 from fedcomp.tables.documents import MAX_TEXT, suggestion
 from fedcomp.tables.identifiers import Identifiers
 from fedcomp.tables.schema import BELOW_LIMIT, CATEGORY, DATE, IGNORE, MAX_LEVELS, NUMBER, Schema
 from fedcomp.tables.spelling import (
     LARGEST,
+    MISSING,
     by_value,
-    is_missing,
     level_of,
     limit_of,
     loosely,
     name_key,
     proven_mark,
-    tidy,
     to_number,
 )
-from fedcomp.tables.table import Cells, Column, Table
+from fedcomp.tables.table import MICROSECONDS_A_DAY, Column, Table
 
 EMPTY, TEXT = "empty", "text"
 # A column with more distinct words is taken for free text or identifiers, and none is shared.
@@ -88,8 +90,7 @@ class Reader:
 
     def column(self, name: str) -> Column:
         if self.is_absent(name):
-            nothing = Cells(np.zeros(len(self.table), np.intp), [""])
-            return Column(name, np.full(len(self.table), np.nan), lambda: nothing)
+            return Column(name, lambda: pl.Series(dtype=pl.Float64).clear(len(self.table)))
         source = self.schema.rule(name).source or name
         if (column := self.table.find(source)) is None:
             hint = suggestion(source, self.names()) or f" It has: {', '.join(self.names()[:30])}."
@@ -100,24 +101,20 @@ class Reader:
                 rule.source in twins for rule in self.schema.columns.values()
             )
             self.notices[Notice(text, column.name, is_warning=not is_settled)] = None
-        self.notices |= dict.fromkeys(n for n in self.table.notices if n.column == column.name)
+        self.notices |= dict.fromkeys(self.table.notices_of.get(column.name, ()))
         return column
 
     def _missing_codes(self, name: str) -> set[str]:
-        return {code.casefold() for code in (*self.schema.missing, *self.schema.rule(name).missing)}
+        return {code.lower() for code in (*self.schema.missing, *self.schema.rule(name).missing)}
 
     def _split(self, name: str, column: Column) -> tuple[Array, Array]:
         """Returns each row's number, or NaN, and which rows hold a word instead."""
         codes = self._missing_codes(name)
         if column.numbers is not None:
-            numbers = column.numbers.astype(np.float64, copy=False)
-            words = np.zeros(len(numbers), np.bool_)
+            numbers, words = column.numbers, np.zeros(len(self.table), np.bool_)
         else:
             cells, distinct = column.cells, self.table.numbers_in(column)
-            is_word = np.isnan(distinct)
-            for index in np.flatnonzero(is_word):
-                text = tidy(str(cells.values[index]))
-                is_word[index] = not is_missing(text) and text.casefold() not in codes
+            is_word = np.isnan(distinct) & ~are_among(tidied(cells.texts), MISSING | codes)
             numbers, words = distinct[cells.codes], is_word[cells.codes]
         readings = (to_number(code, proven_mark(code) or ".") for code in codes)
         if numeric_codes := [number for number in readings if number is not None]:
@@ -137,34 +134,57 @@ class Reader:
             return declared == DATE
         if name not in self._dates:
             column = self.column(name)
-            is_text = column.numbers is None and column.labels is None
-            texts = list(filter(None, self._date_texts(name, 200))) if is_text else []
-            self._dates[name] = 2 * sum(map(looks_like_date, texts)) > len(texts)
+            is_date = column.dtype in (pl.Date, pl.Datetime)
+            if not is_date and column.numbers is None and column.labels is None:
+                texts = list(filter(None, self._date_texts(name, column.cells.spread(200))))
+                is_date = 2 * sum(map(dates.looks_like_date, texts)) > len(texts)
+            self._dates[name] = is_date
         return self._dates[name]
 
-    def _date_texts(self, name: str, most: int | None = None) -> list[str]:
-        codes, values = self._missing_codes(name), self.column(name).cells.values[:most]
-        texts = (tidy(value) if isinstance(value, str) else level_of(value) for value in values)
-        return ["" if is_missing(text) or text.casefold() in codes else text for text in texts]
+    def _date_texts(self, name: str, texts: pl.Series) -> pl.Series:
+        texts = tidied(texts)
+        absent = are_among(texts, MISSING | self._missing_codes(name))
+        return texts.clone().scatter(np.flatnonzero(absent), "")
 
     def _read_dates(self, name: str) -> Array:
-        column, texts = self.column(name), self._date_texts(name)
-        try:
-            days = to_days(texts, self.schema.rule(name).format)
-        except UnclearDatesError as error:
-            raise self.table.fault(column, error.marked[column.cells.codes], error.cause) from None
-        if (unread := np.isnan(days) & np.array(list(map(bool, texts)), np.bool_)).any():
-            cause = "not a date. Correct it, or give the column's `format` or `missing`."
-            raise self.table.fault(column, unread[column.cells.codes], cause)
-        return np.asarray(days[column.cells.codes])
+        column, form = self.column(name), self.schema.rule(name).format
+        if column.dtype in (pl.Date, pl.Datetime):
+            days = column.read().dt.epoch("us").to_numpy() / MICROSECONDS_A_DAY
+        else:
+            texts, rows = self._date_texts(name, column.cells.texts), column.cells.codes
+            try:
+                days = dates.to_days(texts, form)
+            except dates.UnclearDatesError as error:
+                raise self.table.fault(column, error.marked[rows], error.cause) from None
+            if (unread := np.isnan(days) & (texts != "").to_numpy()).any():
+                cause = "not a date. Correct it, or give the column's `format` or `missing`."
+                raise self.table.fault(column, unread[rows], cause)
+            days = days[rows]
+        days = dates.to_milliseconds(days)
+        for code in self._missing_codes(name):  # It may be written in another way than the cells.
+            with contextlib.suppress(dates.UnclearDatesError):
+                days[np.floor(days) == np.floor(dates.to_days(pl.Series([code]), form))] = np.nan
+        if (marked := dates.stand_ins(days)).any():
+            cause = (
+                "a date such as 9999-12-31 or 1900-01-01, which stands for one that is unknown or "
+                'yet to come. List it for the column, as in missing = ["9999-12-31"].'
+            )
+            raise self.table.fault(column, marked, cause)
+        return days
 
     def _read_numbers(self, name: str) -> Array:
         column, bounds = self.column(name), self.schema.rule(name).bounds
         numbers, words = self._split(name, column)
         numbers, words = self._censored(name, column, numbers, words)
+        if column.dtype == pl.Duration:
+            text = (
+                f"{self.table.origin}, column {column.name!r} holds durations or times of day, "
+                "which are read in days. For hours, give it scale = 24 in a schema."
+            )
+            self.notices[Notice(text, column.name, self.schema.rule(name).scale is None)] = None
         if words.any():
-            truths = [_TRUTHS.get(level_of(value), np.nan) for value in column.cells.values]
-            flags = np.array(truths)[column.cells.codes]
+            truths = column.cells.levels(None).replace_strict(_TRUTHS, default=np.nan)
+            flags = truths.to_numpy()[column.cells.codes]
             if not np.isnan(numbers).all() or np.isnan(flags[words]).any():
                 raise self._stray_words(column, words)
             numbers = flags
@@ -189,15 +209,19 @@ class Reader:
             return numbers, words
         rule, mark = self.schema.rule(name), self.table.mark_of(column)
         shares = {"<": BELOW_LIMIT.get(rule.below_limit or ""), ">": rule.above_limit and 1.0}
-        limits = [limit_of(tidy(str(value))) for value in column.cells.values]
-        signs = np.array([limit[0] if limit else "" for limit in limits])[column.cells.codes]
+        texts, limits = tidied(column.cells.texts), {}
+        for index in texts.str.contains(r"^[<>≤≥＜＞]").arg_true():
+            if limit := limit_of(texts[index]):
+                limits[index] = limit
         for sign, advice in (("<", _BELOW_ADVICE), (">", _ABOVE_ADVICE)):
-            if not (rows := words & (signs == sign)).any():
+            read = {i: _limit_value(text, mark) for i, (own, text) in limits.items() if own == sign}
+            if not (rows := words & np.isin(column.cells.codes, list(read))).any():
                 continue
             if not isinstance(share := shares[sign], float):
                 raise self.table.fault(column, rows, advice)
-            read = [_limit_value(limit[1], mark) if limit else np.nan for limit in limits]
-            numbers = np.where(rows, share * np.array(read)[column.cells.codes], numbers)
+            values = np.full(len(texts), np.nan)
+            values[list(read)] = list(read.values())
+            numbers = np.where(rows, share * values[column.cells.codes], numbers)
             words = words & (~rows | np.isnan(numbers))
         return numbers, words
 
@@ -218,52 +242,77 @@ class Reader:
             raise self.table.fault(self.column(name), unlisted, cause)
         return found
 
+    def spellings(self, name: str) -> pl.Series:
+        """Returns the level of each of the column's distinct values, or null if it is missing."""
+        return self._spell(name)[2]
+
+    def _spell(self, name: str) -> tuple[pl.Series, pl.Series, pl.Series]:
+        """Each distinct value's code, its label or else its code, and that unless it is missing."""
+        column, missing = self.column(name), self._missing_codes(name)
+        if column.dtype == pl.Float64 and (huge := np.abs(column.read().to_numpy()) > 2**53).any():
+            cause = "a code that was saved as a float, which lost its last digits. Save it as text."
+            raise self.table.fault(column, huge, cause)
+        spelled = column.cells.levels(self.table.mark_of(column))
+        shown = spelled.replace(dict(column.labels)) if column.labels else spelled
+        if values := set(map(by_value, missing)):
+            # A code that is padded with zeros is the same number, unless the column has both.
+            numbers = [number for value in values if (number := to_number(value)) is not None]
+            is_like = spelled.cast(float, strict=False).is_in(numbers).fill_null(False)
+            is_like |= spelled.str.strip_suffix(" 00:00:00").is_in(values)
+            missing |= set(_sole_spellings(spelled.filter(is_like).to_list()).values())
+        absent = are_among(spelled, MISSING | missing)
+        if column.labels:
+            absent = absent | are_among(shown, missing)
+        return spelled, shown, shown.clone().scatter(np.flatnonzero(absent), None)
+
     def _read_levels(self, name: str) -> Levels:
         column, listed = self.column(name), self.schema.rule(name).levels or {}
-        rows, mark = column.cells.codes, self.table.mark_of(column)
-        spelled = [level_of(value, mark) for value in column.cells.values]
-        labels = column.labels or {}
-        shown = [labels.get(code, code) for code in spelled]
-        missing = self._missing_codes(name)
-        # A code that is padded with zeros is the same number, unless the column has both.
-        padded = _sole_spellings(spelled)
-        missing |= {padded[key] for key in map(by_value, missing) if key in padded}
-        absent = [
-            is_missing(code) or not missing.isdisjoint((code.casefold(), label.casefold()))
-            for code, label in zip(spelled, shown, strict=True)
-        ]
+        spelled, shown, present = self._spell(name)
         if listed:
             names = [*listed, ""]
-            places = {code: index for index, own in enumerate(listed.values()) for code in own}
-            for index, level in enumerate(listed):
-                places.setdefault(level_of(level), index)
-            folded: dict[str, int] = {}
-            for code, index in places.items():  # Case counts where it tells levels apart.
-                is_clear = folded.get(loosely(code), index) == index
-                folded[loosely(code)] = index if is_clear else len(listed)
-            for key, code in _sole_spellings(list(places)).items():
-                if padded.get(key, code) != code:
-                    folded[loosely(padded[key])] = places[code]
-                    self._note_padding(column, code, padded[key])
-
-            def place(code: str, label: str, is_absent: bool) -> int:
-                if label in places or is_absent:
-                    return places.get(label, places.get(code, -1))
-                return folded.get(
-                    loosely(label), places.get(code, folded.get(loosely(code), len(listed)))
-                )
-
-            codes = list(map(place, spelled, shown, absent))
+            place = self._placer(column, listed, spelled.to_list())
+            codes = np.array(list(map(place, spelled, shown, present.is_null())), np.int32)
         else:
-            found = {label for label, is_absent in zip(shown, absent, strict=True) if not is_absent}
-            names = [label for label in dict.fromkeys(labels.values()) if label in found] or sorted(
-                found
-            )
-            places = {text: index for index, text in enumerate(names)}
-            codes = [-1 if gone else places[text] for text, gone in zip(shown, absent, strict=True)]
+            places, distinct = factorised(present)
+            order = distinct.arg_sort(nulls_last=True)[: distinct.count()].to_numpy()
+            if column.labels:
+                ranks = {
+                    level: at for at, level in enumerate(dict.fromkeys(column.labels.values()))
+                }
+                order = np.array(
+                    sorted(order, key=lambda at: ranks.get(distinct[int(at)], len(ranks))), int
+                )
+            names, codes = distinct.gather(order).to_list(), np.full(len(distinct), -1, np.int32)
+            codes[order] = np.arange(len(order))
+            codes = codes[places]
         if len(spelled) <= MAX_LEVELS:
-            self._refuse_damage(column, spelled, [code >= len(listed) for code in codes])
-        return Levels(np.array(codes, np.int32)[rows], names)
+            self._refuse_damage(column, spelled.to_list(), codes >= len(listed))
+        return Levels(codes[column.cells.codes], names)
+
+    def _placer(
+        self, column: Column, listed: Mapping[str, tuple[str, ...]], spelled: list[str]
+    ) -> Callable[[str, str, bool], int]:
+        """Returns a function that finds a value among the listed levels."""
+        places = {code: index for index, own in enumerate(listed.values()) for code in own}
+        for index, level in enumerate(listed):
+            places.setdefault(level_of(level), index)
+        folded: dict[str, int] = {}
+        for code, index in places.items():  # Case counts where it tells levels apart.
+            is_clear = folded.get(loosely(code), index) == index
+            folded[loosely(code)] = index if is_clear else len(listed)
+        padded = _sole_spellings(spelled)
+        for key, code in _sole_spellings(list(places)).items():
+            if padded.get(key, code) != code:
+                folded[loosely(padded[key])] = places[code]
+                self._note_padding(column, code, padded[key])
+
+        def place(code: str, label: str, is_absent: bool) -> int:
+            if label in places or is_absent:
+                return places.get(label, places.get(code, -1))
+            by_code = places.get(code, folded.get(loosely(code), len(listed)))
+            return folded.get(loosely(label), by_code)
+
+        return place
 
     def _note_padding(self, column: Column, listed: str, found: str) -> None:
         # 01 is surely 1, but 0389 and 389 are different diagnoses.
@@ -273,7 +322,7 @@ class Reader:
         )
         self.notices[Notice(text, column.name, is_warning=len(by_value(found)) > 2)] = None
 
-    def _refuse_damage(self, column: Column, spelled: list[str], unlisted: list[bool]) -> None:
+    def _refuse_damage(self, column: Column, spelled: list[str], unlisted: Array) -> None:
         """Text that was damaged on its way into the file must not become a level of its own."""
         checks = [(_SHEET_ERROR, "a spreadsheet's error. Correct it, or list it under `missing`.")]
         if self.table.may_be_garbled:
@@ -284,7 +333,7 @@ class Reader:
             checks.append((_GARBLED, cause))
         for pattern, cause in checks:
             marked = np.array([bool(pattern.search(text)) for text in spelled], np.bool_)
-            if (marked := marked & np.array(unlisted, np.bool_)).any():
+            if (marked := marked & unlisted).any():
                 raise self.table.fault(column, marked[column.cells.codes], cause)
 
     def is_category(self, name: str) -> bool:
@@ -299,9 +348,19 @@ class Reader:
         ]
 
     @functools.cached_property
-    def _identifiers(self) -> Identifiers:
+    def identifiers(self) -> Identifiers:
         name = self.schema.id
         return Identifiers(self.table, self.column(name) if name and self.has(name) else None)
+
+    def note_repeated_patients(self) -> None:
+        if self.schema.id is None and (found := self.identifiers.repeating()):
+            name, patients = found[0].name, found[1]
+            text = (
+                f"{self.table.origin} has {len(self.table):,} rows for {patients:,} values of "
+                f"{name!r}, and each row counts as a patient. If that column tells patients "
+                f'apart, put id = "{name}" in a schema.'
+            )
+            self.notices[Notice(text, name, is_warning=True)] = None
 
     def _note_day_numbers(self, column: Column, numbers: Array) -> None:
         first = numbers[:1000][~np.isnan(numbers[:1000])]
@@ -330,17 +389,22 @@ class Reader:
             if not words.any() and (column.labels is None or column.numbers is None):
                 return {"type": NUMBER if present else EMPTY}
             kinds = len(np.unique(column.cells.codes[words]))
-            if present and 0 < kinds <= max(MAX_SHARED_LEVELS, present):
+            # Several words that fill most rows are levels, beside some that are numbers.
+            is_wordy = kinds > 1 and np.count_nonzero(words) > present
+            is_mixed = present and 0 < kinds <= max(MAX_SHARED_LEVELS, present)
+            if is_mixed and (not is_wordy or any(map(limit_of, tidied(column.cells.texts)))):
                 raise self._stray_words(column, self._censored(name, column, numbers, words)[1])
+        if column.labels is None and len(column.cells.texts) > 50 * MAX_SHARED_LEVELS:
+            return {"type": TEXT}
         found = self.levels(name)
         if (
             len(found.names) > MAX_SHARED_LEVELS
             or any(len(level) > MAX_TEXT for level in found.names)
             or self.table.is_excerpt
-            or self._identifiers.includes(column)
+            or self.identifiers.includes(column)
         ):
             return {"type": TEXT}
-        counts = self._identifiers.patients(found.codes, len(found.names))
+        counts = self.identifiers.patients(found.codes, len(found.names))
         # A level that few patients have can point at one, and so can one that every patient has
         # to themselves.
         least = 2 if min_rows == 1 and len(counts) == counts.sum() > 2 else min_rows

@@ -1,99 +1,104 @@
-"""Reads delimited text, plain or compressed."""
+"""Reads delimited text, plain or compressed.
+
+Polars parses the cells. It would pad a short row and misread a stray quotation mark in silence, so
+each block's odd lines are first found, and then mended, left out or reported.
+"""
 
 from __future__ import annotations
 
 import collections
 import csv
 import functools
-import importlib
 import io
 import itertools
 import re
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO
 
+import attrs
 import numpy as np
-import pandas as pd
+import polars as pl
 
 from fedcomp.core.errors import FormatError
 from fedcomp.core.sources import Notice
 from fedcomp.core.text import encoding_of
 from fedcomp.core.values import Array
 from fedcomp.tables import limits
-from fedcomp.tables.layout import GAP, SAMPLE_ROWS, Record, find_layout
-from fedcomp.tables.schema import MAX_LEVELS, Schema
-from fedcomp.tables.spelling import MISSING, is_number
-from fedcomp.tables.table import Cells, Column, Table
+from fedcomp.tables.layout import SAMPLE_ROWS, Layout, Record
+from fedcomp.tables.schema import Schema
+from fedcomp.tables.spelling import is_number
+from fedcomp.tables.table import Column, Table
 
 # A tie goes to the first: commas also turn up in numbers and in prose.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
-_MISSING_SPELLINGS = sorted({*MISSING, *map(str.upper, MISSING), "NaN"})
-# Stands for a line break inside a cell, so that each row is one line.
-_BREAK = "\x1e"
-# The quick parsers know only the decimal point. Any other mark must make them fail.
-_TO_POINT = {",": bytes.maketrans(b",.", b".,"), None: bytes.maketrans(b".", b",")}
-# Before 3.1, pandas can be a bit off by default, which would move a value across a threshold.
-_IS_OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
-_EXACT = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
+_BLOCK_CHARACTERS, _PART_BLOCKS = 2**21, 16
+# How many parsed cells are kept as text, at 16 bytes each.
+_HELD_CELLS = 2**22
+
+
+@attrs.frozen(eq=False, repr=False)
+class _Block:
+    """Rows that all fit the header, as strict CSV, and the line that each starts on."""
+
+    text: bytes
+    lines: Array
 
 
 def read_delimited(
-    opener: Callable[[], IO[bytes]], origin: str, schema: Schema, most_bytes: int
-) -> Table:
+    opener: Callable[[], IO[bytes]], origin: str, schema: Schema, most: limits.Size
+) -> Iterator[Table]:
+    """Yields one table, or several parts if `most` allows more rows than can be held."""
     with opener() as file:
-        encoding = encoding_of(_telling_parts(file, origin, most_bytes))
-    if (encoding := schema.encoding or encoding) is None:
-        raise _not_text(origin, "UTF-8, UTF-16 or Windows-1252")
-    with io.TextIOWrapper(opener(), encoding) as text:
-        blocks = _blocks(text, origin, encoding)
-        first = next(blocks, "")
-        separator = _separator(first.split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS], schema.names)
-        records = _records(itertools.chain([first], blocks), separator, origin)
-        layout = find_layout(records, schema, origin, "line")
-    mark = schema.decimal or (min(layout.marks) if len(layout.marks) == 1 else None)
-    # With no proof either way, 1.234 is a fraction only among commas. 1,234 is unclear.
-    quick_mark = mark or ("." if separator == "," and not layout.marks else None)
-    body = _Body(layout.rows, list(layout.names), quick_mark)
-    columns = [
-        Column(name, body.numbers.get(index), functools.partial(body.cells, index))
-        for index, name in layout.names.items()
-    ]
-    decimals = "commas" if mark == "," else "points"
-    choice = f"{origin} is {encoding} text, with {_SEPARATORS[separator]} between cells"
-    choice += f" and decimal {decimals}." if mark else "."
-    return Table(
-        origin,
-        columns,
-        layout.lines,
-        mark,
-        notices=[Notice(choice), *layout.notices],
-        faults=layout.faults,
-        may_be_garbled=encoding == "cp1252" and schema.encoding is None,
-        is_excerpt=layout.is_excerpt,
-    )
+        sample = _within_limits(file, origin, most)
+    if (encoding := schema.encoding or (encoding_of(sample) if sample else "utf-8")) is None:
+        raise _not_text(origin, "UTF-8 or Windows-1252")
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_BYTES))
+    with io.TextIOWrapper(opener(), encoding) as decoded:
+        text = _Text(decoded, origin)
+        layout = Layout(text.head(schema.names), schema, origin, "line", most)
+        mark = schema.decimal or (min(layout.marks) if len(layout.marks) == 1 else None)
+        # With no proof either way, 1.234 is a fraction only among commas. 1,234 is unclear.
+        expected = mark or ("." if text.separator == "," and not layout.marks else None)
+        choice = f"{origin} is {encoding} text, with {_SEPARATORS[text.separator]} between cells"
+        choice += f" and decimal {'commas' if mark == ',' else 'points'}." if mark else "."
+
+        def table_of(blocks: list[_Block], is_last: bool) -> Table:
+            read = _Parser(blocks, text.separator, layout.width).column
+            columns = [
+                Column(name, functools.partial(read, index), expected)
+                for index, name in layout.names.items()
+            ]
+            lines = np.concatenate([block.lines for block in blocks])
+            garbled = encoding == "cp1252" and schema.encoding is None
+            table = Table(origin, columns, lines, mark, "line", [Notice(choice)], (), garbled)
+            return layout.finish(table, is_last)
+
+        blocks: list[_Block] = []
+        for block in text.blocks(layout):
+            blocks.append(block)
+            # Two are held back, so that the last part is long enough to hold any footer.
+            if most.rows > limits.WHOLE.rows and len(blocks) == _PART_BLOCKS + 2:
+                yield table_of(blocks[:-2], is_last=False)
+                del blocks[:-2]
+        yield table_of(blocks, is_last=True)
 
 
-def _telling_parts(file: IO[bytes], origin: str, most_bytes: int) -> bytes:
-    """Holds the file to the limits. Returns it less its long stretches of plain ASCII."""
+def _within_limits(file: IO[bytes], origin: str, most: limits.Size) -> bytes:
+    """Returns the file's first stretch that is not plain ASCII, which shows its encoding."""
     size = feeds = returns = 0
-    places = []
+    sample = rest = b""
     while chunk := file.read(limits.MAX_LINE_BYTES):
-        before = feeds + returns
-        if not size or not chunk.isascii() or b"\0" in chunk:
-            places.append(size)
-        size += len(chunk)
-        feeds += np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
-        returns += np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\r"))
-        if feeds + returns == before:
-            limits.require_at_most(origin, len(chunk), limits.MAX_LINE_BYTES - 1, "bytes a line")
-        limits.require_at_most(origin, size, most_bytes, "bytes of unpacked text")
-        limits.require_at_most(origin, max(feeds, returns) - 1, limits.MAX_ROWS, "rows")
-    parts = []
-    for place in places:
-        file.seek(place)
-        parts.append(file.read(limits.MAX_LINE_BYTES))
-    return b"".join(parts)
+        size, chunk = size + len(chunk), rest + chunk
+        ends = [at for mark in b"\n\r" if (at := chunk.find(mark)) >= 0] or [len(chunk)]
+        limits.require_at_most(origin, min(ends), limits.MAX_LINE_BYTES, "bytes a line")
+        last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+        chunk, rest = chunk[:last], chunk[last:]
+        feeds, returns = feeds + chunk.count(b"\n"), returns + chunk.count(b"\r")
+        limits.require_at_most(origin, size, most.text_bytes, "bytes of unpacked text")
+        limits.require_at_most(origin, max(feeds, returns) - 1, most.rows, "rows")
+        if not sample and not chunk.isascii():
+            sample = chunk + bytes(-len(chunk) % 4)  # In UTF-16 or 32, its last letter is cut.
+    return sample or (b"" if rest.isascii() else rest)
 
 
 def _not_text(place: str, encoding: str) -> FormatError:
@@ -103,20 +108,123 @@ def _not_text(place: str, encoding: str) -> FormatError:
     )
 
 
-def _blocks(file: IO[str], origin: str, encoding: str) -> Iterator[str]:
-    """Yields about a megabyte of whole lines at a time, without the last line end."""
-    try:
-        while block := file.read(2**20) + file.readline():
-            if "\0" in block:  # pandas would silently end the cell there.
-                raise _not_text(origin, encoding)
-            yield (
-                block.removeprefix("\ufeff")
-                .removesuffix("\n")
-                .replace(GAP, " ")
-                .replace(_BREAK, " ")
+class _Text:
+    def __init__(self, file: io.TextIOWrapper, origin: str) -> None:
+        self._file, self._origin = file, origin
+        self._head: list[str] = []
+        self.separator = ","
+
+    def _read(self, size: int = 0) -> str:
+        """Whole lines: at least one, unless the file has ended."""
+        try:
+            text = self._file.read(size) + self._file.readline()
+        except UnicodeError:
+            raise _not_text(self._origin, self._file.encoding) from None
+        if "\0" in text:
+            raise _not_text(self._origin, self._file.encoding)
+        return text.removeprefix("\ufeff")
+
+    def _record(self, lines: Iterable[str], line: int) -> tuple[list[str], int]:
+        """The next row's cells, and how many lines it takes."""
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader)
+        except csv.Error:
+            cause = "a quotation mark is not closed, or a cell is too long."
+            raise FormatError(f"{self._origin}, line {line}: {cause}") from None
+        limits.require_shape(self._origin, 0, len(cells))
+        return cells, reader.line_num
+
+    def head(self, names: Sequence[str]) -> list[Record]:
+        def more() -> str:
+            self._head.append(self._read())
+            return self._head[-1]
+
+        records, at, size = [], 0, 0
+        while len(self._head) < SAMPLE_ROWS and (size < 2**20 or len(self._head) < 100) and more():
+            size += len(self._head[-1])
+        self.separator = _separator(self._head, names)
+        lines = itertools.chain(first := list(filter(None, self._head)), iter(more, ""))
+        while at < len(first):
+            cells, taken = self._record(lines, at + 1)
+            records.append((at + 1, cells))
+            at += taken
+        return records
+
+    def blocks(self, layout: Layout) -> Iterator[_Block]:
+        line = layout.first_line
+        first = "".join(self._head[line - 1 :]) + self._read(_BLOCK_CHARACTERS)
+        for text in itertools.chain([first], iter(lambda: self._read(_BLOCK_CHARACTERS), "")):
+            rows = pl.Series([text.removesuffix("\n")]).str.split("\n").explode()
+            is_kept, done = np.ones(len(rows), np.bool_), 0
+            mended: dict[int, str] = {}
+            odd = self._odd(rows, '"' in text, layout).arg_true()
+            for at, row in zip(odd.to_list(), rows.gather(odd).to_list(), strict=True):
+                if at < done:
+                    continue
+                later = (rows[index] + "\n" for index in range(at + 1, len(rows)))
+                lines = itertools.chain([row + "\n"], later, iter(self._read, ""))
+                cells, taken = self._record(lines, line + at)
+                done = at + taken
+                is_kept[at:done] = False
+                if fitted := layout.fit(line + at, cells):
+                    quoted = ('"' + cell.replace('"', '""') + '"' for cell in fitted)
+                    mended[at], is_kept[at] = self.separator.join(quoted), True
+            if not is_kept.all() or mended:
+                rows.scatter(list(mended), pl.Series(list(mended.values()), dtype=pl.String))
+                text = "\n".join([*rows.filter(is_kept), ""])
+            # With a header of our own, no first row can pass for the start of a compressed file.
+            header = self.separator.join(map(str, range(layout.width)))
+            lines_kept = (line + np.flatnonzero(is_kept)).astype(np.int32)
+            yield _Block(f"{header}\n{text}".encode() if len(lines_kept) else b"", lines_kept)
+            layout.count(len(lines_kept))
+            line += max(len(rows), done)
+
+    def _odd(self, rows: pl.Series, has_quotes: bool, layout: Layout) -> pl.Series:
+        """Marks each line that is not plainly a row of the table."""
+        gap, separator = re.escape(self.separator).replace("\t", "t"), self.separator
+        odd = rows.str.contains(rf'^[\s\pC"{gap}]*$')
+        if words := re.findall("[A-Za-z0-9]+", " ".join(layout.header)):
+            odd |= rows.str.contains("[^A-Za-z0-9]*".join(["^", *words[:9]]))
+        if has_quotes:
+            cell = f'(?:"(?:[^"]|"")*"|[^"{gap}]*)'
+            odd |= ~rows.str.contains(f"^{cell}(?:{gap}{cell})*$")
+            rows = rows.str.replace_all('"[^"]*"', "q")
+        gaps = rows.str.count_matches(separator, literal=True)
+        odd |= gaps < layout.width - 1
+        if (gaps >= layout.width).any():
+            used = rows.str.strip_chars_end(separator).str.count_matches(separator, literal=True)
+            odd |= used >= layout.width
+        for index in layout.unnamed:
+            odd |= rows.str.split(separator).list.get(index, null_on_oob=True).fill_null("") != ""
+        return odd
+
+
+class _Parser:
+    """Parses a column when it is asked for, along with as many neighbours as can be held."""
+
+    def __init__(self, blocks: list[_Block], separator: str, width: int) -> None:
+        self._texts = [block.text for block in blocks if block.text]
+        self._separator, self._width, self._passes = separator, width, 0
+        self._rows = sum(len(block.lines) for block in blocks)
+        self._held: dict[int, pl.Series] = {}
+
+    def column(self, index: int) -> pl.Series:
+        if not self._texts:
+            return pl.Series(dtype=pl.String)
+        if (found := self._held.get(index)) is None:
+            # Each pass holds more than the last, so the passes are few in any order of asking.
+            size = max(_HELD_CELLS // self._rows, 1) << self._passes // 8
+            start, self._held = index - index % size, {}
+            wanted = range(start, min(start + size, self._width))
+            parse = functools.partial(pl.read_csv, infer_schema=False, truncate_ragged_lines=True)
+            frame = pl.concat(
+                parse(t, columns=wanted, separator=self._separator) for t in self._texts
             )
-    except UnicodeError:
-        raise _not_text(origin, encoding) from None
+            assert len(frame) == self._rows
+            self._held, self._passes = dict(zip(wanted, frame, strict=True)), self._passes + 1
+            found = frame.to_series(index - start)
+        return found
 
 
 def _separator(lines: list[str], names: Sequence[str]) -> str:
@@ -145,135 +253,3 @@ def _separator(lines: list[str], names: Sequence[str]) -> str:
 
 def _is_name(cell: str) -> bool:
     return not any(map(is_number, re.split(r"[\t;|]", cell)))
-
-
-def _records(blocks: Iterator[str], separator: str, origin: str) -> Iterator[Record]:
-    number = 1
-    for block in blocks:
-        if '"' in block:
-            break
-        rows = block.replace(separator, GAP).split("\n")
-        yield from enumerate(rows, number)
-        number += len(rows)
-    else:
-        return
-    # From the first quotation mark on, a cell may hold separators and line ends.
-    texts = itertools.chain([block], blocks)
-    lines = (line + "\n" for text in texts for line in text.split("\n"))
-    for line in lines:
-        if '"' not in line:
-            yield number, line[:-1].replace(separator, GAP)
-            number += 1
-            continue
-        rest = itertools.chain([line], lines)
-        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
-        try:
-            cells = next(reader)
-        except csv.Error:
-            raise FormatError(
-                f"{origin}, line {number}: a quotation mark is not closed, or a cell is too long."
-            ) from None
-        yield number, GAP.join(cells).replace("\n", _BREAK)
-        number += reader.line_num
-
-
-class _Body:
-    """The rows, all of one length. Columns of plain numbers are parsed at once, and text on use."""
-
-    def __init__(self, rows: list[str], used: list[int], mark: str | None) -> None:
-        self._width, self._is_empty = max(used) + 1, not rows
-        sample = list(zip(*(row.split(GAP) for row in rows[: 2 * MAX_LEVELS]), strict=True))
-        self._count, self._longest = len(rows), max(map(len, rows), default=0)
-        buffer = io.BytesIO()
-        for start in range(0, len(rows), 1000):
-            buffer.write("\n".join([*rows[start : start + 1000], ""]).encode())
-        self._data = buffer.getvalue()
-        rows.clear()  # They are as large as the file.
-        self._cells: dict[int, Cells] = {}
-        if self._is_empty:
-            self.numbers = {index: np.empty(0) for index in used}
-            return
-        data = self._data if mark == "." else self._data.translate(_TO_POINT[mark])
-        parse = self._numbers_by_arrow if _has_arrow() else self._numbers_by_pandas
-        self.numbers = parse(data, used)
-        # Numbers with few distinct values may be codes, whose spelling counts. One pass reads all.
-        self._batches = [
-            {index for index in used if index not in self.numbers},
-            {index for index in self.numbers if len(set(sample[index])) <= MAX_LEVELS},
-        ]
-
-    def cells(self, index: int) -> Cells:
-        if self._is_empty:
-            return Cells(np.empty(0, np.intp), [])
-        if index not in self._cells:
-            batch = next((batch for batch in self._batches if index in batch), {index})
-            frame = self._frame(self._data, sorted(batch), dtype=str, na_filter=False)
-            for column in batch:
-                codes, distinct = pd.factorize(frame[column])
-                texts = [text.replace(_BREAK, "\n") for text in distinct.tolist()]
-                self._cells[column] = Cells(codes.astype(np.int32), texts)
-        return self._cells[index]
-
-    def _frame(self, data: bytes, used: list[int], **options: Any) -> pd.DataFrame:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # It is read again as text.
-            frame: pd.DataFrame = pd.read_csv(
-                io.BytesIO(data),
-                sep=GAP,
-                header=None,
-                names=range(self._width),
-                usecols=used,
-                quoting=csv.QUOTE_NONE,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                keep_default_na=False,
-                **options,
-            )
-        return frame
-
-    def _numbers_by_pandas(self, data: bytes, used: list[int]) -> dict[int, Array]:
-        frame = self._frame(data, used, na_values=_MISSING_SPELLINGS, **_EXACT)
-        return {i: frame[i].to_numpy(np.float64) for i in used if frame[i].dtype.kind in "iuf"}
-
-    def _numbers_by_arrow(self, data: bytes, used: list[int]) -> dict[int, Array]:
-        """Gives the same numbers, several times faster than pandas' exact parser."""
-        import pyarrow as pa
-        import pyarrow.compute
-        from pyarrow import csv as arrow_csv
-
-        names = list(map(str, range(self._width)))
-        batches = arrow_csv.open_csv(
-            pa.BufferReader(data),
-            arrow_csv.ReadOptions(
-                column_names=names, use_threads=False, block_size=max(2**21, 8 * self._longest)
-            ),
-            arrow_csv.ParseOptions(delimiter=GAP, quote_char=False, ignore_empty_lines=False),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=_MISSING_SPELLINGS,
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
-        )
-        has_spaces = b" " in data
-        found, start = {index: np.empty(self._count) for index in used}, 0
-        for batch in batches:
-            for index in list(found):
-                texts = batch.column(index)
-                try:
-                    texts = pa.compute.ascii_trim(texts, " ") if has_spaces else texts
-                    numbers = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
-                except pa.ArrowInvalid:
-                    del found[index]
-                else:
-                    found[index][start : start + len(batch)] = numbers
-            start += len(batch)
-        assert start == self._count
-        return found
-
-
-def _has_arrow() -> bool:
-    try:
-        return importlib.import_module("pyarrow.csv") is not None
-    except ImportError:
-        return False

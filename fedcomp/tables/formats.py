@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import bz2
+import functools
 import gzip
-import importlib
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import attrs
 
-from fedcomp.core.errors import FormatError, MissingExtraError
-from fedcomp.core.extras import require_extra
+from fedcomp.core.errors import FormatError
 from fedcomp.tables import limits
 from fedcomp.tables.delimited import read_delimited
-from fedcomp.tables.frames import from_frame
+from fedcomp.tables.parquet import read_parquet
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.statistical import package_of, read_statistical
 from fedcomp.tables.table import Table
@@ -32,49 +31,51 @@ _COMPRESSED: Mapping[bytes, Callable[[Path], Any]] = {
 _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
-def read_file(path: Path, sheet: str | None, schema: Schema) -> Table:
-    """`sheet` is the operator's choice, as in FILE#SHEET."""
+def read_file(
+    path: Path, sheet: str | None, schema: Schema, only: Callable[[str], bool] | None = None
+) -> Iterator[Table]:
+    """Yields the whole table, or with `only`, parts in which just those columns will be read.
+
+    `sheet` is the operator's choice, as in FILE#SHEET.
+    """
     with path.open("rb") as file:
         start = file.read(512)
+    most = limits.WHOLE if only is None else limits.IN_PARTS
+    packed = attrs.evolve(most, text_bytes=most.unpacked_bytes)
+    unpack = next(
+        (opener for magic, opener in _COMPRESSED.items() if start.startswith(magic)), None
+    )
     try:
-        members = _members(path) if start.startswith(_ZIP) else []
-        if kind := _workbook_kind(start, members):
-            return read_workbook(path, kind, sheet, schema)
-        if sheet is not None:
+        members = _members(path) if start.startswith(_ZIP) else {}
+        if kind := _workbook_kind(start, list(members)):
+            size = sum(members.values())
+            limits.require_at_most(path, size, limits.WHOLE.unpacked_bytes, "unpacked bytes")
+            yield read_workbook(path, kind, sheet, schema)
+        elif sheet is not None:
             raise FormatError(f"{path} is not a workbook, so it has no sheet {sheet!r}.")
-        if start.startswith(_ZIP):
-            return _read_zipped(path, members, schema)
-        for magic, unpack in _COMPRESSED.items():
-            if start.startswith(magic):
-                most = limits.MAX_UNPACKED_BYTES
-                return read_delimited(lambda: unpack(path), str(path), schema, most)  # noqa: B023
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        lzma.LZMAError,
-        EOFError,
-        RuntimeError,
-        OSError,
-    ) as error:
-        if isinstance(error, OSError) and error.errno:
+        elif start.startswith(_ZIP):
+            yield from _read_zipped(path, list(members), schema, packed)
+        elif unpack:
+            yield from read_delimited(functools.partial(unpack, path), str(path), schema, packed)
+        elif start.startswith(b"PAR1"):
+            yield from read_parquet(path, schema, only)
+        elif package := package_of(start):
+            yield read_statistical(path, package, schema, only)
+        else:
+            yield from read_delimited(lambda: path.open("rb"), str(path), schema, most)
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, OSError) as e:
+        if getattr(e, "errno", None) or not (unpack or start.startswith((_ZIP, _OLD_OFFICE))):
             raise
         raise FormatError(
             f"{path} is not an xlsx workbook or a compressed file that can be unpacked. It is "
             "damaged, or has a password."
         ) from None
-    if start.startswith(b"PAR1"):
-        return from_frame(_read_parquet(path), str(path), schema)
-    if package := package_of(start):
-        return read_statistical(path, package, schema)
-    return read_delimited(lambda: path.open("rb"), str(path), schema, limits.MAX_TEXT_BYTES)
 
 
-def _members(path: Path) -> list[str]:
+def _members(path: Path) -> dict[str, int]:
+    """With their sizes. `zipfile` stops at a declared size, so a false one gains nothing."""
     with zipfile.ZipFile(path) as archive:
-        # `zipfile` stops at the size that a member declares, so a false one gains nothing.
-        size = sum(member.file_size for member in archive.infolist())
-        limits.require_at_most(path, size, limits.MAX_UNPACKED_BYTES, "unpacked bytes")
-        return [name for name in archive.namelist() if not name.endswith("/")]
+        return {item.filename: item.file_size for item in archive.infolist() if not item.is_dir()}
 
 
 def _workbook_kind(start: bytes, members: list[str]) -> str | None:
@@ -83,33 +84,13 @@ def _workbook_kind(start: bytes, members: list[str]) -> str | None:
     return "xlsx" if "xl/workbook.xml" in members else "ods" if "content.xml" in members else None
 
 
-def _read_zipped(path: Path, members: list[str], schema: Schema) -> Table:
+def _read_zipped(
+    path: Path, members: list[str], schema: Schema, most: limits.Size
+) -> Iterator[Table]:
     files = [name for name in members if not name.startswith(("__MACOSX/", "."))]
     if len(files) != 1:
         raise FormatError(
             f"{path} is not an xlsx or ods workbook, nor an archive of a single text file."
         )
     with zipfile.ZipFile(path) as archive:
-        most = limits.MAX_UNPACKED_BYTES
-        return read_delimited(lambda: archive.open(files[0]), str(path), schema, most)
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    require_extra("files", "pyarrow", "Reading Parquet")
-    try:
-        parquet = importlib.import_module("pyarrow.parquet")
-    except ImportError:
-        # pyarrow 26 and later install beside NumPy 1.26, and then refuse to import.
-        raise MissingExtraError(
-            'The installed pyarrow does not work with this NumPy. Run: pip install "pyarrow<26"'
-        ) from None
-    try:
-        about = parquet.read_metadata(path)
-        limits.require_shape(path, about.num_rows, about.num_columns)
-        size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-        limits.require_at_most(path, size, limits.MAX_TEXT_BYTES, "unpacked bytes")
-        return pd.read_parquet(path, engine="pyarrow")
-    except FormatError:
-        raise
-    except (ValueError, OSError, NotImplementedError):
-        raise FormatError(f"{path} is a damaged Parquet file.") from None
+        yield from read_delimited(lambda: archive.open(files[0]), str(path), schema, most)

@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from fedcomp.core.values import Array
+from fedcomp.tables.cells import are_among, factorised
 from fedcomp.tables.dates import looks_like_date
-from fedcomp.tables.spelling import is_missing, level_of, tidy
+from fedcomp.tables.spelling import MISSING, is_missing, tidy
 from fedcomp.tables.table import Column, Table
 
 _PERSON = (
@@ -54,6 +55,7 @@ def is_key_header(name: str) -> bool:
 class Identifiers:
     def __init__(self, table: Table, declared: Column | None) -> None:
         self._table, self._declared = table, declared
+        self._compared = table.columns[:_COMPARED_COLUMNS]
         self._codes = functools.cache(self._codes_of)
 
     @functools.cached_property
@@ -63,20 +65,34 @@ class Identifiers:
         found = [column for column in named[:5] if self._codes(column).max(initial=0) > 1]
         return [*filter(None, [self._declared]), *(c for c in found if not self._holds_groups(c))]
 
+    @functools.cached_property
+    def _dates(self) -> list[Column]:
+        texts = [column for column in self._compared if column.numbers is None]
+        return [column for column in texts if any(map(looks_like_date, _texts(column)))]
+
     def _holds_groups(self, column: Column) -> bool:
         """Whether a "study_id" has a few values, whose rows are nothing like a person's visits."""
         if not _GROUP_HEADER.fullmatch(_plain(column.name)):
             return False
         sizes = np.bincount(self._codes(column) + 1)[1:]
         is_few = 0 < len(sizes) <= _MAX_GROUPS and sizes.mean() >= 5
-        return bool(is_few) and not any(self._traits(column))
+        return bool(is_few) and not any(self._traits(column, self._compared))
+
+    def repeating(self) -> tuple[Column, int] | None:
+        """A column that tells patients apart and has one twice, with its number of patients."""
+        for key in self._keys:
+            codes = self._codes(key)
+            if (patients := codes.max(initial=-1) + 1) < np.count_nonzero(codes >= 0):
+                return key, int(patients)
+        return None
 
     def patients(self, codes: Array, levels: int) -> Array:
         """Counts the patients of each level, or the rows if no column tells patients apart."""
         counts = np.bincount(codes[codes >= 0], minlength=levels)
         for key in self._keys:
-            if (ids := self._codes(key)).max(initial=-1) >= 0:
-                pairs = np.unique(((ids + 1) * levels + codes)[codes >= 0])
+            # With one row for each patient, there is nothing to count.
+            if 0 <= (ids := self._codes(key)).max(initial=-1) < len(ids) - 1:
+                pairs = np.unique(((ids + 1).astype(np.int64) * levels + codes)[codes >= 0])
                 counts = np.minimum(counts, np.bincount(pairs % levels, minlength=levels))
         return counts
 
@@ -101,29 +117,30 @@ class Identifiers:
 
     def _codes_of(self, column: Column) -> Array:
         """Numbers the distinct values from 0, with -1 for a missing cell."""
-        if column.numbers is not None:
-            return np.asarray(pd.factorize(column.numbers)[0], np.int64)
-        texts = [level_of(value) for value in column.cells.values]
-        distinct = pd.factorize(np.array([None if is_missing(t) else t for t in texts], object))[0]
-        return np.asarray(distinct[column.cells.codes], np.int64)
+        levels = column.cells.levels(None)
+        is_present, codes = ~are_among(levels, MISSING), np.full(len(levels), -1, np.int32)
+        codes[is_present] = factorised(levels.filter(is_present))[0]
+        return np.asarray(codes[column.cells.codes])
 
-    def _traits(self, column: Column) -> tuple[list[Column], list[Column], bool]:
+    def _traits(
+        self, column: Column, others: Sequence[Column]
+    ) -> tuple[list[Column], list[Column], bool]:
         """The columns that are constant within each value: with as many values, and with fewer.
 
         The last item says whether some column numbers each value's visits.
         """
         codes = self._codes(column)
         rows = np.flatnonzero(codes >= 0)[:5000]
-        codes, levels = codes[rows], len(np.unique(codes[rows]))
+        codes, levels = codes[rows].astype(np.int64), len(np.unique(codes[rows]))
         matching: list[Column] = []
         coarser: list[Column] = []
         has_visits = False
-        for other in self._table.columns[:_COMPARED_COLUMNS]:
+        for other in others:
             values = other.cells.codes[rows] if other.numbers is None else other.numbers[rows]
-            theirs, distinct = pd.factorize(values, use_na_sentinel=False)
+            distinct, theirs = np.unique(values, return_inverse=True)
             if other is column or len(distinct) < 2:
                 continue
-            pairs = len(pd.unique(codes * len(distinct) + theirs))
+            pairs = len(np.unique(codes * len(distinct) + theirs))
             if pairs == levels:
                 (matching if len(distinct) == levels else coarser).append(other)
             has_visits |= pairs == len(rows) and 2 * len(distinct) <= len(rows)
@@ -135,20 +152,18 @@ class Identifiers:
         codes = codes[codes >= 0][:5000]
         if (levels := len(np.unique(codes))) == len(codes):
             return False  # Every row has its own value, and no value of one row is shared.
-        matching, coarser, has_visits = self._traits(column)
+        is_namelike = all(_is_name(text) or _SERIAL.fullmatch(text) for text in texts)
+        may_be_people = levels > (2 if is_namelike else 3)
+        others = self._compared if may_be_people else [*self._keys, *self._dates]
+        matching, coarser, has_visits = self._traits(column, others)
         traits = matching + coarser
-        if any(other in self._keys for other in matching) or any(map(_holds_dates, traits)):
+        if any(other in self._keys for other in matching) or set(traits) & set(self._dates):
             return True
         # A column of small numbers beside a category is more likely its code than an age.
         has_measure = any(o.numbers is not None and np.nanmax(o.numbers) > 20 for o in matching)
-        is_namelike = all(_is_name(text) or _SERIAL.fullmatch(text) for text in texts)
         if is_namelike and levels > 2:
             return has_visits or has_measure
         return levels > 3 and has_visits and has_measure and bool(coarser)
-
-
-def _holds_dates(column: Column) -> bool:
-    return column.numbers is None and any(map(looks_like_date, _texts(column)))
 
 
 def _plain(name: str) -> str:
@@ -156,7 +171,7 @@ def _plain(name: str) -> str:
 
 
 def _texts(column: Column) -> set[str]:
-    texts = (tidy(v) if isinstance(v, str) else level_of(v) for v in column.cells.values[:500])
+    texts = map(tidy, column.cells.spread(500))
     return {text for text in texts if not is_missing(text)}
 
 

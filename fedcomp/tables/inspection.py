@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import attrs
 import numpy as np
 
@@ -47,6 +45,7 @@ def inspect(source: DataSource, schema: Schema, site: str) -> Inspection:
     refusals, doubts = source.check_rows(table, schema)
     found.problems += map(Notice, [*table.faults, *refusals])
     reader = Reader(table, schema)
+    reader.note_repeated_patients()
     by_key = {name_key(name): name for name in reader.names()}
     declared = [*schema.columns, *filter(None, [schema.id])]
     kinds: dict[str, list[str]] = {}
@@ -83,13 +82,11 @@ def _read(reader: Reader, name: str, found: Inspection) -> str:
         except FormatError as error:  # No analysis uses it unless it is asked for.
             found.warnings.append(Notice(error.message, name, is_warning=True))
     is_few = kind == NUMBER and len(np.unique(reader.numbers(name)[:5000])) <= MAX_LEVELS
-    if is_few and rule.type is None:
-        texts = (value for value in column.cells.values if isinstance(value, str))
-        if any(re.fullmatch(r"0\d\d+(\.\d+)?", text.strip()) for text in texts):
-            found.codes.append(name)
-            text = (
-                f"{origin}, column {column.name!r} is read as numbers, but has zeros in front, as "
-                'codes do. If it holds codes, give it type = "category" in a schema.'
-            )
-            found.warnings.append(Notice(text, name, is_warning=True))
+    if is_few and not rule.type and column.cells.texts.str.contains(r"^ *0\d\d+(\.\d+)? *$").any():
+        found.codes.append(name)
+        text = (
+            f"{origin}, column {column.name!r} is read as numbers, but has zeros in front, as "
+            'codes do. If it holds codes, give it type = "category" in a schema.'
+        )
+        found.warnings.append(Notice(text, name, is_warning=True))
     return kind

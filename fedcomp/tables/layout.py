@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import attrs
@@ -14,109 +14,119 @@ import numpy as np
 from fedcomp.core.errors import FormatError
 from fedcomp.core.formatting import counted
 from fedcomp.core.sources import Notice
-from fedcomp.core.values import Array
-from fedcomp.tables.limits import MAX_CELLS, require_at_most, require_shape
+from fedcomp.tables import limits
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import is_missing, is_number, name_key, proven_mark, tidy, to_number
+from fedcomp.tables.table import Table, marks_among
 
 Row: TypeAlias = Sequence[str]
-# The line that a record starts on, and its cells with GAP between them.
-Record: TypeAlias = tuple[int, str]
+# The line that a row starts on, and its cells.
+Record: TypeAlias = tuple[int, list[str]]
 
-# ASCII's unit separator, which Python counts as white space.
-GAP = "\x1f"
 SAMPLE_ROWS = 500
 _TITLE_ROWS = 30
 _MAX_FAULTS = 50
-_ONE_DIGIT = str.maketrans("23456789", "1" * 8)
 
 
-@attrs.frozen(eq=False, repr=False)
 class Layout:
-    """`rows` all have the header's length. `marks` are the decimal marks that the first prove."""
+    """Holds rows to the header among the first records, or else to the schema's `names`.
 
-    names: dict[int, str]
-    rows: list[str]
-    lines: Array
-    marks: frozenset[str]
-    notices: list[Notice]
-    faults: list[str]
-    is_excerpt: bool
+    The rows start at `first_line`. `marks` are the decimal marks that the first of them prove.
+    """
+
+    def __init__(
+        self, head: list[Record], schema: Schema, origin: str, unit: str, most: limits.Size
+    ) -> None:
+        self._range, self._origin, self._unit, self._most = schema.rows, origin, unit, most
+        # Nothing that an analyst writes, such as `rows`, may choose the header: it is shared.
+        sample = [list(map(tidy, cells)) or [""] for _, cells in head]
+        if not any(map(any, sample)):
+            raise FormatError(f"{origin} is empty.")
+        at, names = _header_among(sample, schema.names), schema.names
+        if at is None and not names:
+            first = next(line for (line, _), row in zip(head, sample, strict=True) if any(row))
+            raise FormatError(
+                f"{origin}, {unit} {first}: found no header with a name for every column. Add "
+                "one, or list the columns as `names` in a schema."
+            )
+        if at is None:
+            # If every row is too short, they are not titles, and the first is reported later.
+            skipped = next((i for i, row in enumerate(sample) if not _is_title(row, len(names))), 0)
+            self._choice = f"{origin} has no header, so its columns take the schema's `names`."
+        else:
+            names, skipped = tuple(sample[at]), at + 1
+            self._choice = f"{origin}, {unit} {head[at][0]} is the header."
+        self.names = {index: name for index, name in enumerate(names) if name}
+        self.width, self.header = max(self.names) + 1, () if at is None else head[at][1]
+        # A first column with no name holds the row numbers that pandas and R write.
+        self.unnamed = [index for index in range(1, self.width) if index not in self.names]
+        after_head = head[-1][0] + 1 + sum(cell.count("\n") for cell in head[-1][1])
+        self.first_line = head[skipped][0] if skipped < len(head) else after_head
+        self.marks = marks_among(itertools.chain(*sample[skipped:]))
+        self._left_out = {
+            "titles": [head[i][0] for i in range(skipped) if i != at and any(sample[i])]
+        }
+        self._tidy_header, self._rows = [] if at is None else _trimmed(sample[at]), 0
+        self._misfits: dict[int, str] = {}
+
+    def count(self, rows: int) -> None:
+        self._rows += rows
+        limits.require_shape(self._origin, self._rows, self.width, self._most)
+
+    def fit(self, line: int, cells: Row) -> Row | None:
+        """Returns the row at the header's width, or None if it is left out or does not fit."""
+        if not (filled := _trimmed(list(map(tidy, cells)))):
+            return None
+        if filled == self._tidy_header:
+            self._left_out.setdefault("repeats of the header", []).append(line)
+        elif len(cells) < self.width or len(filled) > self.width:
+            self._misfits[line] = (
+                f"{counted(len(cells), 'cell')}, where the table has "
+                f"{counted(self.width, 'column')}. Complete or delete the {self._unit}, or leave "
+                "it out with the schema's `rows`. Quote any cell that holds the separator."
+            )
+        elif any(filled[index] for index in self.unnamed if index < len(filled)):
+            self._misfits[line] = "a value in a column that has no name."
+        else:
+            return cells[: self.width]
+        if self._range is None and len(self._misfits) > _MAX_FAULTS:
+            self._faults(sorted(self._misfits), 0)
+        return None
+
+    def _faults(self, lines: list[int], rows: int) -> list[str]:
+        place = f"{self._origin}, {self._unit}"
+        faults = [f"{place} {line}: {self._misfits[line]}" for line in lines[: _MAX_FAULTS + 1]]
+        if len(faults) > _MAX_FAULTS or len(faults) >= max(rows, 1):
+            raise FormatError(f"{faults[0]} Many rows are like it." if faults[1:] else faults[0])
+        return faults
+
+    def finish(self, table: Table, is_last: bool = True) -> Table:
+        """Keeps the schema's `rows` of the rows that fitted, and adds what was found on the way."""
+        misfits = [line for line in self._misfits if is_last or line < table.lines.max(initial=0)]
+        lines = np.union1d(table.lines, misfits).astype(np.int64) if misfits else table.lines
+        first, last = self._range or (1, -1)
+        start, stop = np.searchsorted(lines, [first, last + 1 if last > 0 else np.inf]).tolist()
+        stop = max(start, stop + last + 1 if last < 0 and is_last else stop)
+        notices = [*table.notices, Notice(self._choice)]
+        outside = [*lines[:start], *lines[stop:]]
+        for reason, found in {**self._left_out, "outside the schema's `rows`": outside}.items():
+            if found:
+                text = f"{self._origin}, {_listed(self._unit, found)}: left out, as {reason}."
+                notices.append(Notice(text))
+        if start < stop < len(lines) and _goes_on(table, lines[stop - 1 : stop + 2].tolist(), last):
+            text = f"{self._unit} {lines[stop]}: the data seem to go on past the schema's `rows`."
+            notices.append(Notice(f"{self._origin}, {text}", is_warning=True))
+        if outside:
+            table = table.take(np.flatnonzero(np.isin(table.lines, lines[start:stop])))
+        faults = self._faults(sorted({*misfits} - {*outside}), len(table))
+        for line in misfits:
+            del self._misfits[line]
+        is_excerpt = len(outside) > min(stop - start, 2 * _TITLE_ROWS)
+        return attrs.evolve(table, notices=notices, faults=faults, is_excerpt=is_excerpt)
 
 
-def find_layout(records: Iterator[Record], schema: Schema, origin: str, unit: str) -> Layout:
-    """Checks every record against the header, or against the schema's `names` if there is none."""
-    head = []
-    for record in itertools.islice(records, SAMPLE_ROWS):
-        require_shape(origin, 0, record[1].count(GAP) + 1)
-        head.append(record)
-    # Neither `rows` nor anything else that an analyst writes may choose the header: it is shared.
-    sample = [[tidy(cell) for cell in text.split(GAP)] for _, text in head]
-    if not any(map(any, sample)):
-        raise FormatError(f"{origin} is empty.")
-    at, names = _header_among(sample, schema.names), schema.names
-    if at is None and not names:
-        first = next(line for (line, _), row in zip(head, sample, strict=True) if any(row))
-        raise FormatError(
-            f"{origin}, {unit} {first}: found no header with a name for every column. Add one, "
-            "or list the columns as `names` in a schema."
-        )
-    if at is None:
-        # If every row is too short, they are not titles, and the first is reported below.
-        skipped = next((i for i, row in enumerate(sample) if not _is_title(row, len(names))), 0)
-        notices = [Notice(f"{origin} has no header, so its columns take the schema's `names`.")]
-    else:
-        names, skipped = tuple(sample[at]), at + 1
-        notices = [Notice(f"{origin}, {unit} {head[at][0]} is the header.")]
-    # Searching a row for one name is much quicker than tidying all its cells.
-    header, clue = None if at is None else head[at][1], max(names, key=len)
-    left_out = {"titles": [head[i][0] for i in range(skipped) if i != at and any(sample[i])]}
-    rows, lines, most_rows = [], array.array("q"), MAX_CELLS // len(names)
-    for line, text in itertools.chain(head[skipped:], records):
-        if text == header or (header and clue in text and _repeats(text, names)):
-            left_out.setdefault("repeats of the header", []).append(line)
-        elif text.lstrip()[:1].isalnum() or tidy(text):
-            rows.append(text)
-            lines.append(line)
-            if len(rows) > most_rows:
-                require_at_most(origin, len(rows) * len(names), MAX_CELLS, "cells")
-    named = {index: name for index, name in enumerate(names) if name}
-    numbers = np.array(lines, np.int64)
-    start, stop = _chosen(numbers, schema.rows)
-    left_out["outside the schema's `rows`"] = [*lines[:start], *lines[stop:]]
-    notices += [
-        Notice(f"{origin}, {_listed(unit, found)}: left out, as {reason}.")
-        for reason, found in left_out.items()
-        if found
-    ]
-    if start < stop < len(rows) and _goes_on(rows[stop - 1 : stop + 2], schema):
-        text = f"{origin}, {unit} {lines[stop]}: the data seem to go on past the schema's `rows`."
-        notices.append(Notice(text, is_warning=True))
-    is_excerpt = len(rows) - (stop - start) > min(stop - start, 2 * _TITLE_ROWS)
-    rows, numbers = rows[start:stop], numbers[start:stop]
-    misfits = _fit_to_header(rows, named, unit)
-    faults = [f"{origin}, {unit} {numbers[index]}: {cause}" for index, cause in misfits.items()]
-    if len(faults) > _MAX_FAULTS or 2 * len(faults) >= len(rows) > 0:
-        raise FormatError(f"{faults[0]} Many rows are like it." if faults[1:] else faults[0])
-    if faults:
-        rows = [text for index, text in enumerate(rows) if index not in misfits]
-        numbers = np.delete(numbers, list(misfits))
-    # Whether a cell is a number, and in which way, depends on no digit but a leading 0.
-    forms = {cell.translate(_ONE_DIGIT) for row in sample[skipped:] for cell in row}
-    marks = set(map(proven_mark, forms))
-    return Layout(named, rows, numbers, frozenset(filter(None, marks)), notices, faults, is_excerpt)
-
-
-def _repeats(text: str, names: Sequence[str]) -> bool:
-    cells = (tidy(cell) for cell in text.split(GAP))
-    return all(a == b for a, b in itertools.zip_longest(cells, names, fillvalue=""))
-
-
-def _chosen(lines: Array, wanted: tuple[int, int] | None) -> tuple[int, int]:
-    first, last = wanted or (1, -1)
-    start = int(np.searchsorted(lines, first))
-    stop = len(lines) + last + 1 if last < 0 else int(np.searchsorted(lines, last, "right"))
-    return start, max(start, stop)
+def _trimmed(row: list[str]) -> list[str]:
+    return row[: max(_filled(row), default=-1) + 1]
 
 
 def _listed(unit: str, lines: list[int]) -> str:
@@ -124,38 +134,16 @@ def _listed(unit: str, lines: list[int]) -> str:
     return f"{unit if len(lines) == 1 else unit + 's'} {', '.join(map(str, lines[:6]))}{more}"
 
 
-def _goes_on(texts: list[str], schema: Schema) -> bool:
+def _goes_on(table: Table, lines: list[int], last: int) -> bool:
     """Whether the rows after the last one chosen are like it: the file grew, or lost its footer."""
-    kinds = [[any(map(str.isdigit, cell)) for cell in text.split(GAP)] for text in texts]
-    if kinds[0] != kinds[1] or schema.rows is None:
+    pair = table.take(np.flatnonzero(np.isin(table.lines, lines[:2])))
+    texts = [column.cells.at([0, 1]) for column in pair.columns] if len(pair) == 2 else []
+    kinds = [[any(map(str.isdigit, cell)) for cell in cells] for cells in texts]
+    if not kinds or any(above != below for above, below in kinds):
         return False
     # A total can be like a patient's row, unless patients' rows start with a numbered identifier.
-    has_identifier = kinds[0][0] and not is_number(tidy(texts[1].partition(GAP)[0]))
-    return has_identifier or (len(texts) > 2 if schema.rows[1] > 0 else kinds[0][0])
-
-
-def _fit_to_header(rows: list[str], named: dict[int, str], unit: str) -> dict[int, str]:
-    """Cuts empty cells off the rows' ends, and returns what is wrong with each row that is left."""
-    needed, faults = max(named) + 1, {}
-    # A first column with no name holds the row numbers that pandas and R write.
-    unnamed = [index for index in range(1, needed) if index not in named]
-    for index, text in enumerate(rows):
-        if text.count(GAP) == needed - 1 and not unnamed:
-            continue
-        cells = text.split(GAP, needed)
-        if len(cells) < needed or any(map(tidy, cells[needed:])):
-            found = len(cells) if len(cells) < needed else text.rstrip().count(GAP) + 1
-            faults[index] = (
-                f"{counted(found, 'cell')}, where the table has {counted(needed, 'column')}. "
-                f"Complete or delete the {unit}, or leave it out with the schema's `rows`. Quote "
-                "any cell that holds the separator."
-            )
-        elif any(tidy(cells[column]) for column in unnamed):
-            faults[index] = "a value in a column that has no name."
-        rows[index] = GAP.join(cells[:needed])
-        if len(faults) > _MAX_FAULTS:
-            break
-    return faults
+    has_identifier = kinds[0][0] and not is_number(tidy(texts[0][1]))
+    return has_identifier or (len(lines) > 2 if last > 0 else kinds[0][0])
 
 
 def _filled(row: Row) -> set[int]:
@@ -234,12 +222,21 @@ def _heads_numbers(sample: list[list[str]], index: int) -> bool:
 def _is_data(sample: list[list[str]], index: int) -> bool:
     """A patient's row must never pass for a header, because names can be shared."""
     row = sample[index]
+    if _are_years(row) and not any(map(_are_years, sample[index + 1 : index + 50])):
+        return False
     if cells := _numeric_below(sample, index):
         # "Na" above numbers is sodium, so a missing mark alone proves nothing.
         values = sum(is_number(c) or (is_missing(c.strip("-–—")) and c != "Na") for c in cells)
         return values == len(cells) or (2 * values >= len(cells) and _fits_in(sample, index))
     recurs = any(cell in _below(sample, index, column) for column, cell in enumerate(row))
     return recurs or all(is_number(cell) for cell in row if cell)
+
+
+def _are_years(row: Row) -> bool:
+    """Whether its numbers are many rising years, as a table with a column for each has."""
+    numbers = list(filter(is_number, row))
+    are_years = all(re.fullmatch(r"(18|19|20)\d\d", cell) for cell in numbers)
+    return are_years and len(numbers) > 5 and numbers == sorted(set(numbers))
 
 
 def _fits_in(sample: list[list[str]], index: int) -> bool:

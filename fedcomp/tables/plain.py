@@ -12,7 +12,6 @@ from fedcomp.core.types import STRING, SequenceType, StructType, TensorType, Typ
 from fedcomp.core.types import leaf_types as leaves_of
 from fedcomp.core.values import Array, Leaf, to_tensor
 from fedcomp.tables.columns import Reader
-from fedcomp.tables.spelling import level_of
 
 BATCH_ROWS = 32
 
@@ -92,14 +91,11 @@ def from_table(reader: Reader) -> Fetch:
 def _column(reader: Reader, name: str, spec: TensorType) -> Array:
     column = reader.column(name)
     if spec.dtype == STRING:
-        texts = [v if isinstance(v, str) else level_of(v) for v in column.cells.values]
-        return np.array(texts, object)[column.cells.codes]
-    if column.numbers is not None and column.numbers.dtype.kind in "iu" and spec.dtype.kind in "iu":
-        return column.numbers  # Exact past 2**53.
+        return column.cells.texts.to_numpy()[column.cells.codes]
     numbers = reader.numbers(name)
     if spec.dtype.kind in "iu" and np.any(np.abs(numbers) >= 2**53):
         with contextlib.suppress(ValueError, OverflowError):  # `cast` says what is wrong.
-            whole = np.array([int(str(value)) for value in column.cells.values])
+            whole = np.array(list(map(int, column.cells.texts)))
             if whole.dtype.kind in "iu":
                 return np.asarray(whole[column.cells.codes])
     return numbers

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-import math
 import os
 import secrets
-import stat
 import threading
-import time
 import zipfile
 import zlib
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
-from fedcomp.core import structural
 from fedcomp.core.errors import (
     DropoutError,
     FormatError,
@@ -32,20 +27,18 @@ from fedcomp.core.values import Array, Leaf
 from fedcomp.tables import plain
 from fedcomp.tables.blocks import Selection
 from fedcomp.tables.columns import TEXT, Reader
-from fedcomp.tables.database import SQLITE_START, Database, digest_of, is_url
-from fedcomp.tables.formats import read_file
-from fedcomp.tables.frames import from_frame
 from fedcomp.tables.permitted import PermittedReader, check_names, not_listed
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import is_number, tidy
+from fedcomp.tables.stores import FileStore, Store, open_store, stamp_of
 from fedcomp.tables.strays import check_rows
 from fedcomp.tables.table import Table
 from fedcomp.tables.view import VERSION, View, parse_view
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _ONE_CELL_BYTES = 64
-# A database does not say when it changed. It is asked again after this many times as long as it
-# took to answer, so a small table is always fresh and a large one is not fetched for every round.
-_PATIENCE = 10
 
 
 def open_source(
@@ -63,33 +56,10 @@ def open_source(
     """
     if type(min_rows) is not int or min_rows < 1:
         raise InvalidValueError("`min_rows` is a whole number, at least 1.")
-    if isinstance(data, pd.DataFrame):
-        return TableSource(data.copy(), None, site, min_rows, columns)
-    if not isinstance(data, (str, os.PathLike)):
-        raise TypeMismatchError(
-            f"A site's data is a path or a DataFrame, not a {type(data).__name__}."
-        )
-    if is_url(data):
-        return TableSource(Database(str(data)), None, site, min_rows, columns)
-    path, sheet = Path(data), None
-    file, _, name = str(data).rpartition("#")
-    if not path.exists() and file and Path(file).exists():
-        path, sheet = Path(file), name
-    _stamp(path)
-    with path.open("rb") as opened:
-        if opened.read(len(SQLITE_START)) == SQLITE_START:
-            address = f"sqlite:///{path}#{sheet or ''}"
-            return TableSource(Database(address), None, site, min_rows, columns)
-    if path.suffix.lower() in (".npy", ".npz"):
-        return ArraySource(path, site, min_rows, columns)
-    return TableSource(path, sheet, site, min_rows, columns)
-
-
-def _stamp(path: Path) -> Hashable:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise InvalidValueError(f"{path} is not a regular file.")
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    store = open_store(data, f"{site}'s data")
+    if isinstance(store, FileStore) and store.path.suffix.lower() in (".npy", ".npz"):
+        return ArraySource(store.path, site, min_rows, columns)
+    return TableSource(store, site, min_rows, columns)
 
 
 def _require_rows(rows: int, site: str, min_rows: int) -> None:
@@ -100,46 +70,29 @@ def _require_rows(rows: int, site: str, min_rows: int) -> None:
 class TableSource(DataSource):
     def __init__(
         self,
-        data: Path | Database | pd.DataFrame,
-        sheet: str | None,
+        store: Store,
         site: str,
         min_rows: int,
         columns: Sequence[str] | None = None,
     ) -> None:
         self.site, self.min_rows = site, min_rows
-        self._data, self._sheet, self._columns = data, sheet, columns
+        self._store, self._columns = store, columns
         self._lock = threading.Lock()
         self._stamp: Hashable = None
         self._version = secrets.randbits(31)
-        self._fingerprint: tuple[Hashable, bytes] | None = None
         self._table: tuple[Hashable, Table] | None = None
         self._last_reader: tuple[str, Reader] | None = None
         # Its warnings come up as its columns are read, after it is handed out.
         self._lent: Reader | None = None
-        self._snapshot, self._fresh_until = pd.DataFrame(), -math.inf
         self._verdicts: list[Notice] = []
         self._warnings: dict[Notice, None] = {}
         # An analysis asks for the same view round after round.
         self._answer: tuple[Hashable, list[Leaf]] | None = None
 
     def _notice_changes(self) -> None:
-        stamp = self._stamp
-        if isinstance(self._data, Path):
-            stamp = _stamp(self._data)
-        elif isinstance(self._data, Database) and (start := time.monotonic()) > self._fresh_until:
-            self._snapshot = self._data.fetch()
-            stamp = digest_of(self._snapshot)
-            self._fresh_until = start + (1 + _PATIENCE) * (time.monotonic() - start)
-        if stamp != self._stamp:
+        if (stamp := self._store.stamp()) != self._stamp:
             self._stamp, self._version = stamp, secrets.randbits(31)
             self._table = self._last_reader = self._answer = None
-
-    def _parse(self, schema: Schema) -> Table:
-        if isinstance(self._data, Path):
-            return read_file(self._data, self._sheet, schema)
-        if isinstance(self._data, Database):
-            return from_frame(self._snapshot, self._data.origin, schema)
-        return from_frame(self._data, f"{self.site}'s data", schema)
 
     def _parsed(self, schema: Schema) -> Table:
         if self._columns is None or not schema.names:
@@ -154,11 +107,12 @@ class TableSource(DataSource):
         options = (schema.names, schema.decimal, schema.encoding, schema.sheet, schema.rows)
         if self._table is None or self._table[0] != options:
             self._table = self._last_reader = None
-            self._table = options, self._parse(schema)
+            [table] = self._store.read(schema)
+            self._table = options, table
         return self._table[1]
 
-    def _reader(self, schema: Schema) -> Reader:
-        key = json.dumps(schema.document)
+    def _reader(self, schema: Schema, is_study: bool = True) -> Reader:
+        key = json.dumps([schema.document, is_study])
         if self._last_reader is None or self._last_reader[0] != key:
             self._last_reader = None
             table = self._parsed(schema)
@@ -169,8 +123,9 @@ class TableSource(DataSource):
             refusals, doubts = self.check_rows(table, schema)
             if faults := [*table.faults, *refusals]:
                 raise FormatError(faults[0])
-            general = [notice for notice in table.notices if notice.column is None]
-            reader.notices |= dict.fromkeys([*general, *doubts])
+            reader.notices |= dict.fromkeys([*table.notices_of.get(None, ()), *doubts])
+            if is_study:
+                reader.note_repeated_patients()
             self._last_reader = key, reader
         return self._last_reader[1]
 
@@ -208,15 +163,7 @@ class TableSource(DataSource):
     def fingerprint(self) -> bytes:
         with self._lock:
             self._notice_changes()
-            if isinstance(self._data, pd.DataFrame):
-                return super().fingerprint()
-            if self._fingerprint is None or self._fingerprint[0] != self._stamp:
-                content = self._stamp  # That of a database is a digest of its rows.
-                if isinstance(self._data, Path):
-                    with self._data.open("rb") as file:
-                        content = hashlib.file_digest(file, "sha256").digest()
-                self._fingerprint = self._stamp, structural.digest_of((content, self._sheet))
-            return self._fingerprint[1]
+            return self._store.digest()
 
     def _keep_warnings(self) -> None:
         if self._last_reader is not None:
@@ -233,7 +180,8 @@ class TableSource(DataSource):
         return taken
 
     def _read_plain(self, spec: Type) -> list[Leaf]:
-        reader = self._reader(Schema({"names": ["value"]} if self._is_bare_number() else {}))
+        schema = Schema({"names": ["value"]} if self._is_bare_number() else {})
+        reader = self._reader(schema, is_study=False)
         # A table of one cell is a site's own figure, such as a reading, and not a list of people.
         is_one_cell = len(reader.table) == len(reader.table.columns) == 1
         if not (
@@ -254,9 +202,10 @@ class TableSource(DataSource):
         return plain.serve(spec, fetch, reader.table.origin)
 
     def _is_bare_number(self) -> bool:
-        if not isinstance(self._data, Path) or self._data.stat().st_size > _ONE_CELL_BYTES:
+        store = self._store
+        if not isinstance(store, FileStore) or store.path.stat().st_size > _ONE_CELL_BYTES:
             return False
-        text = tidy(self._data.read_text("utf-8", "replace"))
+        text = tidy(store.path.read_text("utf-8", "replace"))
         return " " not in text and "," not in text and is_number(text)
 
     def _read_view(self, spec: Type, view: View) -> list[Leaf]:
@@ -319,7 +268,7 @@ class ArraySource(DataSource):
     def read(self, spec: Type, view: str) -> list[Leaf]:
         if view:
             raise InvalidValueError(f"{self._path} holds arrays, and this analysis needs a table.")
-        loaded, stamp = self._loaded, _stamp(self._path)
+        loaded, stamp = self._loaded, stamp_of(self._path)
         if loaded is None or loaded[0] != stamp:
             loaded = self._loaded = stamp, self.load()
         arrays = loaded[1]

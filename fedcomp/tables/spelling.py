@@ -13,27 +13,26 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "?"
 LARGEST = 1e100
 
 _INVISIBLE = dict.fromkeys([0x1A, 0xAD, 0x200B, 0x200C, 0x200D, 0x200E, 0x200F, 0x2060, 0xFEFF])
-_NUMERALS = str.maketrans(
-    {"−": "-", "–": "-", "’": "'", "．": ".", "，": ",", "－": "-"}
-    | {chr(0xFF10 + digit): str(digit) for digit in range(10)}
-)
+NUMERALS = {"−": "-", "–": "-", "’": "'", "．": ".", "，": ",", "－": "-"}
+NUMERALS |= {chr(0xFF10 + digit): str(digit) for digit in range(10)}
+_NUMERALS = str.maketrans(NUMERALS)
 
 
-def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}([{other} '])\d{{3}}(?:\1\d{{3}})*"
+def _number_pattern(mark: str, other: str) -> str:
+    thousands = "|".join(rf"(?:[{gap}]\d{{3}})+" for gap in f"{other} '")
     indian = rf"[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}"
-    mantissa = rf"(?:(?:\d+|{grouped}|{indian})(?:[{mark}]\d*)?|[{mark}]\d+)"
-    return re.compile(rf"[-+]?{mantissa}(?:[eE][-+]?\d+)?", re.ASCII)
+    mantissa = rf"(?:(?:\d+|[1-9]\d{{0,2}}(?:{thousands})|{indian})(?:[{mark}]\d*)?|[{mark}]\d+)"
+    return rf"[-+]?{mantissa}(?:[eE][-+]?\d+)?".replace(r"\d", "[0-9]")
 
 
-_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_NUMBERS = {mark: re.compile(pattern) for mark, pattern in NUMBER_PATTERNS.items()}
 # Numerals whose spelling tells codes apart. 01, 0.50 and 2.500 are only printed to a fixed width.
 _CODE = re.compile(
     r"""0\d{2,} | 0\d+\.\d+               # A leading zero, as in 0389.
     | \d{2,3}\.[1-9]0 | \d{3}\.00         # ICD-9's 345.10 and 250.00.
     | [1-9]\.[12]0                        # Item 1.10 of a list, which is not item 1.1.
     | \dE\d\d(\.\d+)?                     # ICD-11's 1E10.
-    | \d{16,}                             # More digits than a float holds.
     """,
     re.ASCII | re.VERBOSE,
 )
@@ -76,6 +75,7 @@ def to_number(text: str, mark: str = ".") -> float | None:
     return float(text.translate(_TO_PYTHON[mark])) if _NUMBERS[mark].fullmatch(text) else None
 
 
+@functools.lru_cache(2**14)
 def is_number(text: str) -> bool:
     return to_number(text, ".") is not None or to_number(text, ",") is not None
 
@@ -100,6 +100,8 @@ def level_of(value: str | float, mark: str | None = None) -> str:
             return text.lower() if text.lower() in ("true", "false") else text
         if _CODE.fullmatch(code := text.translate(_TO_PYTHON[mark or "."])):
             return code
+        if digits := re.fullmatch(r"\+?(-?\d{16,})(\.0*)?", code):  # More than a float holds.
+            return digits[1]
         value = number
     return repr(float(value) + 0.0).removesuffix(".0")
 
@@ -112,7 +114,8 @@ def level_order(level: str) -> tuple[bool, float, str, str]:
 
 def by_value(level: str) -> str:
     """Equal for levels that are the same number or day, however it is padded."""
-    number = None if "," in level else to_number(level)
+    is_too_long = len(level.lstrip("-0")) > 15 and level.lstrip("-").isdigit()
+    number = None if "," in level or is_too_long else to_number(level)
     return level.removesuffix(" 00:00:00") if number is None else level_of(number)
 
 

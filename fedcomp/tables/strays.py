@@ -9,11 +9,11 @@ from __future__ import annotations
 import collections
 import functools
 import re
-import string
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from fedcomp.core.errors import FormatError
 from fedcomp.core.sources import Notice
@@ -25,7 +25,6 @@ from fedcomp.tables.table import Column, Table
 _HEAD_ROWS, _TAIL_ROWS, _SAMPLE_ROWS = 3, 12, 2000
 # A summary's label is in one of the first columns.
 _LABEL_COLUMNS, _KINDS = 3, 20
-_SORTS = str.maketrans(string.digits + string.ascii_letters, "9" * 10 + "a" * 52)
 _SUMMARY = "a row of totals, or another summary of the other rows"
 _NUMBER, _BLANK = "number", ""
 _STATISTICS: dict[str, Callable[[Array], Any]] = {
@@ -68,9 +67,9 @@ def _advice(table: Table, schema: Schema, row: int, what: str) -> str:
 
 
 @functools.lru_cache(2**12)
-def _shape(value: str | float) -> str:
+def _shape(value: str) -> str:
     """Equal for P7 and P312, and for Bern and Lyon."""
-    text = tidy(value) if isinstance(value, str) else "0"
+    text = tidy(value[:200])
     if is_missing(text):
         return _BLANK
     if is_number(text) or limit_of(text):
@@ -84,17 +83,18 @@ def _shape(value: str | float) -> str:
 def _new_kinds(column: Column) -> set[int]:
     """The rows at which a new kind of cell first appears, as at the first of the subtotals."""
 
-    def firsts(kinds: Array) -> set[int]:
-        return set(sorted(np.unique(kinds, return_index=True)[1].tolist())[:_KINDS])
+    def firsts(kinds: Array | list[str]) -> set[int]:
+        return set(pl.Series(kinds).arg_unique().sort()[:_KINDS])
 
     if column.numbers is not None:
-        return firsts(np.isnan(column.numbers.astype(np.float64, copy=False)))
-    values, codes = column.cells.values, column.cells.codes
-    shapes = np.array([_shape(values[code]) for code in codes[:_SAMPLE_ROWS]])
+        return firsts(np.isnan(column.numbers))
+    cells = column.cells
+    shapes = list(map(_shape, cells.at(range(min(len(cells.codes), _SAMPLE_ROWS)))))
     # A shape is slow to find, so further down it is only the sorts of character that count.
-    known: dict[frozenset[str], int] = {}
-    sorts = [known.setdefault(frozenset(str(v).translate(_SORTS)), len(known)) for v in values]
-    return firsts(shapes) | firsts(np.array(sorts)[codes])
+    sorts = np.zeros(len(cells.texts), np.uint8)
+    for sort in ("[0-9]", "[A-Za-z]", " ", "[^ 0-9A-Za-z]"):
+        sorts = 2 * sorts + cells.texts.str.contains(sort).to_numpy()
+    return firsts(shapes) | firsts(sorts[cells.codes])
 
 
 class _Rows:
@@ -128,23 +128,22 @@ class _Rows:
 
     def _shapes_in(self, column: Column) -> dict[int, str]:
         if column.numbers is not None:
-            blanks = np.isnan(column.numbers[self._sample].astype(np.float64)).tolist()
+            blanks = np.isnan(column.numbers[self._sample]).tolist()
             shapes = [_BLANK if is_blank else _NUMBER for is_blank in blanks]
         else:
-            values = column.cells.values
-            shapes = [_shape(values[code]) for code in column.cells.codes[self._sample]]
+            shapes = list(map(_shape, column.cells.at(self._sample)))
         return dict(zip(self._sample, shapes, strict=True))
 
     def _numbers_in(self, column: Column) -> Array:
         if column.numbers is not None:
-            return column.numbers.astype(np.float64, copy=False)
+            return column.numbers
         try:
             return np.asarray(self._table.numbers_in(column)[column.cells.codes])
         except FormatError:  # It is raised again if the column is used.
             return np.full(self._count, np.nan)
 
     def _is_known(self, column: Column, row: int) -> bool:
-        return level_of(column.cells.values[column.cells.codes[row]]).casefold() in self._known
+        return level_of(column.cells.at([row])[0]).casefold() in self._known
 
     def _recurs(self, column: Column, row: int) -> bool:
         return bool(self._tally(column)[column.cells.codes[row]] > 1)
@@ -176,7 +175,7 @@ class _Rows:
         # A patient may have nothing but an identifier, and those have digits.
         if any("9" in shape and not odd for shape, odd in zip(shapes, is_odd, strict=True)):
             return None
-        repeats = all(2 * len(column.cells.values) <= self._count for column in filled)
+        repeats = all(2 * len(column.cells.texts) <= self._count for column in filled)
         is_last_and_bare = row == self._count - 1 and len(filled) == 1
         return False if is_last_and_bare or (repeats and row in (0, self._count - 1)) else None
 
@@ -192,7 +191,8 @@ class _Rows:
                 follows_number = True
                 continue
             compared = range(self._count)[others][:_SAMPLE_ROWS]
-            is_new = not any(shapes.get(other) == shape for other in compared)
+            seen = collections.Counter(filter(None, map(shapes.get, compared)))
+            is_new = shape not in map(shapes.get, compared)
             if shape == _BLANK:
                 if is_new and (index == 0 or _NUMBER not in shapes.values()):
                     signs.add("hint")
@@ -202,7 +202,9 @@ class _Rows:
                 if self._recurs(column, row) or self._is_known(column, row):
                     signs.add("level")
             elif not self._recurs(column, row):
-                signs.add("hint" if follows_number else "word")
+                # Among names, where others have a shape of their own too, a new one is no sign.
+                if 100 * [*seen.values()].count(1) < len(compared) or len(seen) < 2:
+                    signs.add("hint" if follows_number else "word")
             else:
                 # Subtotals share a label, but unlike the patients of one group they stand apart.
                 rows = np.flatnonzero(column.cells.codes == column.cells.codes[row])

@@ -2,74 +2,67 @@
 
 from __future__ import annotations
 
-import decimal
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 import numpy as np
-import pandas as pd
+import polars as pl
 
 from fedcomp.core.errors import FormatError
 from fedcomp.core.sources import Notice
 from fedcomp.core.values import Array
-from fedcomp.tables.spelling import (
-    is_number,
-    level_of,
-    level_order,
-    limit_of,
-    name_key,
-    proven_mark,
-    tidy,
-    to_number,
-)
+from fedcomp.tables.cells import Cells, plain_numbers, tidied, to_numbers
+from fedcomp.tables.spelling import limit_of, name_key, proven_mark, tidy
 
-
-@attrs.frozen(eq=False, repr=False)
-class Cells:
-    """Row `i` holds `values[codes[i]]`, so that each distinct value is interpreted once."""
-
-    codes: Array
-    values: list[str | float]
-
-    @classmethod
-    def of(cls, series: pd.Series[Any]) -> Cells:
-        if series.dtype == object:  # Hashing would take True for 1, and fail on a list.
-            series = pd.Series([_plain(item) for item in series], dtype=object)
-        codes, distinct = pd.factorize(series, use_na_sentinel=False)
-        return cls(codes, [_plain(item) for item in distinct.tolist()])
-
-
-def _plain(item: Any) -> str | float:
-    if isinstance(item, str):
-        return item
-    if item is None or item is pd.NA or item is pd.NaT:
-        return ""
-    if isinstance(item, (bool, np.bool_)):
-        return str(item)
-    if isinstance(item, (float, np.floating, decimal.Decimal)):
-        number = float(item if isinstance(item, float) else str(item))
-        return "" if np.isnan(number) else number
-    return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+MICROSECONDS_A_DAY = 86_400_000_000
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)
 class Column:
-    """`numbers` is set where there is nothing but numbers and missing cells.
+    """`read` gives a series as series.py makes them. It is first called when the column is used.
 
-    `labels` is set where the source itself declares categories. It maps each code to its level.
+    `value_labels` maps codes to the source's own names for them. `mark` is the decimal mark that
+    text is expected to have.
     """
 
     name: str
-    numbers: Array | None
-    read_cells: Callable[[], Cells]
-    labels: Mapping[str, str] | None = None
+    read: Callable[[], pl.Series]
+    mark: str | None = "."
+    value_labels: Mapping[str, str] | None = None
+
+    @functools.cached_property
+    def dtype(self) -> pl.DataType:
+        return self.read().dtype
+
+    @functools.cached_property
+    def labels(self) -> Mapping[str, str] | None:
+        """Set where the source itself declares categories. It maps each code to its level."""
+        if isinstance(self.dtype, pl.Enum):
+            return {level: level for level in self.dtype.categories}
+        return self.value_labels
+
+    def _values(self) -> pl.Series:
+        series = self.read()
+        if self.dtype == pl.Duration:
+            return pl.Series(series.to_physical().to_numpy() / MICROSECONDS_A_DAY, nan_to_null=True)
+        return series
+
+    @functools.cached_property
+    def numbers(self) -> Array | None:
+        """Set where there is nothing but numbers and missing cells."""
+        if self.dtype == pl.String and self.labels is None:
+            return plain_numbers(self.read(), self.mark)
+        values = self._values()
+        return values.cast(pl.Float64).to_numpy() if values.dtype.is_numeric() else None
 
     @functools.cached_property
     def cells(self) -> Cells:
         """The cells as they were written."""
-        return self.read_cells()
+        return Cells.of(self._values())
+
+    def take(self, rows: Array) -> Column:
+        return attrs.evolve(self, read=functools.cache(lambda: self.read().gather(rows)))
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)
@@ -97,11 +90,22 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
+    def take(self, rows: Array) -> Table:
+        columns = [column.take(rows) for column in self.columns]
+        return attrs.evolve(self, columns=columns, lines=self.lines[rows])
+
     @functools.cached_property
     def _by_key(self) -> dict[str, list[Column]]:
         found: dict[str, list[Column]] = {}
         for column in self.columns:
             found.setdefault(name_key(column.name), []).append(column)
+        return found
+
+    @functools.cached_property
+    def notices_of(self) -> dict[str | None, list[Notice]]:
+        found: dict[str | None, list[Notice]] = {}
+        for notice in self.notices:
+            found.setdefault(notice.column, []).append(notice)
         return found
 
     def similar(self, name: str) -> list[Column]:
@@ -133,65 +137,42 @@ class Table:
         return self._parsed[column][0]
 
     def mark_of(self, column: Column) -> str | None:
-        if column.numbers is not None:
+        if column.numbers is not None or not column.cells.texts.str.contains("[.,．，]").any():
             return self.mark or "."
         self.numbers_in(column)
         return self._parsed[column][1]
 
     def _parse(self, column: Column) -> tuple[Array, str | None]:
-        cells = column.cells
-        values = [tidy(value) if isinstance(value, str) else value for value in cells.values]
-        texts = [value if isinstance(value, str) else "" for value in values]
-        proofs = list(map(proven_mark, texts))
-        marks = [mark for mark in dict.fromkeys(proofs) if mark]
+        cells, texts = column.cells, tidied(column.cells.texts)
+        by_point = to_numbers(texts, ".")
+        by_comma = np.where(cells.is_typed, by_point, to_numbers(texts, ","))
+        proofs = {".": np.isnan(by_comma) > np.isnan(by_point)}
+        proofs[","] = np.isnan(by_point) > np.isnan(by_comma)
+        marks = [mark for mark, proof in proofs.items() if proof.any()]
         if len(marks) > 1:
-            each = [np.array([proof == mark for proof in proofs])[cells.codes] for mark in marks]
+            each = [proof[cells.codes] for proof in proofs.values()]
             rows = min(each, key=lambda rows: (np.count_nonzero(rows), -np.argmax(rows)))
             cause = "decimal points and decimal commas are mixed. Use one of them."
             raise self.fault(column, rows, cause)
         if not marks:
             # "<0.1" is typed by hand or by an instrument, and need not follow the other numbers.
-            limits = filter(None, map(limit_of, texts))
-            marks = list({mark for _, numeral in limits if (mark := proven_mark(numeral))})
+            limits = filter(None, map(limit_of, texts.filter(texts.str.contains(r"^\W"))))
+            marks = list(marks_among(numeral for _, numeral in limits))
         mark = marks[0] if len(marks) == 1 else self.mark
-        if mark is None:
-            unclear = [("." in text or "," in text) and is_number(text) for text in texts]
-            if any(unclear):
-                cause = (
-                    "in a number such as 1,234 or 1.234 the mark could set off decimals or "
-                    'thousands. Put decimal = "," or decimal = "." in the schema.'
-                )
-                raise self.fault(column, np.array(unclear)[cells.codes], cause)
-        numbers = [to_number(v, mark or ".") if isinstance(v, str) else v for v in values]
-        return np.array(numbers, np.float64), mark
+        if mark is None and (unclear := (by_point < by_comma) | (by_point > by_comma)).any():
+            cause = (
+                "in a number such as 1,234 or 1.234 the mark could set off decimals or "
+                'thousands. Put decimal = "," or decimal = "." in the schema.'
+            )
+            raise self.fault(column, unclear[cells.codes], cause)
+        return by_comma if mark == "," else by_point, mark
 
 
-def _as_written(values: Array) -> Array:
-    """Widens float32 to the decimals that it stands for, or 0.1 would count as over 0.1."""
-    wide = values.astype(np.float64)
-    is_plain = np.isfinite(wide) & (wide != 0)
-    sizes = np.floor(np.log10(np.abs(np.where(is_plain, wide, 1))))
-    for digits in (6, 7):
-        places = digits - 1 - sizes
-        up, down = 10 ** np.maximum(places, 0), 10 ** np.maximum(-places, 0)
-        rounded = np.rint(wide * up / down) * down / up
-        if np.array_equal(rounded.astype(np.float32), values, equal_nan=True):
-            return np.asarray(rounded)
-    return wide
+_ONE_DIGIT = str.maketrans("23456789", "1" * 8)
 
 
-def column_of(name: str, series: pd.Series[Any]) -> Column:
-    numbers = labels = None
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        levels = [level_of(_plain(item)) for item in series.dtype.categories]
-        # Unordered categories come in any order: in Parquet, often that of the rows.
-        if series.dtype.ordered:
-            labels = dict(zip(levels, levels, strict=True))
-        elif any(map(is_number, levels)):
-            labels = {level: level for level in sorted(levels, key=level_order)}
-    if getattr(series.dtype, "numpy_dtype", series.dtype) == np.float32:
-        series = pd.Series(_as_written(series.to_numpy(np.float32, na_value=np.nan)))
-    if series.dtype.kind in "iuf":
-        is_whole = series.dtype.kind in "iu" and not series.hasnans
-        numbers = series.to_numpy() if is_whole else series.to_numpy(np.float64, na_value=np.nan)
-    return Column(name, numbers, lambda: Cells.of(series), labels)
+def marks_among(cells: Iterable[object]) -> set[str]:
+    """The decimal marks that the numbers among these texts prove."""
+    # Whether a cell is a number, and in which way, depends on no digit but a leading 0.
+    forms = "\0".join(cell for cell in cells if isinstance(cell, str)).translate(_ONE_DIGIT)
+    return set(filter(None, map(proven_mark, set(forms.split("\0")))))

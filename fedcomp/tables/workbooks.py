@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import datetime
+import functools
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
 
 from fedcomp.core.errors import FormatError
 from fedcomp.core.extras import require_extra
 from fedcomp.core.formatting import counted
 from fedcomp.core.sources import Notice
-from fedcomp.tables.frames import mark_among
-from fedcomp.tables.layout import GAP, find_layout
+from fedcomp.tables import limits
+from fedcomp.tables.layout import SAMPLE_ROWS, Layout
 from fedcomp.tables.schema import Schema
+from fedcomp.tables.series import from_values
 from fedcomp.tables.sheet_scans import Scan, scan
 from fedcomp.tables.spelling import is_number, tidy
-from fedcomp.tables.table import Table, column_of
+from fedcomp.tables.table import Column, Table, marks_among
 
 _Rows = list[list[Any]]
 
@@ -53,44 +55,32 @@ def read_workbook(path: Path, kind: str, pinned: str | None, schema: Schema) -> 
     if hidden := [repr(s.name) for s in sheets if s.name not in (*visible, name)]:
         notices.append(Notice(f"{path}: hidden sheets are not read: {', '.join(hidden)}."))
     notices += _restore(path, rows, scans[name]) + _fill_merged(path, rows, merged)
-    records = (
-        (number, GAP.join(str(cell).replace(GAP, " ") for cell in map(_shown, row)))
-        for number, row in enumerate(rows, 1)
-    )
-    layout = find_layout(records, schema, str(path), "row")
-    body = [rows[line - 1] for line in layout.lines]
-    columns = [
-        column_of(name, _series([row[index] for row in body]))
-        for index, name in layout.names.items()
-    ]
-    mark = schema.decimal or mark_among(cell for row in body[:200] for cell in row)
-    notices += layout.notices
-    return Table(
-        str(path),
-        columns,
-        layout.lines,
-        mark,
-        "row",
-        notices,
-        layout.faults,
-        is_excerpt=layout.is_excerpt,
-    )
+    head = [(line, _shown(row)) for line, row in enumerate(rows[:SAMPLE_ROWS], 1)]
+    layout = Layout(head, schema, str(path), "row", limits.WHOLE)
+    below = range(layout.first_line, len(rows) + 1)
+    lines = [line for line in below if layout.fit(line, _shown(rows[line - 1]))]
+    marks = marks_among(cell for line in lines[:200] for cell in rows[line - 1])
+    mark = schema.decimal or (marks.pop() if len(marks) == 1 else None)
+
+    @functools.cache
+    def read(index: int) -> Any:
+        return from_values([_value(rows[line - 1][index]) for line in lines])
+
+    columns = [Column(name, functools.partial(read, i), mark) for i, name in layout.names.items()]
+    return layout.finish(Table(str(path), columns, np.array(lines, np.int64), mark, "row", notices))
 
 
-def _shown(cell: Any) -> Any:
+def _shown(row: list[Any]) -> list[str]:
     """Every number is saved as a float, and a column may be named 2021."""
-    return int(cell) if isinstance(cell, float) and cell.is_integer() else _with_time(cell)
+    cells = (int(c) if type(c) is float and c.is_integer() else c and _value(c) for c in row)
+    return [str(cell).replace("\n", " ") for cell in cells]
 
 
-def _with_time(cell: Any) -> Any:
+def _value(cell: Any) -> Any:
     """Calamine drops the time at midnight. Schemas list such a cell as 2020-01-01 00:00:00."""
-    return datetime.datetime.combine(cell, datetime.time()) if type(cell) is datetime.date else cell
-
-
-def _series(cells: list[Any]) -> pd.Series[Any]:
-    if all(type(cell) in (int, float) or cell == "" for cell in cells):
-        return pd.Series([None if cell == "" else cell for cell in cells], dtype="float64")
-    return pd.Series(list(map(_with_time, cells)), dtype=object)
+    if type(cell) is datetime.date:
+        return datetime.datetime.combine(cell, datetime.time())
+    return None if cell == "" else cell
 
 
 def _choose_one(path: Path, names: list[str]) -> FormatError:

@@ -1,35 +1,29 @@
 """Reads a source's columns as an analysis would."""
 
-import json
-
 import numpy as np
 import pandas as pd
 
 import fedcomp as fc
 from fedcomp.tables import Schema
-from fedcomp.tables.columns import Reader
-from fedcomp.tables.view import Block, Level, Number, View
 
 
-def matrix(source, terms, schema=None, **options):
-    view = View(Schema(schema), (Block(tuple(terms)),), **options)
-    [values] = source.read(fc.TensorType(np.float64, [None, len(terms)]), view.to_json())
-    return values
+def reader_of(data, schema=None, **options):
+    return fc.open_source(data, **options).reader(Schema(schema))
 
 
 def numbers(data, name, schema=None, **options):
-    values = matrix(fc.open_source(data, **options), [Number(name)], schema)[:, 0]
+    values = reader_of(data, schema, **options).numbers(name)
     return [None if np.isnan(value) else value for value in values]
 
 
 def levels(data, name, schema, **options):
-    values = matrix(fc.open_source(data, **options), [Level(name)], schema)[:, 0]
-    return [None if np.isnan(value) else int(value) for value in values]
+    codes = reader_of(data, schema, **options).levels(name).codes
+    return [None if code < 0 else int(code) for code in codes]
 
 
-def described(data, schema=None, **options):
-    answer = json.loads(fc.open_source(data, **options).describe(View(Schema(schema)).to_json()))
-    return answer["columns"] and {own.pop("name"): own for own in answer["columns"]}
+def described(data, schema=None, min_rows=1):
+    columns = reader_of(data, schema).describe(None, min_rows)
+    return {column.pop("name"): column for column in columns}
 
 
 def written(folder, content, name="site.csv"):
@@ -42,16 +36,14 @@ def counts(data, name, schema=None):
     """Each level's rows, in the levels' order."""
     rules = (schema or {}).get("columns", {})
     category = {**(schema or {}), "columns": {name: {"type": "category", **rules.get(name, {})}}}
-    source, schema = fc.open_source(data), Schema(category)
-    source.describe(View(schema, names_only=True).to_json())  # It refuses stray rows.
-    found = Reader(source.table(schema), schema).levels(name)
+    found = reader_of(data, category).levels(name)
     pairs = zip(found.names, np.bincount(found.codes + 1, minlength=999)[1:], strict=False)
     return {level: count for level, count in pairs if count}
 
 
 def warnings_of(data, schema=None):
     source = fc.open_source(data)
-    source.describe(View(Schema(schema)).to_json())
+    source.reader(Schema(schema)).describe(None, 1)
     return [notice.text for notice in source.take_warnings()]
 
 

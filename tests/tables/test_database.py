@@ -4,11 +4,11 @@ import pytest
 import sqlalchemy as sa
 
 import fedcomp as fc
-from fedcomp.tables import source
+from fedcomp.tables import Schema, stores
 from fedcomp.tables.database import without_secrets
-from fedcomp.tables.view import Number
 from tests.tables.postgres import PASSWORD, postgres
-from tests.tables.support import PATIENTS, assert_is_patients, described, matrix, numbers
+from tests.tables.saving import saved
+from tests.tables.support import PATIENTS, assert_is_patients, counts, described, numbers
 
 
 @pytest.fixture(scope="module")
@@ -73,13 +73,13 @@ def test_no_text_of_the_analysts_enters_a_query(url):
 
 
 def test_a_change_is_noticed_and_another_order_is_no_change(url, monkeypatch):
-    monkeypatch.setattr(source, "_PATIENCE", 0)
+    monkeypatch.setattr(stores, "_PATIENCE", 0)
     execute(url, "CREATE TABLE live (x integer)", "INSERT INTO live VALUES (1), (2)")
     opened = fc.open_source(f"{url}#live")
 
     def values():
         time.sleep(0.001)
-        return matrix(opened, [Number("x")]).ravel().tolist()
+        return opened.reader(Schema()).numbers("x").tolist()
 
     assert values() == [1, 2]
     execute(url, "DELETE FROM live", "INSERT INTO live VALUES (2), (1)")
@@ -109,3 +109,33 @@ def test_errors_name_the_cause_and_never_the_password(server, tmp_path):
 )
 def test_a_password_is_cut_wherever_it_stands(address):
     assert without_secrets(address) == "pg://host/db#t"
+
+
+def test_null_is_not_the_word_none_and_the_sessions_time_zone_is_no_change(server, monkeypatch):
+    execute(
+        server,
+        "CREATE TABLE kept (note text, seen timestamptz, code numeric(18), stay interval)",
+        "INSERT INTO kept VALUES (NULL, '2020-01-01 23:30Z', 900000000000000001, '30 hours')",
+        "INSERT INTO kept VALUES ('a', NULL, 900000000000000002, NULL)",
+    )
+    data = f"{server}#kept"
+    assert len(counts(data, "code")) == 2 and numbers(data, "stay") == [1.25, None]
+    before = fc.open_source(data).fingerprint()
+    monkeypatch.setenv("PGTZ", "Asia/Tokyo")
+    assert fc.open_source(data).fingerprint() == before
+    execute(server, "UPDATE kept SET note = 'None' WHERE note IS NULL")
+    assert fc.open_source(data).fingerprint() != before
+
+
+def test_a_database_with_no_declared_encoding(server):
+    engine = sa.create_engine(server, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        connection.exec_driver_sql("CREATE DATABASE old ENCODING 'SQL_ASCII' TEMPLATE template0")
+    url = server.removesuffix("postgres") + "old"
+    execute(f"{url}?client_encoding=utf8", "CREATE TABLE t AS SELECT 'Zürich'::text AS city")
+    assert counts(f"{url}#t", "city") == {"Zürich": 1}
+
+
+@pytest.mark.parametrize("name", ["my%20data", "a?b", "a@b c"])
+def test_a_sqlite_files_path_is_no_url(tmp_path, name):
+    assert_is_patients(saved(PATIENTS, tmp_path, "sqlite", name))

@@ -1,12 +1,19 @@
+import csv
 import decimal
 import io
+import random
 import sys
+import tracemalloc
 
+import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
 import pytest
 
 import fedcomp as fc
+from fedcomp.tables import delimited, spelling
+from fedcomp.tables.cells import Cells, are_among, tidied, to_numbers
 from tests.tables.support import described, levels, numbers, written
 
 CLEAN = (
@@ -33,7 +40,7 @@ FORMS = {
     "true minus": CLEAN.replace("-", "−"),
     "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "windows-1252": GERMAN.encode("cp1252"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -221,3 +228,88 @@ def test_what_first_appears_megabytes_down_a_file_is_noticed(tmp_path):
     assert levels(path, "city", schema)[-3:] == [0, 1, 0]
     with pytest.raises(fc.FormatError, match="line 9004, column 'x'"):
         numbers(path, "x")
+
+
+def test_text_in_no_known_encoding_is_refused_until_the_schema_names_it(tmp_path):
+    for encoding in ("utf-16-be", "utf-16-le"):
+        path = written(tmp_path, CLEAN.encode(encoding))
+        with pytest.raises(fc.FormatError, match="is not text .*`encoding`"):
+            numbers(path, "age")
+        assert numbers(path, "age", {"encoding": encoding}) == [63, 41, 56, 70]
+
+
+def test_rows_with_odd_quotes_and_line_ends_are_read_as_pythons_csv_reads_them(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(delimited, "SAMPLE_ROWS", 8)
+    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 60)
+    cells = [
+        "a",
+        "",
+        "x^b",
+        "5'10\"",
+        'a"b"c',
+        '"a,b"',
+        '"a\nb"',
+        '"a""\n\n,"',
+        '""',
+        ' "a, b"',
+        "é",
+    ]
+    spec = fc.to_type({name: fc.TensorType(str, [None]) for name in "ac"})
+    for seed in range(10):
+        rng, text = random.Random(seed), "a,n,c\n" + "u,7,v\n" * 8
+        for _ in range(40):
+            end = rng.choice(["", "", "", ",", ",,", "\n", "\n,,", "\na,n,c"])
+            text += f"{rng.choice(cells)},7,{rng.choice(cells)}{end}\n"
+        parsed = csv.reader(io.StringIO(text), skipinitialspace=True)
+        rows = [row for row in parsed if row[1:2] == ["7"]]
+        found = fc.open_source(written(tmp_path, text)).read(spec, "")
+        assert [*zip(*found, strict=True)] == [(r[0].encode(), r[2].encode()) for r in rows]
+        line = text.count("\n") + 1
+        with pytest.raises(fc.FormatError, match=f"line {line}, column 'n'"):
+            numbers(written(tmp_path, text + "u,word,v\n" + "u,7,v\n" * 20), "n")
+
+
+def test_many_values_at_once_follow_the_rules_for_one():
+    rng = random.Random(0)
+    parts = [*"0011259..,, '-−eE+aT１\u200b", "000", "true", "NA", "1234567890123456"]
+    texts = ["".join(rng.choices(parts, k=rng.randint(0, 5))) for _ in range(5000)]
+    cells = Cells.of(pl.Series(texts))
+    tidy = tidied(cells.texts)
+    assert cells.at(range(len(texts))) == texts
+    assert tidy.to_list() == list(map(spelling.tidy, cells.texts))
+    assert are_among(tidy, spelling.MISSING).tolist() == list(map(spelling.is_missing, tidy))
+    for mark in ".,":
+        expected = np.array([spelling.to_number(text, mark) for text in tidy], float)
+        np.testing.assert_array_equal(to_numbers(tidy, mark), expected)
+        assert cells.levels(mark).to_list() == [spelling.level_of(t, mark) for t in cells.texts]
+
+
+@pytest.mark.parametrize(
+    "note", ["a" * 10**6, '"' + ("a," * 499 + "a\n") * 1000 + '"'], ids=["plain", "quoted"]
+)
+def test_one_long_note_takes_memory_in_proportion(tmp_path, note):
+    path = written(tmp_path, "note,x\n" + "b,1\n" * 1000 + f"{note},2\n" + "b,1\n" * 999)
+    tracemalloc.start()
+    try:
+        assert sum(numbers(path, "x")) == 2001
+        assert tracemalloc.get_traced_memory()[1] < 50 * len(note)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("above", [0, 3, 5000])
+def test_a_line_just_over_the_limit_is_refused(tmp_path, above):
+    start = "x,note\n" + "1,a\n" * above
+    assert numbers(written(tmp_path, f"{start}2,{'a' * (2**22 - 2)}\n3,a\n"), "x")[-2:] == [2, 3]
+    for end in ("\n3,a\n", ""):
+        with pytest.raises(fc.FormatError, match="4,194,304 bytes a line"):
+            numbers(written(tmp_path, f"{start}2,{'a' * (2**22 + 10)}{end}"), "x")
+
+
+def test_a_header_of_years(tmp_path):
+    years = ",".join(map(str, range(2000, 2008)))
+    assert numbers(written(tmp_path, f"{years}\n" + "1,9,3,4,5,6,7,2\n" * 2), "2001") == [9, 9]
+    with pytest.raises(fc.FormatError, match="found no header"):
+        numbers(written(tmp_path, f"{years}\n" * 3), "2001")

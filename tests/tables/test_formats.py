@@ -13,7 +13,7 @@ import xlsxwriter
 import xlwt
 
 import fedcomp as fc
-from fedcomp.tables import delimited
+from fedcomp.tables import table
 from tests.processes import ROOT
 from tests.tables.saving import WRITERS, saved
 from tests.tables.support import (
@@ -43,9 +43,9 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, extension):
 
 
 @pytest.mark.parametrize("separator", [",", ";"])
-def test_text_gives_the_same_numbers_without_pyarrow(tmp_path, monkeypatch, separator):
+def test_the_quick_cast_reads_what_the_rules_read(tmp_path, monkeypatch, separator):
     odd = ["+1", " 2 ", "1e3", "0x10", "1_0", "1d2", "NA", "nan", "-nan", "5.", "١", "True", "1.5"]
-    odd += ["0.1234567890123456789", "1e-320", "Infinity", "1,5", "-", "18446744073709551616"]
+    odd += ["0.1234567890123456789", "1e-320", "1e999", "1,5", "-", "18446744073709551616"]
     rows = [[f"c{i}" for i in range(len(odd))], ["7"] * len(odd), [f'"{cell}"' for cell in odd]]
     path = written(tmp_path, "".join(separator.join(row) + "\n" for row in rows))
 
@@ -55,9 +55,9 @@ def test_text_gives_the_same_numbers_without_pyarrow(tmp_path, monkeypatch, sepa
         except fc.FormatError as error:
             return str(error)
 
-    with_arrow = list(map(outcome, rows[0]))
-    monkeypatch.setattr(delimited, "_has_arrow", lambda: False)
-    assert list(map(outcome, rows[0])) == with_arrow
+    quick = list(map(outcome, rows[0]))
+    monkeypatch.setattr(table, "plain_numbers", lambda *_: None)
+    assert list(map(outcome, rows[0])) == quick
     assert_is_patients(saved(PATIENTS, tmp_path, "csv"))
 
 
@@ -200,11 +200,12 @@ def test_errors_in_xls_and_ods_are_not_missing_values(tmp_path):
 CAPPED = """
 import resource, sys
 import fedcomp as fc, pandas, pyarrow.parquet, python_calamine
+from fedcomp.tables import Schema
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 for path in sys.argv[1:]:
     try:
-        fc.open_source(path).describe("")
+        fc.open_source(path).reader(Schema())
     except fc.FormatError as error:
         print(error)
 """

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -6,9 +5,8 @@ import pandas as pd
 import pytest
 
 import fedcomp as fc
-from fedcomp.tables import Schema, formats, load_schema, source
-from fedcomp.tables.view import Block, Comparison, Condition, Number, Site, View, parse_view
-from tests.tables.support import described, levels, matrix, numbers, written
+from fedcomp.tables import Schema, formats, load_schema, stores
+from tests.tables.support import described, levels, numbers, reader_of, warnings_of, written
 
 
 def vector(dtype):
@@ -77,29 +75,20 @@ def test_numpy_files_are_read_by_key_and_never_unpickled(tmp_path):
 
 def test_a_file_is_parsed_once_until_it_changes(tmp_path, monkeypatch):
     parses = []
-    monkeypatch.setattr(source, "read_file", lambda *a: parses.append(a) or formats.read_file(*a))
+    monkeypatch.setattr(stores, "read_file", lambda *a: parses.append(a) or formats.read_file(*a))
     opened = fc.open_source(written(tmp_path, "x,y\n1,2\n"))
-    assert [matrix(opened, [Number(name)]).item() for name in "xyx"] == [1, 2, 1]
-    assert len(parses) == 1 and not matrix(opened, [Number("x")]).flags.writeable
+    assert [opened.reader(Schema({"id": name})).numbers(name).item() for name in "xyx"] == [1, 2, 1]
+    assert len(parses) == 1
     written(tmp_path, "x,y\n10,2\n")
-    assert matrix(opened, [Number("x")]).item() == 10
+    assert opened.reader(Schema()).numbers("x").item() == 10
 
 
-def test_min_rows_counts_usable_rows_and_each_columns_values():
-    frame = pd.DataFrame({"x": [1, 2, 3], "rare": [7, None, None]})
-    assert numbers(frame, "rare", min_rows=2) == [None] * 3
-    with pytest.raises(fc.DropoutError, match="A has fewer usable rows than its min_rows of 2"):
-        matrix(fc.open_source(frame, site="A", min_rows=2), [Number("x")], complete=("rare",))
-
-
-def test_conditions_and_site_indicators():
-    frame = pd.DataFrame({"x": [1, 5, None, 9], "sex": ["f", "m", "m", "f"]})
-    either = Condition(
-        ((Comparison("x", ">", 4), Comparison("sex", "!=", "m")), (Comparison("x", "==", 1),))
-    )
-    schema = {"columns": {"sex": {"type": "category"}}}
-    found = matrix(fc.open_source(frame, site="A"), [either, Site("A"), Site("B")], schema)
-    np.testing.assert_array_equal(found.T, [[1, 0, np.nan, 1], [1] * 4, [0] * 4])
+def test_a_patient_on_several_rows_is_a_warning_until_the_schema_names_the_id(tmp_path):
+    rows = "".join(f"{i},,{40 + i},\n{i},bp,,{120 + i}\n{i},bp,,{140 - i}\n" for i in range(60))
+    path = written(tmp_path, "record_id,redcap_repeat_instrument,age,sbp\n" + rows)
+    [warning] = warnings_of(path)
+    assert "180 rows for 60 values" in warning and 'id = "record_id"' in warning
+    assert warnings_of(path, {"id": "record_id"}) == []
 
 
 def test_describe_keeps_identifiers_free_text_and_rare_levels_back():
@@ -119,7 +108,6 @@ def test_describe_keeps_identifiers_free_text_and_rare_levels_back():
     }
     assert described(frame, {"columns": {"age": {"type": "category"}}})["age"] == {"type": "text"}
     assert described(pd.DataFrame({"who": ["Ann", "Bo", "Cy"]}))["who"]["levels"] == []
-    assert described(frame, min_rows=61) is None
 
 
 def test_a_schema_recodes_one_site(tmp_path):
@@ -174,35 +162,6 @@ def test_a_faulty_schema_is_refused(schema, message):
         Schema(schema)
 
 
-def test_a_view_survives_json_and_any_damage_is_a_clear_error():
-    where = Condition(((Comparison("x", "<", 2.0),),))
-    schema = Schema({"columns": {"x": {"bounds": [0, 9], "missing": [5]}}, "sites": {"A": {}}})
-    view = View(schema, (Block((Number("x"), Site("A")), where, sort=True),), ("x",))
-    assert parse_view(view.to_json()).blocks == view.blocks
-
-    def damaged(node):
-        yield from (None, True, -1, 1e999, "", "x" * 600, [], [[]], {}, {"x": 1})
-        if isinstance(node, dict):
-            yield from ({**node, key: bad} for key in node for bad in damaged(node[key]))
-        if isinstance(node, list):
-            yield from (
-                [*node[:i], bad, *node[i + 1 :]]
-                for i in range(len(node))
-                for bad in damaged(node[i])
-            )
-
-    texts = [*map(json.dumps, damaged(json.loads(view.to_json()))), "{", "[" * 10**5, " " * 2**22]
-    opened, refused = fc.open_source(pd.DataFrame({"x": [1.0]}), site="A"), 0
-    for text in texts:
-        try:
-            opened.read(fc.TensorType(np.float64, [None, 2]), text)
-        except fc.FedcompError:
-            refused += 1
-    assert refused > 0.8 * len(texts)
-    with pytest.raises(fc.InvalidValueError, match="views of version 1"):
-        opened.describe('{"version": 2}')
-
-
 def test_the_references_schema_is_valid(tmp_path):
     page = (Path(__file__).absolute().parents[2] / "docs" / "tables.md").read_text("utf-8")
     schema = load_schema(written(tmp_path, page.split("```toml")[1].split("```")[0], "s.toml"))
@@ -218,9 +177,8 @@ def test_the_references_schema_is_valid(tmp_path):
 def test_no_choice_of_names_makes_a_patients_row_the_header(tmp_path, header, names):
     rows = "".join(f"Patient{row},{'MF'[row % 2]},{40 + row}\n" for row in range(40))
     (path := tmp_path / "patients.csv").write_text(header + rows)
-    view = json.dumps({"version": 1, "schema": {"names": names}})
     with pytest.raises(fc.FormatError):
-        fc.open_source(path, min_rows=5).describe(view)
+        reader_of(path, {"names": names})
 
 
 def test_a_reader_follows_the_file_and_takes_the_sites_own_names(tmp_path):

@@ -96,7 +96,7 @@ def test_a_subtotal_of_zeros_is_a_warning(tmp_path):
     ],
 )
 def test_a_doubtful_row_is_a_warning(tmp_path, text, line):
-    schema = {"columns": {"id": {"type": "ignore"}}}
+    schema = {"id": "id"} if text.startswith("id") else None
     [warning] = warnings_of(written(tmp_path, text), schema)
     assert f"line {line} looks like a label" in warning and "counted as a patient" in warning
 
