@@ -70,3 +70,21 @@ def hidden_over_rows(high=30, **options):
     return fc.Encryption(
         hide_from_clients=["threshold"], bounds=bounds, separate_maps=False, **options
     )
+
+
+def selecting(member, pick):
+    keys = at_clients(fc.TensorType(np.int32, [None]))
+
+    @fc.federated_computation(keys, at_server(np.int32), at_server(member))
+    def select(keys, largest, table):
+        return fc.federated_select(keys, largest, table, fc.numpy_computation(pick))
+
+    return select
+
+
+_select_numbers = selecting(fc.TensorType(np.int64, [3]), lambda table, key: table[key])
+
+
+@fc.federated_computation(*_select_numbers.type_signature.parameter)
+def sum_of_selected(keys, largest, table):
+    return fc.federated_sum(fc.sequence_sum(_select_numbers(keys, largest, table)))

@@ -15,7 +15,7 @@ from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import CompileError
 from fedcomp.core.ranges import Range, broadcasts_to
 from fedcomp.core.types import TensorType, tensor_types
-from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, live_steps, path_label
+from fedcomp.language.flow import MAP, MOVES, SELECT, Flow, Step, Var, live_steps, path_label
 from fedcomp.local.builtins import BoundsCheck, Divide, LimitCheck, Weigh, tensor_program_of
 from fedcomp.local.program import Program
 from fedcomp.local.tensor import Builder, output_ranges
@@ -168,6 +168,8 @@ def _output_labels(step: Step, inputs: list[str]) -> list[str]:
         return ["the number of clients"]
     if step.op in MOVES:
         return inputs
+    if step.op == SELECT:
+        return ["the rows that it selects"]
     if step.op != MAP:
         return [f"the result of {step.params['intrinsic']}"] * len(step.outputs)
     if isinstance(step.program, (BoundsCheck, LimitCheck)):

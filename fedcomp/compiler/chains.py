@@ -12,7 +12,7 @@ from fedcomp.core.types import EncryptedType
 from fedcomp.language.flow import Flow, Step, Var
 from fedcomp.protocols.chain import Chain, with_role
 from fedcomp.protocols.interface import EncryptedProtocol
-from fedcomp.protocols.registry import protocol_named
+from fedcomp.protocols.registry import SELECT, protocol_named
 
 _MAP, _SUM = "homomorphic_map", "homomorphic_sum"
 
@@ -44,6 +44,12 @@ def chains_of(flow: Flow) -> list[AssignedChain]:
         _check_operands(chain, origin)
         chains.append(chain)
     return chains
+
+
+def selection_of(step: Step) -> Any:
+    """The spec of a `federated_select` under encryption."""
+    protocol: Any = protocol_named(SELECT)
+    return protocol.spec_of(step.program)
 
 
 def _assign(encrypt: Step, middle: list[Step], decrypt: Step) -> AssignedChain:

@@ -1,4 +1,4 @@
-"""The Encrypt pass: replaces each sum, and each chain that Place marked, by its encrypted form.
+"""The Encrypt pass: replaces each sum, selection and marked chain by its encrypted form.
 
 Minima and maxima become sums here, so that no pass of the user's can take those for its own. Then
 each chain that is separable moves from a circuit to inner products.
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import attrs
 
 from fedcomp.compiler.analysis import labels_of, ranges_of
-from fedcomp.compiler.chains import chains_of
+from fedcomp.compiler.chains import chains_of, selection_of
 from fedcomp.compiler.extremes import search_for_extremes
 from fedcomp.compiler.keys import fresh_keys
 from fedcomp.compiler.policy import Encryption
@@ -21,7 +21,7 @@ from fedcomp.core.errors import CompileError, located
 from fedcomp.core.types import CLIENTS, SERVER, tensor_types
 from fedcomp.language.computation import Computation, ConcreteComputation
 from fedcomp.language.flattening import flatten
-from fedcomp.language.flow import MAP, Flow, Step, Var, make_step
+from fedcomp.language.flow import MAP, SELECT, Flow, Step, Var, make_step
 from fedcomp.protocols.registry import DEFAULT_FOR_MAPS
 
 
@@ -75,6 +75,11 @@ class _Encrypter:
             elif step.op == "clear_fold":
                 least = max(self.policy.min_clients, step.params.get("min_clients", 0))
                 self.steps.append(step.with_params(min_clients=least))
+            elif step.op == "clear_serve" and "federated_select" not in self.policy.allow_clear:
+                self._add(SELECT, step.inputs, step, program=step.program)
+                self.steps[-1] = attrs.evolve(self.steps[-1], outputs=step.outputs)
+                with located(step.at):
+                    selection_of(step)
             elif not step.params.get("unseen"):
                 self.steps.append(step)
         return self.flow.with_steps(self.steps)

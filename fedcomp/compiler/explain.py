@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from fedcomp.compiler.analysis import labels_of
-from fedcomp.compiler.chains import AssignedChain, chains_of
+from fedcomp.compiler.chains import AssignedChain, chains_of, selection_of
 from fedcomp.compiler.extremes import Search, searches_in
 from fedcomp.compiler.lower import lower
 from fedcomp.compiler.pipeline import checked_policy, fhe_pipeline
@@ -20,7 +20,7 @@ from fedcomp.core.errors import CohortError, located
 from fedcomp.core.formatting import counted, format_bytes, printable
 from fedcomp.language.computation import Computation
 from fedcomp.language.flattening import flatten
-from fedcomp.language.flow import MAP, Flow, Var, is_move_to_clients
+from fedcomp.language.flow import MAP, SELECT, Flow, Var, is_move_to_clients
 from fedcomp.local.builtins import BoundsCheck
 from fedcomp.plans.party import PartyResources
 from fedcomp.plans.roles import Role
@@ -84,11 +84,13 @@ def explain(
     report = _Report(flatten(compiled), policy, clients)
     with contextlib.closing(PartyResources()) as resources:
         costs = [report.measure(chain, resources) for chain in report.chains]
+        selections = report.selections.values()
+        retrievals = [spec.protocol.measure(spec, clients, resources) for spec in selections]
     aggregates = tuple(map(report.summarise, report.chains, costs))
     rounds = len(lower(compiled).turns[Role.CLIENT])
     sections = {
         "Who learns what": [*report.readers(), *_what_blocks_reveal(costs)],
-        f"Cost, for {counted(clients, 'client')}": report.costs(costs, rounds),
+        f"Cost, for {counted(clients, 'client')}": report.costs(costs, retrievals, rounds),
         "Error": report.errors(aggregates, costs),
         "Trust": report.trust(),
     }
@@ -143,7 +145,9 @@ class _Report:
     def __init__(self, flow: Flow, policy: Encryption, clients: int) -> None:
         self.flow, self.policy, self.clients = flow, policy, clients
         self.chains = chains_of(flow)
-        self.protocols = list(dict.fromkeys(chain.protocol for chain in self.chains))
+        self.selections = {step: selection_of(step) for step in flow.steps if step.op == SELECT}
+        users = [*self.chains, *self.selections.values()]
+        self.protocols = list(dict.fromkeys(each.protocol for each in users))
         searches = searches_in(flow)
         self.labels: Mapping[Var, str] = labels_of(flow) | _search_labels(searches)
         self.extremes = tuple(
@@ -232,9 +236,13 @@ class _Report:
                 f"IN THE CLEAR: the server reads each client's {own}, because allow_clear names "
                 f"{step.params['intrinsic']}."
             )
+        if self.selections:
+            keys = self._names(step.inputs[0] for step in self.selections)
+            yield f"In federated_select the server learns the length of {keys}, but no key."
         sent = [step.inputs[0] for step in steps if is_move_to_clients(step)]
         sent = [var for var in sent if var.constant is None]
         sent += [var for step in clear if step.op == "clear_serve" for var in step.outputs]
+        sent += [step.outputs[0] for step in self.selections]
         unseen = self._opened(self.chains, to_clients=True)
         learnt = f"its own data, and {self._names([*sent, *unseen])}" if sent or unseen else ""
         yield f"A client learns the program and its bounds. It has {learnt or 'only its own data'}."
@@ -250,12 +258,15 @@ class _Report:
             yield f"The key holder learns {self._names(seen)}."
         yield from filter(None, (protocol.keyholder_sees for protocol in self.protocols))
 
-    def costs(self, costs: Sequence[Cost], rounds: int) -> Iterator[str]:
-        upload = format_bytes(sum(cost.upload_bytes for cost in costs))
+    def costs(
+        self, costs: Sequence[Cost], retrievals: Sequence[Cost], rounds: int
+    ) -> Iterator[str]:
+        upload = format_bytes(sum(cost.upload_bytes for cost in (*costs, *retrievals)))
         upload += " of ciphertexts"
         if any(cost.block_rows for cost in costs):
             upload += ", if its rows fit one block"
         yield f"{counted(rounds, 'round')} with the clients; each uploads {upload}."
+        yield from dict.fromkeys(f"federated_select: {cost.description}." for cost in retrievals)
         for count in sorted({each.rounds for each in self.extremes}):
             names = _listed(each.opens for each in self.extremes if each.rounds == count)
             fewer = " Narrower bounds, with a step, take fewer." if count > 1 else ""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from fedcomp.compiler.chains import AssignedChain, chains_of
+from fedcomp.compiler.chains import AssignedChain, chains_of, selection_of
 from fedcomp.core.collector import collector_paused
 from fedcomp.core.types import CLIENTS, Type, leaf_types, member_of, placement_of
 from fedcomp.language.computation import Computation
 from fedcomp.language.flattening import flatten
-from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var
+from fedcomp.language.flow import MAP, MOVES, SELECT, Flow, Step, Var
 from fedcomp.plans import basic
 from fedcomp.plans.plan import Operand, Placeholder, Plan, Ref, slots
 from fedcomp.plans.roles import Phase
@@ -89,6 +89,10 @@ class _Lowering:
                 server = self.schedule.turn(number, Phase.PREPARE)
                 inputs = [server.send(inputs[0], step.inputs[0].member)]
             self._define(step.outputs, inputs, number)
+        elif step.op == SELECT:
+            spec = selection_of(step)
+            job = Job(spec=spec, round=number, values=inputs)
+            self._define(step.outputs, spec.protocol.schedule(self.schedule, job), number + 1)
         elif step.op == "cohort_size":
             size = self.schedule.turn(_FIRST_ROUND, Phase.FINISH).add(basic.count_clients, None)
             self._define(step.outputs, size, _FIRST_ROUND + 1)

@@ -94,7 +94,7 @@ class _Placer:
                 self.replacements[step.outputs[0]] = self.at_clients[step.inputs[0]]
             elif any(map(self._is_held, (var for var in step.inputs if not var.at_clients))):
                 raise CompileError(
-                    f"{step.params.get('intrinsic', step.op)} has no encrypted form, so it cannot "
+                    f"{step.params.get('intrinsic', step.op)} runs at the server, so it cannot "
                     "read a sum that hide_sums keeps from the server.",
                     step.at,
                 )

@@ -12,12 +12,15 @@ from fedcomp.core.errors import PrivacyError
 from fedcomp.core.types import SERVER
 from fedcomp.language.computation import Computation
 from fedcomp.language.flattening import flatten
-from fedcomp.language.flow import MAP, MOVES, Flow, Step, Var, constant_of
+from fedcomp.language.flow import MAP, MOVES, SELECT, Flow, Step, Var, constant_of
 from fedcomp.language.intrinsics.folds import EXTREMES
 from fedcomp.local.builtins import Divide
 
 # These keep a value with the party that has it, or move only ciphertexts and servers' values.
-_KEEP_CLIENTS_VALUES = (MAP, *MOVES, "cohort_size", "encrypt", "homomorphic_map", "homomorphic_sum")
+_KEEP_CLIENTS_VALUES = (
+    *(MAP, *MOVES, "cohort_size"),
+    *("encrypt", "homomorphic_map", "homomorphic_sum", SELECT),
+)
 
 
 @attrs.frozen
@@ -51,7 +54,8 @@ class Verify:
                     step.at,
                 )
         elif (intrinsic := step.params.get("intrinsic")) is None or (
-            intrinsic in EXTREMES and intrinsic not in self.policy.allow_clear
+            intrinsic in (*EXTREMES, "federated_select")
+            and intrinsic not in self.policy.allow_clear
         ):
             raise PrivacyError(
                 f"{intrinsic or step.op} would send each client's value to the server unencrypted. "

@@ -31,11 +31,13 @@ def install_command(extra: str) -> str:
     return "pip install " + (" ".join(packages) or f'".[{extra}]"')
 
 
-def require_seal() -> None:
+def require_seal(
+    what_needs: str = "Sums under BFV need",
+    instead: str = 'Sum under masks instead, with Encryption(sums="masks") or --sums masks.',
+) -> None:
     """It is a dependency only on the platforms for which it has a wheel."""
     if importlib.util.find_spec("seal") is None:
         raise MissingExtraError(
-            "Sums under BFV need seal-python, which is not installed. It has no wheel for Arm "
-            "Linux, Alpine or Intel Macs.\n"
-            'Sum under masks instead, with Encryption(sums="masks") or --sums masks.'
+            f"{what_needs} seal-python, which is not installed. It has no wheel for Arm "
+            f"Linux, Alpine or Intel Macs.\n{instead}"
         )

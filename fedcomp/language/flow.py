@@ -47,6 +47,8 @@ from fedcomp.local.program import Program
 
 # The op of a step that runs a program, wherever that is.
 MAP = "federated_map"
+# The op of a `federated_select` whose keys the server does not learn.
+SELECT = "encrypted_select"
 # The ops that copy one value to a placement.
 MOVES = ("federated_broadcast", "federated_value")
 

@@ -19,7 +19,7 @@ from fedcomp.core.types import (
 )
 from fedcomp.core.values import Leaf
 from fedcomp.language.flow import Step
-from fedcomp.local.composite import summable
+from fedcomp.local.composite import Lookup, summable
 from fedcomp.local.program import Program
 from fedcomp.local.totals import Total
 from fedcomp.plans.aggregator import Aggregator
@@ -30,6 +30,7 @@ from fedcomp.plans.payloads import PerParty, Rows
 from fedcomp.plans.plan import Operand
 from fedcomp.plans.roles import Phase, Role
 from fedcomp.plans.schedule import Schedule
+from fedcomp.protocols import select_rows
 from fedcomp.protocols.interface import Job, Protocol
 
 
@@ -55,6 +56,7 @@ _STATE = Tensors(_state_types)
 _FOLDED = Tensors(lambda program: program.input_types[len(program.output_types) :])
 _REQUESTS = Tensors(lambda program: program.input_types)
 _ANSWERS = TensorsForEachClient(lambda program: program.output_types)
+TABLE = Tensors(lambda _: [TensorType(select_rows.WORD, [None, None])])
 
 
 @command(
@@ -89,6 +91,17 @@ def start_serving(frame: Frame, program: Program) -> list[Aggregator]:
     return [_Serving(program)]
 
 
+@command(
+    Role.SERVER,
+    target=Lookup,
+    takes=[Tensors(lambda lookup: lookup.input_types[1:])],
+    gives=[TABLE],
+    says="works out the row for every key of a selection",
+)
+def list_rows(frame: Frame, lookup: Lookup, *inputs: Leaf) -> list[Leaf]:
+    return [select_rows.list_rows(lookup, *inputs)]
+
+
 @attrs.frozen
 class ClearSpec:
     step: Step
@@ -98,7 +111,7 @@ class ClearSpec:
 
 class _Clear(Protocol):
     name = "clear"
-    commands = (start_clear_sum, start_fold, start_serving)
+    commands = (start_clear_sum, start_fold, start_serving, list_rows)
 
     def spec_of(self, step: Step) -> ClearSpec:
         if step.op == "federated_sum":

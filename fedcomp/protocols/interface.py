@@ -91,7 +91,7 @@ class EncryptedProtocol(Protocol):
 
     @abc.abstractmethod
     def encode_spec(self, spec: Any) -> tuple[Any, ...]:
-        """As nested tuples of numbers, text, dtypes, ranges, tensor types and tensor programs."""
+        """As nested tuples of numbers, text, dtypes, ranges, types and tensor programs."""
 
     @abc.abstractmethod
     def decode_spec(self, parts: tuple[Any, ...]) -> Any:

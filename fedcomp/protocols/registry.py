@@ -17,6 +17,7 @@ from fedcomp.protocols.sums import SumProtocol
 DEFAULT_FOR_SUMS = "bfv"
 DEFAULT_FOR_MAPS = "tfhe"
 SEPARABLE = "separable"
+SELECT = "select"
 # Plans of format version 1 do not name their protocols.
 OF_VERSION_1 = {"sums": "bfv", "maps": "tfhe"}
 
@@ -26,7 +27,9 @@ BUILT_IN = {
     **_FOR_SUMS,
     "tfhe": "fedcomp.protocols.tfhe_map",
     SEPARABLE: "fedcomp.protocols.separable_map",
+    SELECT: "fedcomp.protocols.private_select",
 }
+_SHOW_THE_KEYS = 'Show the server the keys instead, with allow_clear=["federated_select"].'
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _registered: dict[str, SumProtocol] = {}
 
@@ -56,6 +59,8 @@ def register(protocol: SumProtocol) -> SumProtocol:
 def protocol_named(name: str) -> EncryptedProtocol:
     if name in ("bfv", SEPARABLE):
         require_seal()
+    elif name == SELECT:
+        require_seal("An encrypted federated_select needs", _SHOW_THE_KEYS)
     if name in BUILT_IN:
         found: EncryptedProtocol = importlib.import_module(BUILT_IN[name]).PROTOCOL
         return found

@@ -9,7 +9,7 @@ import numpy as np
 from fedcomp.core.errors import FormatError
 from fedcomp.core.location import Location
 from fedcomp.core.ranges import Range
-from fedcomp.core.types import TensorType, Type
+from fedcomp.core.types import Type
 from fedcomp.local.program import Program
 from fedcomp.local.tensor import TensorProgram
 from fedcomp.plans.command import Spec
@@ -20,7 +20,7 @@ from fedcomp.wire.schema import plans_pb2 as pb
 from fedcomp.wire.table import Reader, Writer, checked_text, reads, shown_text, writes
 
 _TARGET = (type(None), Program, Type, Spec, str)
-_PART = (type(None), int, float, str, np.dtype, Range, TensorType, TensorProgram)
+_PART = (type(None), int, float, str, np.dtype, Range, Type, TensorProgram)
 
 
 class _Parts(tuple[Any, ...]):

@@ -30,7 +30,7 @@ EXPECTED_ENCRYPTED = EXPECTED | {
     name: refuses("call", "ValueError") for name in ("sum_no_clients", "sum_non_finite")
 }
 
-NO_ENCRYPTED_FORM = ("federated_aggregate", "federated_select")
+NO_ENCRYPTED_FORM = ("federated_aggregate",)
 
 
 def encrypting_context():

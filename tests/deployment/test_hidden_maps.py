@@ -1,4 +1,4 @@
-"""Separable maps over real TLS, with three key holders."""
+"""Separable maps and encrypted selections over real TLS, with three key holders."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from fedcomp.core.sources import DataSource
 from fedcomp.deployment.parties.site import Site
 from tests.deployment.threaded import Threaded
 from tests.hidden_maps import COMMON, HiddenMap
+from tests.programs import sum_of_selected
 
 ROWS = dict(zip("ABCD", (40, 0, 13, 5), strict=True))
 LARGE = HiddenMap(
@@ -15,7 +16,8 @@ LARGE = HiddenMap(
     {"x": (np.int32, [None], fc.Bounds(0, 2**20))},
     {"t": (np.int32, [], fc.Bounds(0, 2**20))},
 )
-CASES = {**COMMON, "large": LARGE}
+KEYS = HiddenMap(None, {"keys": (np.int32, [None], fc.Bounds(0, 3))}, {})
+CASES = {**COMMON, "large": LARGE, "keys": KEYS}
 
 
 class Rows(DataSource):
@@ -48,6 +50,13 @@ def test_a_hidden_map_equals_numpy(parties, name):
     np.testing.assert_array_equal(found, case.expected(clients, hidden))
     [entry] = parties.audit("keyholder3", "opened")[before:]
     assert (entry["scheme"], [*entry["sites"]]) == ("BFV inner products", [*ROWS])
+
+
+def test_sites_select_under_encryption(parties):
+    keys = np.concatenate([own["keys"] for own in KEYS.data([*ROWS.values()])[0]])
+    table = np.array([1, 100, 10_000])
+    with parties.context(fc.fhe_pipeline()):
+        assert sum_of_selected(fc.SiteData("keys"), 2, table) == table[keys].sum()
 
 
 def test_a_site_takes_part_only_if_it_allows_encrypted_maps(parties):

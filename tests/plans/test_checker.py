@@ -10,7 +10,7 @@ from fedcomp.plans import basic
 from fedcomp.plans.checker import check_plan
 from fedcomp.plans.plan import Action, Placeholder, Plan, Ref, Round
 from fedcomp.plans.roles import Phase, Role
-from fedcomp.protocols import bfv_sum, tfhe_map
+from fedcomp.protocols import bfv_sum, private_select, separable_map, tfhe_map
 from fedcomp.protocols.clear import CLEAR
 from fedcomp.wire import decode_plan, encode_plan, envelope, table
 from tests.compiler.test_random_programs import BOUNDS, POLICIES, random_case
@@ -43,7 +43,10 @@ def test_the_plans_of_random_programs_are_well_formed(options):
 
 
 def test_the_plans_use_every_command():
-    protocols = (CLEAR, bfv_sum.PROTOCOL, tfhe_map.PROTOCOL)
+    protocols = (
+        CLEAR,
+        *(each.PROTOCOL for each in (bfv_sum, private_select, separable_map, tfhe_map)),
+    )
     declared = {*basic.COMMANDS, *(c for protocol in protocols for c in protocol.commands)}
     assert {command for plan in PLANS.values() for command in plan.commands} >= declared
 

@@ -122,6 +122,8 @@ def compiled():
         "count_over_tfhe": (count_over, hidden),
         "sums_bfv": (sums, {}),
         "sequences_bfv": (sequences, {"allow_clear": ALL_CLEAR}),
+        "sequences_private": (sequences, {"allow_clear": ALL_CLEAR[:-1]}),
+        "count_over_separable": (count_over, {**hidden, "separate_maps": True}),
         "centre_hidden": (centre, {"hide_sums": True}),
         "many_over_tfhe": (many_over, {**hidden, "hide_sums": True}),
         "doubled_tfhe": (doubled, {"maps": "all", "bounds": {"values": DEGREES}}),

@@ -101,16 +101,22 @@ def _ring(modulus: int) -> Ring:
     return Ring(Parameters(DEGREE, _PRIMES, _PRIME_BITS, modulus), spare_prime=True)
 
 
-class Asker:
-    """Holds a new key, for one question and its answers."""
+def new_keys(modulus: int) -> tuple[bytes, bytes]:
+    """A secret key and its public key, for one question and its answers."""
+    ring = _ring(modulus)
+    generator = seal.KeyGenerator(ring.context)
+    return generator.secret_key().to_string(), ring.dump_public_key(generator.create_public_key())
 
-    def __init__(self, products: Products) -> None:
+
+class Asker:
+    """It makes its own keys, unless it is given those of `new_keys`."""
+
+    def __init__(self, products: Products, keys: Sequence[bytes] = ()) -> None:
         self._products, context = products, products.ring.context
-        generator = seal.KeyGenerator(context)
-        self._public = products.ring.dump_public_key(generator.create_public_key())
-        self._header = _header(products, self._public)
-        self._encryptor = seal.Encryptor(context, generator.secret_key())
-        self.decryptor = seal.Decryptor(context, generator.secret_key())
+        saved, self._public = keys or new_keys(products.modulus)
+        self._header, secret = _header(products, self._public), context.from_secret_str(saved)
+        self._encryptor = seal.Encryptor(context, secret)
+        self.decryptor = seal.Decryptor(context, secret)
 
     def ask(self, weights: Sequence[Array]) -> bytes:
         """Takes residues by stack, column and term, for each of the products."""

@@ -31,6 +31,7 @@ from fedcomp.core.types import (
 from fedcomp.language.flow import bundle
 from fedcomp.language.intrinsics.sums import COHORT_SIZE, check_ranges, sum_types
 from fedcomp.language.registry import IntrinsicDef, Params, register
+from fedcomp.local.composite import Lookup
 from fedcomp.local.tensor import TensorProgram
 
 # What the compiler knows of each clear operand.
@@ -145,3 +146,21 @@ class _Decrypt(IntrinsicDef):
         if placement is CLIENTS and params["to"] is SERVER:
             member = SequenceType(member)
         return FederatedType(member, params["to"], all_equal=placement is SERVER)
+
+
+@register
+class _EncryptedSelect(IntrinsicDef):
+    """Gives each client `program`'s rows for its keys, which the server gets only encrypted."""
+
+    name = "encrypted_select"
+    param_kinds: ClassVar = {"program": Lookup}
+    required = tuple(param_kinds)
+
+    def result_type(self, argument: Type, params: Params) -> Type:
+        leaves, program = leaf_types(argument), params["program"]
+        placements = [CLIENTS, *[SERVER] * (len(leaves) - 1)]
+        if [*map(placement_of, leaves)] != placements or not all_assignable(
+            program.input_types, [*map(member_of, leaves)]
+        ):
+            raise TypeMismatchError(f"{self.name} of {program.name} cannot take {argument}.")
+        return FederatedType(program.result, CLIENTS)
