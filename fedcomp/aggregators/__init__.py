@@ -5,15 +5,22 @@ from fedcomp.aggregators.factory import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
+from fedcomp.aggregators.privacy import DifferentiallyPrivateFactory
 from fedcomp.aggregators.quantile import PrivateQuantileEstimationProcess
+from fedcomp.aggregators.quantising import EncodedSumFactory, SecureSumFactory
 from fedcomp.aggregators.robust import clipping_factory, zeroing_factory
 from fedcomp.aggregators.sums import MeanFactory, SumFactory, UnweightedMeanFactory
+from fedcomp.aggregators.transforms import HadamardTransformFactory, concat_factory
 from fedcomp.aggregators.wrappers import add_measurements, as_weighted_aggregator
 
 __all__ = [
     "AggregationFactory",
+    "DifferentiallyPrivateFactory",
+    "EncodedSumFactory",
+    "HadamardTransformFactory",
     "MeanFactory",
     "PrivateQuantileEstimationProcess",
+    "SecureSumFactory",
     "SumFactory",
     "UnweightedAggregationFactory",
     "UnweightedMeanFactory",
@@ -21,5 +28,6 @@ __all__ = [
     "add_measurements",
     "as_weighted_aggregator",
     "clipping_factory",
+    "concat_factory",
     "zeroing_factory",
 ]

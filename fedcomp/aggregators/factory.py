@@ -5,13 +5,19 @@ from __future__ import annotations
 import abc
 import math
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
+
+import numpy as np
 
 import fedcomp as fc
 from fedcomp.core.types import leaf_types, tensor_types
 from fedcomp.core.values import infer_type, nest, unnest
 from fedcomp.templates import AggregationProcess, MeasuredProcessOutput
+
+LEAST_FLOAT32 = float(np.finfo(np.float32).smallest_normal)
+MOST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class UnweightedAggregationFactory(abc.ABC):
@@ -91,9 +97,16 @@ def nothing() -> Any:
     return fc.federated_value((), fc.SERVER)
 
 
-def check_floats(value_type: fc.Type, what: str) -> None:
-    if any(spec.dtype.kind != "f" for spec in tensor_types(leaf_types(value_type), what)):
+def zipped(**fields: Any) -> Any:
+    return fc.federated_zip(OrderedDict(fields))
+
+
+def check_floats(value_type: fc.Type, what: str) -> tuple[fc.TensorType, ...]:
+    """Returns the types of the value's tensors."""
+    specs = tensor_types(leaf_types(value_type), what)
+    if any(spec.dtype.kind != "f" for spec in specs):
         raise fc.TypeMismatchError(f"{what} takes floats, but the value's type is {value_type}.")
+    return specs
 
 
 def checked_number(
@@ -104,6 +117,17 @@ def checked_number(
     if math.isnan(value) or not is_allowed(float(value)):
         raise fc.InvalidValueError(f"{name} must be {allowed}, not {value}.")
     return float(value)
+
+
+def positive_float32(value: Any, name: str) -> float:
+    return checked_number(
+        value, name, "a positive float32", lambda x: LEAST_FLOAT32 <= x <= MOST_FLOAT32
+    )
+
+
+def checked_whole(value: Any, name: str, least: int, most: float) -> int:
+    allowed = f"a whole number from {least} {'up' if most == math.inf else f'to {most}'}"
+    return int(checked_number(value, name, allowed, lambda x: least <= x <= most and x % 1 == 0))
 
 
 def tensors_of(value: Any) -> list[Any]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# For differential privacy, the limit on the norm is about 2**GRID_BITS whole steps.
+GRID_BITS = 20
 # Covers the float64 rounding of the norm and of the scaling, for any model that fits in memory.
 _MARGIN = 1 - 2.0**-20
 
@@ -25,11 +27,23 @@ class Norm(NamedTuple):
         return self.unit * self.size
 
 
+def extremes_of(tensors: Sequence[Any]) -> tuple[Any, Any]:
+    """The least and the greatest element, as float64. Both are 0 if there is none."""
+    filled = [x for x in tensors if 0 not in x.shape] or [np.zeros(())]
+    least = functools.reduce(np.minimum, (x.min().astype(np.float64) for x in filled))
+    return least, functools.reduce(np.maximum, (x.max().astype(np.float64) for x in filled))
+
+
+def as_float32(norm: Any) -> Any:
+    """An estimate of the norms counts NaN as too large."""
+    return np.where(np.isnan(norm), np.inf, norm).astype(np.float32)
+
+
 def norm_of(tensors: Sequence[Any], order: float = 2) -> Norm:
     """If a tensor has NaN or infinity, so has `unit`."""
     wide = [x.astype(np.float64) for x in tensors]
-    ends = (end for x in wide if 0 not in x.shape for end in (x.max(), -x.min()))
-    largest = functools.reduce(np.maximum, ends, np.float64(0))
+    least, most = extremes_of(wide)
+    largest = np.maximum(most, -least)
     # A power of two, so that dividing by it is exact, and a norm equal to the limit is not over it.
     unit = np.where(largest > 2.0**400, 2.0**600, np.where(largest < 2.0**-400, 2.0**-600, 1.0))
     unit = np.where(np.isfinite(largest), unit, largest)

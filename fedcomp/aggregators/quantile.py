@@ -3,21 +3,46 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.aggregators.factory import checked_number
+from fedcomp.aggregators.factory import (
+    LEAST_FLOAT32,
+    MOST_FLOAT32,
+    checked_number,
+    positive_float32,
+)
 from fedcomp.templates import EstimationProcess
 
-_FLOAT32 = np.finfo(np.float32)
-_LEAST, _MOST = float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
+NORMS = fc.FederatedType(np.float32, fc.CLIENTS)
+_LIMIT = fc.FederatedType(np.float32, fc.SERVER)
+
+
+class QuantileRule(NamedTuple):
+    """The geometric update of Andrew et al., "Differentially Private Learning with Adaptive
+    Clipping" (arXiv 1905.03871)."""
+
+    target: float
+    rate: float
+
+    @classmethod
+    def checked(cls, target: float, rate: float) -> QuantileRule:
+        return cls(
+            checked_number(target, "The target_quantile", "from 0 to 1", lambda q: 0 <= q <= 1),
+            positive_float32(rate, "learning_rate"),
+        )
+
+    def moved(self, estimate: Any, share: Any) -> Any:
+        """`share` is the fraction of clients at or below the estimate."""
+        moved = estimate.astype(np.float64) * np.exp(self.rate * (self.target - share))
+        # An estimate that reached zero or infinity could never move again.
+        return np.clip(moved, LEAST_FLOAT32, MOST_FLOAT32).astype(np.float32)
 
 
 class PrivateQuantileEstimationProcess(EstimationProcess):
-    """The geometric update of Andrew et al., "Differentially Private Learning with Adaptive
-    Clipping" (arXiv 1905.03871). The name is TFF's: no noise is added here."""
+    """The name is TFF's: no noise is added here. `DifferentiallyPrivateFactory` adds its own."""
 
     @classmethod
     def no_noise(
@@ -34,20 +59,16 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
         A round opens only the share of clients at or below the estimate. As with every sum, the
         context decides whether that is encrypted, so `secure_estimation` changes nothing.
         """
-        first = _positive(initial_estimate, "initial_estimate")
-        rate, scale = _positive(learning_rate, "learning_rate"), _positive(multiplier, "multiplier")
-        target = checked_number(
-            target_quantile, "target_quantile", "from 0 to 1", lambda q: 0 <= q <= 1
-        )
+        first = positive_float32(initial_estimate, "initial_estimate")
+        rule = QuantileRule.checked(target_quantile, learning_rate)
+        scale = positive_float32(multiplier, "multiplier")
         shift = checked_number(increment, "increment", "0 or more", lambda x: 0 <= x < math.inf)
 
         def is_at_or_below(value: Any, estimate: Any) -> Any:
             return (value <= estimate).astype(np.float64)
 
         def move_estimate(estimate: Any, share: Any) -> Any:
-            moved = estimate.astype(np.float64) * np.exp(rate * (target - share))
-            # An estimate that reached zero or infinity could never move again.
-            return np.clip(moved, _LEAST, _MOST).astype(np.float32)
+            return rule.moved(estimate, share)
 
         def follow_quantile(state: Any, value: Any) -> Any:
             pair = (value, fc.federated_broadcast(state))
@@ -60,14 +81,18 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
         def report(state: Any) -> Any:
             return fc.federated_map(fc.numpy_computation(scale_estimate), state)
 
-        state_type = fc.FederatedType(np.float32, fc.SERVER)
-        value_type = fc.FederatedType(np.float32, fc.CLIENTS)
         return cls(
             fc.federated_computation(lambda: fc.federated_value(np.float32(first), fc.SERVER)),
-            fc.federated_computation(follow_quantile, state_type, value_type),
-            fc.federated_computation(report, state_type),
+            fc.federated_computation(follow_quantile, _LIMIT, NORMS),
+            fc.federated_computation(report, _LIMIT),
         )
 
 
-def _positive(value: float, name: str) -> float:
-    return checked_number(value, name, "a positive float32", lambda x: _LEAST <= x <= _MOST)
+def check_estimates_a_limit(process: EstimationProcess, name: str) -> None:
+    step = fc.FunctionType(fc.StructType([process.state_type, NORMS]), process.state_type)
+    report = process.report.type_signature
+    if not step.is_assignable_from(process.next.type_signature) or report.result != _LIMIT:
+        raise fc.TypeMismatchError(
+            f"As {name}, a process needs a `next` of type {step}, and must report {_LIMIT}. "
+            f"This one has {process.next.type_signature}, and reports {report.result}."
+        )

@@ -11,6 +11,8 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.aggregators.factory import (
+    LEAST_FLOAT32,
+    MOST_FLOAT32,
     AggregationFactory,
     UnweightedAggregationFactory,
     aggregation_process,
@@ -21,12 +23,10 @@ from fedcomp.aggregators.factory import (
     nothing,
     tensors_of,
 )
-from fedcomp.aggregators.norms import clipped, norm_of
+from fedcomp.aggregators.norms import as_float32, clipped, norm_of
+from fedcomp.aggregators.quantile import NORMS, check_estimates_a_limit
 from fedcomp.aggregators.sums import sum_factory_or
 from fedcomp.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
-
-_NORMS = fc.FederatedType(np.float32, fc.CLIENTS)
-_LIMIT = fc.FederatedType(np.float32, fc.SERVER)
 
 
 def clipping_factory(
@@ -68,11 +68,6 @@ def zeroing_factory(
 
     counts = sum_factory_or(zeroed_count_sum_factory, "zeroed_count_sum_factory")
     return _limiting(zero, "zeroing", "zeroed_count", zeroing_norm, inner_agg_factory, counts)
-
-
-def as_float32(norm: Any) -> Any:
-    """An estimate of the norms counts NaN as too large."""
-    return np.where(np.isnan(norm), np.inf, norm).astype(np.float32)
 
 
 def _limiting(
@@ -121,20 +116,13 @@ def _norm_process(norm: float | EstimationProcess, name: str) -> EstimationProce
     if not isinstance(norm, EstimationProcess):
         checked_number(norm, name, "positive", lambda x: x > 0)
         return _constant(checked_number(norm, name, "within float32's range", _fits_float32))
-    step = fc.FunctionType(fc.StructType([norm.state_type, _NORMS]), norm.state_type)
-    report = norm.report.type_signature
-    if not step.is_assignable_from(norm.next.type_signature) or report.result != _LIMIT:
-        raise fc.TypeMismatchError(
-            f"As {name}, a process needs a `next` of type {step}, and must report {_LIMIT}. "
-            f"This one has {norm.next.type_signature}, and reports {report.result}."
-        )
+    check_estimates_a_limit(norm, name)
     return norm
 
 
 def _fits_float32(norm: float) -> bool:
     """Beyond its range, a limit would turn into zero or into no limit at all."""
-    info = np.finfo(np.float32)
-    return float(info.smallest_normal) <= norm <= float(info.max) or norm == math.inf
+    return LEAST_FLOAT32 <= norm <= MOST_FLOAT32 or norm == math.inf
 
 
 def _constant(norm: float) -> EstimationProcess:
@@ -143,6 +131,6 @@ def _constant(norm: float) -> EstimationProcess:
     empty = first.type_signature.result
     return EstimationProcess(
         first,
-        fc.federated_computation(lambda state, value: state, empty, _NORMS),
+        fc.federated_computation(lambda state, value: state, empty, NORMS),
         fc.federated_computation(lambda state: fc.federated_value(limit, fc.SERVER), empty),
     )

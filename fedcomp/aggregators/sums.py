@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from fedcomp.aggregators.factory import (
     check_unweighted,
     map_tensors,
     nothing,
+    zipped,
 )
 from fedcomp.templates import AggregationProcess, MeasuredProcessOutput
 
@@ -62,7 +62,7 @@ class MeanFactory(WeightedAggregationFactory):
         values, weights = self._values.create(value_type), self._weights.create(weight_type)
 
         def initialize() -> Any:
-            return _zipped(
+            return zipped(
                 value_sum_process=values.initialize(), weight_sum_process=weights.initialize()
             )
 
@@ -74,9 +74,9 @@ class MeanFactory(WeightedAggregationFactory):
             else:
                 result = _quotient(total.result, total_weight.result, self._no_nan_division)
             return MeasuredProcessOutput(
-                _zipped(value_sum_process=total.state, weight_sum_process=total_weight.state),
+                zipped(value_sum_process=total.state, weight_sum_process=total_weight.state),
                 result,
-                _zipped(mean_value=total.measurements, mean_weight=total_weight.measurements),
+                zipped(mean_value=total.measurements, mean_weight=total_weight.measurements),
             )
 
         return aggregation_process(initialize, mean, value_type, weight_type)
@@ -112,7 +112,7 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
             return MeasuredProcessOutput(
                 fc.federated_zip((total.state, count.state)),
                 result,
-                _zipped(mean_value=total.measurements, mean_count=count.measurements),
+                zipped(mean_value=total.measurements, mean_count=count.measurements),
             )
 
         return aggregation_process(initialize, mean, value_type)
@@ -125,10 +125,6 @@ def sum_factory_or(
         return SumFactory()
     check_unweighted(factory, name)
     return factory
-
-
-def _zipped(**fields: Any) -> Any:
-    return fc.federated_zip(OrderedDict(fields))
 
 
 def _weigh(value: Any, weight: Any) -> Any:

@@ -9,11 +9,9 @@ from typing import Any
 import attrs
 
 import fedcomp as fc
-from fedcomp.aggregators.norms import clipped_steps, norm_of
+from fedcomp.aggregators.norms import GRID_BITS, clipped_steps, norm_of
 from fedcomp.core.noise import discrete_gaussian
 from fedcomp.learning.arrays import Array
-
-_GRID_BITS = 20
 
 
 @attrs.frozen
@@ -23,7 +21,7 @@ class Mechanism:
 
     @property
     def step(self) -> float:
-        return 2.0 ** (math.ceil(math.log2(self.clip_norm)) - _GRID_BITS)
+        return 2.0 ** (math.ceil(math.log2(self.clip_norm)) - GRID_BITS)
 
     @property
     def scale(self) -> float:
@@ -32,7 +30,7 @@ class Mechanism:
 
     @property
     def bounds(self) -> fc.Bounds:
-        reach = self.step * 2**_GRID_BITS
+        reach = self.step * 2**GRID_BITS
         return fc.Bounds(-reach, reach, step=self.step)
 
     def clip(self, update: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
