@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import typing
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,19 @@ from typing import Any
 import attrs
 
 from fedcomp.core.errors import TypeMismatchError
+
+
+class SparseTensor(typing.NamedTuple):
+    """The parts of a `tf.SparseTensor`, wherever they are not TensorFlow's tensors."""
+
+    indices: Any
+    values: Any
+    dense_shape: Any
+
+
+def _is_sparse(kind: type) -> bool:
+    is_tensorflows = kind.__module__.startswith("tensorflow.")
+    return kind is SparseTensor or (is_tensorflows and kind.__name__.startswith("SparseTensor"))
 
 
 def fields_of(value: Any) -> list[tuple[str | None, Any]] | None:
@@ -25,6 +39,9 @@ def fields_of(value: Any) -> list[tuple[str | None, Any]] | None:
         return list(value.items())
     if isinstance(value, type) or type(value).__module__.startswith("fedcomp.core."):
         return None
+    if _is_sparse(type(value)):  # A tensor, or its spec.
+        parts = sys.modules["tensorflow"].nest.flatten(value, expand_composites=True)
+        return list(zip(SparseTensor._fields, parts, strict=True))
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     if attrs.has(type(value)):
@@ -60,6 +77,9 @@ def build_container(kind: Any, names: Sequence[str | None], items: Sequence[Any]
     """Returns a `kind` holding the items; with no kind, a dict if all are named, else a tuple."""
     if kind is None:
         kind = OrderedDict if names and None not in names else tuple
+    if _is_sparse(kind):
+        tf = sys.modules.get("tensorflow")
+        return tf.SparseTensor(*items) if tf and tf.is_tensor(items[0]) else SparseTensor(*items)
     if hasattr(kind, "_fields"):
         return kind(*items)
     if issubclass(kind, (tuple, list)):

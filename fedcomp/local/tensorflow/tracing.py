@@ -117,10 +117,10 @@ def _result_type(name: str, value: Any) -> Type:
         )
     if isinstance(value, tf.data.Dataset):
         return datasets.sequence_type(value)
-    if isinstance(value, (tf.RaggedTensor, tf.SparseTensor, tf.TensorArray)):
+    if isinstance(value, (tf.RaggedTensor, tf.TensorArray)):
         raise TypeMismatchError(
-            f"{name} returned a {type(value).__name__}. Return dense tensors, with to_tensor(), "
-            "tf.sparse.to_dense() or stack()."
+            f"{name} returned a {type(value).__name__}. Return dense tensors, with to_tensor() "
+            "or stack()."
         )
     if isinstance(value, tf.IndexedSlices):
         value = tf.convert_to_tensor(value)
