@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import inspect
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Self
 
 from fedcomp.compiler.lower import lower
@@ -21,9 +23,15 @@ from fedcomp.executors.arguments import from_payloads, to_payloads
 from fedcomp.executors.dropouts import report_dropouts
 from fedcomp.executors.interface import Executor, ExecutorFactory, Reply, Request
 from fedcomp.executors.simulation import LocalExecutorFactory
-from fedcomp.executors.threads import run_async, run_blocking
+from fedcomp.executors.threads import background_loop, run_async, run_blocking
 from fedcomp.language.computation import ConcreteComputation
-from fedcomp.language.context_stack import Context, current_context, pop_context, push_context
+from fedcomp.language.context_stack import (
+    Context,
+    current_context,
+    pop_context,
+    push_context,
+    using_context,
+)
 from fedcomp.language.higher_order import bind_functions, returned_function
 from fedcomp.language.polymorphism import PolymorphicComputation
 from fedcomp.plans.frame import CallInfo
@@ -31,13 +39,15 @@ from fedcomp.plans.payloads import SiteData
 from fedcomp.plans.plan import Plan
 
 _CACHED_PLANS = 64
+# Set in a function that `run` calls. Only the background loop touches the event.
+_cancelled: ContextVar[asyncio.Event | None] = ContextVar("cancelled", default=None)
 
 
 class ExecutionContext(Context):
     """Compiles each call with `compiler_fn`, and runs it on an executor from `executor_fn`.
 
-    Inside `with context:`, plain calls go to it. Leaving the outermost block frees its keys,
-    threads and processes, as `close` does; it can be used again.
+    Inside `with context:` or `async with context:`, plain calls go to it. Leaving the outermost
+    block frees its keys, threads and processes, as `close` does; it can be used again.
     """
 
     def __init__(self, executor_fn: ExecutorFactory, compiler_fn: Pass | None = None) -> None:
@@ -66,12 +76,22 @@ class ExecutionContext(Context):
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._leave():
+            self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._leave():
+            await asyncio.to_thread(self.close)
+
+    def _leave(self) -> bool:
+        """Tells whether this was the outermost block."""
         pop_context(self)
         with self._lock:
             self._entries -= 1
-            is_last = self._entries == 0
-        if is_last:
-            self.close()
+            return self._entries == 0
 
     def close(self) -> None:
         self.executor_factory.clean_up_executors()
@@ -115,20 +135,45 @@ class ExecutionContext(Context):
         if isinstance(computation.type_signature.result, FunctionType):
             return returned_function(computation, argument)
         executor, request = self._prepare(computation, argument)
-        return _finish(computation, run_blocking(executor.execute(request)))
+        return _finish(computation, run_blocking(_cancellable(executor, request)))
 
     async def run(self, computation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `computation` without blocking the running event loop."""
+        """Calls `computation` without blocking the running event loop.
+
+        It may also be a plain function that calls computations, such as a round of training.
+        """
         if isinstance(computation, PolymorphicComputation):
             computation, args = await asyncio.to_thread(computation.resolve, args, kwargs)
             kwargs = {}
         if not isinstance(computation, ConcreteComputation):
-            raise TypeMismatchError(f"Expected a computation, not a {type(computation).__name__}.")
+            return await self._run_function(computation, args, kwargs)
         argument = computation.pack(args, kwargs)
         if isinstance(computation.type_signature.result, FunctionType):
             return returned_function(computation, argument)
         executor, request = await asyncio.to_thread(self._prepare, computation, argument)
         return _finish(computation, await run_async(executor.execute(request)))
+
+    async def _run_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise TypeMismatchError(
+                f"Expected a computation or a plain function, not a {type(function).__name__}. "
+                "Await an async function itself, inside `async with context:`."
+            )
+        cancelled = asyncio.Event()
+
+        def call() -> Any:
+            _cancelled.set(cancelled)
+            with using_context(self):
+                return function(*args, **kwargs)
+
+        thread = asyncio.ensure_future(asyncio.to_thread(call))
+        try:
+            return await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            background_loop().call_soon_threadsafe(cancelled.set)
+            # A round may hold a lock on its privacy ledger, or be writing a checkpoint.
+            await asyncio.gather(thread, return_exceptions=True)
+            raise
 
     def _prepare(self, computation: ConcreteComputation, argument: Any) -> tuple[Executor, Request]:
         computation, argument = bind_functions(computation, argument)
@@ -151,6 +196,25 @@ def current_policy() -> Encryption | None:
     """The policy under which a call made here would be encrypted, or None if it would not be."""
     context = current_context()
     return context.policy if isinstance(context, ExecutionContext) else None
+
+
+async def _cancellable(executor: Executor, request: Request) -> Reply:
+    """Runs a plain call, and stops it if it is part of a function whose `run` is cancelled."""
+    cancelled, call = _cancelled.get(), asyncio.current_task()
+    if cancelled is None or call is None:
+        return await executor.execute(request)
+    if cancelled.is_set():
+        raise asyncio.CancelledError
+
+    async def watch() -> None:
+        await cancelled.wait()
+        call.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await executor.execute(request)
+    finally:
+        watcher.cancel()
 
 
 def _finish(computation: ConcreteComputation, reply: Reply) -> Any:

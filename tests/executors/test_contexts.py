@@ -79,6 +79,56 @@ def test_a_cancelled_call_leaves_the_context_usable():
     assert asyncio.run(main()) == 6
 
 
+def test_async_with_chooses_each_tasks_context_and_closes_it(monkeypatch):
+    context, closed_in = encrypted(), []
+    monkeypatch.setattr(context, "close", lambda: closed_in.append(threading.current_thread()))
+
+    async def inside(context):
+        async with context as entered:
+            await asyncio.sleep(0)
+            return is_encrypted(), await entered.run(is_encrypted)
+
+    async def main():
+        found = await asyncio.gather(inside(context), inside(fc.local_context()))
+        return found, is_encrypted(), await context.run(is_encrypted)
+
+    assert asyncio.run(main()) == ([(True, True), (False, False)], False, True)
+    assert len(closed_in) == 1 and closed_in != [threading.current_thread()]
+
+
+def test_cancelling_an_awaited_function_stops_its_call_and_any_later_one():
+    started, leave, steps = threading.Event(), threading.Event(), []
+    stall = fc.python_computation(
+        lambda x: started.set() or int(leave.wait(60)), np.int32, result=np.int32
+    )
+
+    def rounds():
+        try:
+            steps.append(stall(1))
+        finally:
+            try:
+                steps.append(total([1, 2, 3]))
+            finally:
+                steps.append("ended")
+
+    async def main():
+        async with encrypted() as context:
+            call = asyncio.create_task(context.run(rounds))
+            await asyncio.to_thread(started.wait, 60)
+            call.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await call
+            assert steps == ["ended"]
+            leave.set()
+            with pytest.raises(TypeError, match="Await an async function"):
+                await context.run(main)
+            with pytest.raises(fc.CohortError):
+                await context.run(lambda: total([1]))
+            return await context.run(lambda values: total(values), values=[1, 2, 3])
+
+    assert asyncio.run(main()) == 6
+
+
 def is_encrypted():
     with fc.record() as transcript:
         total([1, 2, 3])
