@@ -1,4 +1,4 @@
-"""Ways to aggregate that wrap each other. docs/aggregators.md documents each name."""
+"""Ways to aggregate that wrap each other. docs/language.md documents each name."""
 
 from fedcomp.aggregators.factory import (
     AggregationFactory,

@@ -1,5 +1,12 @@
 """Federated learning on encrypted sums. docs/learning-reference.md documents each name."""
 
+from fedcomp.aggregators.recommended import (
+    compression_aggregator,
+    dp_aggregator,
+    robust_aggregator,
+    secure_aggregator,
+)
+from fedcomp.learning import templates
 from fedcomp.learning.builders import federated_averaging, scaffold
 from fedcomp.learning.callbacks import StopTraining, TensorBoard
 from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
@@ -37,7 +44,9 @@ __all__ = [
     "Summed",
     "TensorBoard",
     "Yogi",
+    "compression_aggregator",
     "cross_site_evaluate",
+    "dp_aggregator",
     "federated_averaging",
     "fit",
     "keras_trainer",
@@ -48,9 +57,12 @@ __all__ = [
     "pooled_auc",
     "read_metrics",
     "repeatable",
+    "robust_aggregator",
     "save_checkpoint",
     "save_model",
     "scaffold",
     "score_histogram",
+    "secure_aggregator",
+    "templates",
     "torch_trainer",
 ]

@@ -1,4 +1,4 @@
-"""Computations that carry a state from round to round. docs/aggregators.md documents each name."""
+"""Computations that carry a state from round to round. docs/language.md documents each name."""
 
 from fedcomp.templates.composition import (
     chain_measured_processes,

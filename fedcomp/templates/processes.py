@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import fedcomp as fc
@@ -29,8 +30,8 @@ class IterativeProcess:
         next_fn: fc.Computation,
         next_is_multi_arg: bool | None = None,
     ) -> None:
-        first = _signature_of(initialize_fn, "initialize_fn")
-        step = _signature_of(next_fn, "next_fn")
+        first = signature_of(initialize_fn, "initialize_fn")
+        step = signature_of(next_fn, "next_fn")
         if first.parameter is not None:
             raise fc.TypeMismatchError(
                 f"initialize_fn must take no argument, but it takes {first.parameter}."
@@ -84,15 +85,11 @@ class AggregationProcess(MeasuredProcess):
 
     def __init__(self, initialize_fn: fc.Computation, next_fn: fc.Computation) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
-        state, *inputs = _fields(next_fn.type_signature.parameter)
-        if not inputs:
+        count = len(_fields(next_fn.type_signature.parameter)) - 1
+        if not count:
             raise fc.TypeMismatchError("next_fn must take the clients' value after the state.")
-        _check_placed(state, fc.SERVER, "The state")
-        for spec in inputs:
-            _check_placed(spec, fc.CLIENTS, "Each parameter after the state")
-        outputs = _fields(next_fn.type_signature.result)
-        for name, spec in zip(MeasuredProcessOutput._fields, outputs, strict=True):
-            _check_placed(spec, fc.SERVER, f"The returned `{name}`")
+        names = ["value", "weight", *(f"value_{index}" for index in range(2, count))]
+        check_placements(self, dict.fromkeys(names[:count], fc.CLIENTS))
 
     @property
     def is_weighted(self) -> bool:
@@ -110,7 +107,7 @@ class EstimationProcess(IterativeProcess):
         next_is_multi_arg: bool | None = None,
     ) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg)
-        parameter = _signature_of(report_fn, "report_fn").parameter
+        parameter = signature_of(report_fn, "report_fn").parameter
         if parameter is None or not parameter.is_assignable_from(self.state_type):
             raise fc.TypeMismatchError(
                 f"report_fn must take the state, {self.state_type}, but it takes "
@@ -132,7 +129,7 @@ class EstimationProcess(IterativeProcess):
         return EstimationProcess(self.initialize, self.next, mapped, self._next_is_multi_arg)
 
 
-def _signature_of(computation: object, name: str) -> fc.FunctionType:
+def signature_of(computation: object, name: str) -> fc.FunctionType:
     if not isinstance(computation, fc.Computation):
         raise fc.TypeMismatchError(
             f"{name} must be a computation with declared parameter types, not {computation!r}.\n"
@@ -166,9 +163,32 @@ def _state_parameter(
     )
 
 
-def _check_placed(spec: fc.Type, placement: Placement, what: str) -> None:
-    if not isinstance(spec, fc.FederatedType) or spec.placement is not placement:
-        raise fc.PlacementError(
-            f"{what} of an AggregationProcess must be placed at {placement}, but is {spec}.\n"
-            "Place a value with federated_value, and join several with federated_zip."
+def check_placements(
+    process: IterativeProcess, inputs: Mapping[str, Placement], **outputs: Placement
+) -> None:
+    """`next` takes the state and `inputs`. The state, and outputs not named, are at SERVER."""
+    signature, kind = process.next.type_signature, type(process).__name__
+    parameters = {"state": fc.SERVER, **inputs}
+    if len(given := _fields(signature.parameter)) != len(parameters):
+        raise fc.TypeMismatchError(
+            f"The `next` of a {kind} takes ({', '.join(parameters)}), not {signature.parameter}."
         )
+    result: Any = member_of(signature.result)
+    checks = [
+        *zip(
+            (f"The parameter `{name}`" for name in parameters),
+            given,
+            parameters.values(),
+            strict=True,
+        ),
+        *(
+            (f"The returned `{name}`", spec, outputs.get(name, fc.SERVER))
+            for name, spec in zip(result.names, _fields(signature.result), strict=True)
+        ),
+    ]
+    for what, spec, placement in checks:
+        if not isinstance(spec, fc.FederatedType) or spec.placement is not placement:
+            raise fc.PlacementError(
+                f"{what} of this {kind} must be placed at {placement}, but is {spec}.\n"
+                "Place a value with federated_value, and join several with federated_zip."
+            )

@@ -59,7 +59,7 @@ def test_the_state_is_the_whole_parameter_or_its_first_field():
             lambda: AggregationProcess(
                 zero, step(lambda s, x: MeasuredProcessOutput(s, x, s), COUNT, COUNTS)
             ),
-            "`result` of an AggregationProcess must be placed at SERVER",
+            "`result` of this AggregationProcess must be placed at SERVER",
         ),
         (lambda: EstimationProcess(zero, running_total, zero), "report_fn must take the state"),
         (lambda: fc.templates.chain_measured_processes({}), "no processes"),

@@ -1,4 +1,5 @@
 import re
+from importlib import import_module
 
 import pytest
 
@@ -30,7 +31,7 @@ def test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete(tmp_path
     "page",
     [
         "language.md",
-        "aggregators.md",
+        "local-computations.md",
         "extremes.md",
         "encryption.md",
         "passes.md",
@@ -78,3 +79,12 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_in(target), anchor
+
+
+@pytest.mark.parametrize("package", ["aggregators", "templates", "learning.templates"])
+def test_the_page_on_the_language_has_each_name_of_its_libraries(package):
+    page, names = (
+        (ROOT / "docs" / "language.md").read_text(),
+        import_module(f"fedcomp.{package}").__all__,
+    )
+    assert [name for name in names if not re.search(rf"\b{name}\b", page)] == []

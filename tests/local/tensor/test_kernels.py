@@ -20,7 +20,7 @@ DATA = {
     "one row": data(np.float64, 1),
     "empty": data(np.float64, 0),
 }
-# Here NumPy's own answer is an accident of its code, or docs/numpy.md lists the difference.
+# Here NumPy's own answer is an accident of its code, or the docs list the difference.
 DIFFERENT = {
     "empty": (
         "x.reshape(n, -1)",  # NumPy cannot infer a -1 beside a size of zero.
