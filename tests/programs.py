@@ -1,5 +1,6 @@
 """Small programs and shorthands that many tests share."""
 
+import attrs
 import numpy as np
 
 import fedcomp as fc
@@ -46,6 +47,7 @@ total = over_clients(fc.federated_sum, np.int32)
 DEGREES = fc.Bounds(0, 127.5, step=0.5)
 IN_DEGREES = {"temperatures": DEGREES, "threshold": DEGREES}
 HIDDEN_THRESHOLD = fc.Encryption(hide_from_clients=["threshold"], bounds=IN_DEGREES)
+HIDDEN_IN_A_CIRCUIT = attrs.evolve(HIDDEN_THRESHOLD, separate_maps=False)
 
 
 @fc.numpy_computation
@@ -65,4 +67,24 @@ def count_rows_over(readings, threshold):
 def hidden_over_rows(high=30, **options):
     """Up to 32 values need no bootstrap, and so no slow keys."""
     bounds = dict.fromkeys(["readings", "threshold"], fc.Bounds(0, high))
-    return fc.Encryption(hide_from_clients=["threshold"], bounds=bounds, **options)
+    return fc.Encryption(
+        hide_from_clients=["threshold"], bounds=bounds, separate_maps=False, **options
+    )
+
+
+def selecting(member, pick):
+    keys = at_clients(fc.TensorType(np.int32, [None]))
+
+    @fc.federated_computation(keys, at_server(np.int32), at_server(member))
+    def select(keys, largest, table):
+        return fc.federated_select(keys, largest, table, fc.numpy_computation(pick))
+
+    return select
+
+
+_select_numbers = selecting(fc.TensorType(np.int64, [3]), lambda table, key: table[key])
+
+
+@fc.federated_computation(*_select_numbers.type_signature.parameter)
+def sum_of_selected(keys, largest, table):
+    return fc.federated_sum(fc.sequence_sum(_select_numbers(keys, largest, table)))

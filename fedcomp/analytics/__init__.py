@@ -1,5 +1,8 @@
 """Tables, models and curves over sites' files, from encrypted sums. See docs/analytics.md."""
 
+import importlib
+from types import ModuleType
+
 from fedcomp.analytics.api import Study
 from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound, Declaration, Method
@@ -27,3 +30,9 @@ __all__ = [
     "options",
     "together",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "heavy_hitters":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

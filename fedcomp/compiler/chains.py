@@ -12,7 +12,7 @@ from fedcomp.core.types import EncryptedType
 from fedcomp.language.flow import Flow, Step, Var
 from fedcomp.protocols.chain import Chain, with_role
 from fedcomp.protocols.interface import EncryptedProtocol
-from fedcomp.protocols.registry import protocol_named
+from fedcomp.protocols.registry import SELECT, protocol_named
 
 _MAP, _SUM = "homomorphic_map", "homomorphic_sum"
 
@@ -46,6 +46,12 @@ def chains_of(flow: Flow) -> list[AssignedChain]:
     return chains
 
 
+def selection_of(step: Step) -> Any:
+    """The spec of a `federated_select` under encryption."""
+    protocol: Any = protocol_named(SELECT)
+    return protocol.spec_of(step.program)
+
+
 def _assign(encrypt: Step, middle: list[Step], decrypt: Step) -> AssignedChain:
     protocol, ops = protocol_named(encrypt.params["scheme"]), [step.op for step in middle]
     to_clients = decrypt.outputs[0].at_clients
@@ -53,10 +59,12 @@ def _assign(encrypt: Step, middle: list[Step], decrypt: Step) -> AssignedChain:
         raise CompileError(
             f"{protocol.title} cannot open a sum to the clients alone, as hide_sums asks."
         )
-    if not protocol.runs_maps:
+    if not protocol.hides_servers_values:
         if ops == [_SUM]:
             return AssignedChain(encrypt, None, middle[0], None, decrypt, protocol)
-    elif ops in ([_MAP, _SUM], [_MAP, _SUM, _MAP]) or (ops == [_MAP] and to_clients):
+    elif ops == [_MAP, _SUM] or (
+        protocol.runs_maps and (ops == [_MAP, _SUM, _MAP] or (ops == [_MAP] and to_clients))
+    ):
         each, total, after = [*middle, None, None][:3]
         return AssignedChain(encrypt, each, total, after, decrypt, protocol)
     raise CompileError(f"No party can run these steps under {protocol.name}.")

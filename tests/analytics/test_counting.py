@@ -42,7 +42,8 @@ def test_sites_get_the_same_plan_and_views_whatever_the_hidden_threshold(monkeyp
         with fc.record() as transcript:
             result = study(FRAME).count(where, hide_threshold=True, grid=(0, 100, 1))
         assert result["count"] == len(FRAME.query(where))
-        assert all(message.encrypted for message in transcript if message.is_upload)
+        to_sites = [message for message in transcript if message.receiver == "s0"]
+        assert to_sites[-1].encrypted and "mask key" in to_sites[-1].contents
     assert seen[0] == seen[1]
 
 

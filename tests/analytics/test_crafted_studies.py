@@ -81,7 +81,7 @@ def test_a_study_that_sets_the_oldest_patient_apart_is_withheld(name, withheld):
     [
         "height + (age > 95) * sbp / 10000",
         "height + floor(age / 96) * sbp",
-        "sbp * exp(5 * age) / exp(480)",
+        "sbp * exp(5 * (age - 96))",
         "coalesce(crp, sbp)",
     ],
 )

@@ -43,7 +43,13 @@ def trial(name):
 
 def study_of(name, *formulas):
     rows = trial(name)
-    used = [c for c in rows if any(c in f.replace("(", " ").replace(")", " ").replace(",", " ").split() for f in formulas)]
+    used = [
+        c
+        for c in rows
+        if any(
+            c in f.replace("(", " ").replace(")", " ").replace(",", " ").split() for f in formulas
+        )
+    ]
     text = [c for c in used if c != "site" and rows[c].dtype.kind not in "if"]
     columns = {c: {"levels": sorted(rows[c].dropna().unique())} for c in text}
     sites = by_centre(rows[[*{*used, "site"}]], "site")
@@ -72,7 +78,10 @@ def assert_equals(result, wanted, within=1e-6):
         ("opt", "preterm ~ Group + site"),
         ("opt", "preterm ~ Group + Age + Black + Hypertension + Diabetes + Use_Tob + BMI"),
         ("heart", "y ~ age + sex + cp + site"),
-        ("heart", "y ~ age + sex + cp + trestbps + chol + fbs + restecg + thalach + exang + oldpeak"),
+        (
+            "heart",
+            "y ~ age + sex + cp + trestbps + chol + fbs + restecg + thalach + exang + oldpeak",
+        ),
         ("heart", "y ~ age + sex + cp + thalach + exang + oldpeak + slope + thal"),
     ],
 )
@@ -105,7 +114,9 @@ def test_ordinary_propensity_weights():
     rows = rows.assign(smokes=1 * (rows.Use_Tob == "Yes"))
     chance = smf.logit(iptw.replace("Use_Tob", "smokes"), rows).fit(disp=0, tol=1e-12).predict()
     weights = np.where(rows.smokes, 1 / chance, 1 / (1 - chance))
-    assert_equals(result, smf.wls("Birthweight ~ Use_Tob", rows, weights).fit(cov_type="HC0"))
+    assert_equals(
+        result, smf.wls("Birthweight ~ Use_Tob", rows, weights=weights).fit(cov_type="HC0")
+    )
 
 
 def cox(formula, rows, time, event, **options):
@@ -131,7 +142,9 @@ def test_cox_with_one_baseline_is_near_the_exact_fit():
     terms = "age + edema + log(bili) + log(albumin) + log(protime)"
     formula = f"Surv(time, died) ~ {terms}"
     result = study_of("pbc", formula).regress(formula)
-    wanted = cox(terms.replace("log", "np.log"), trial("pbc").dropna(subset="protime"), "time", "died")
+    wanted = cox(
+        terms.replace("log", "np.log"), trial("pbc").dropna(subset="protime"), "time", "died"
+    )
     assert np.exp(wanted[0][-1]) == pytest.approx(10.88, abs=0.01)
     assert result["approximate"] and warned(result, "The fit is approximate")
     assert_near(result, wanted, 0.05)
@@ -173,7 +186,10 @@ def test_times_that_differ_by_round_off_are_tied():
 
 def test_a_text_outcome_needs_its_event_named_unless_it_is_yes_or_no():
     study, rows = inputs("text_event")
-    for analyse in (lambda: study.survival("months", "vital"), lambda: study.regress("vital ~ months")):
+    for analyse in (
+        lambda: study.survival("months", "vital"),
+        lambda: study.regress("vital ~ months"),
+    ):
         with pytest.raises(fc.InvalidValueError, match="Say which is the event"):
             analyse()
     dead = sum(rows.vital != "LIVING")
@@ -184,7 +200,10 @@ def test_a_text_outcome_needs_its_event_named_unless_it_is_yes_or_no():
 
 def test_a_column_with_no_values_is_named():
     study, rows = inputs("empty_column")
-    [empty], other = rows.columns[rows.isna().all()], rows.select_dtypes("number").dropna(axis=1).columns[-1]
+    [empty], other = (
+        rows.columns[rows.isna().all()],
+        rows.select_dtypes("number").dropna(axis=1).columns[-1],
+    )
     with pytest.raises(fc.InvalidValueError, match=f"{empty} has no values"):
         study.regress(other, [empty])
 
@@ -223,7 +242,10 @@ def test_patients_with_several_rows_are_counted_once_and_clustered():
     table = study.stats(["age"], by="treat")
     assert [group["rows"] for group in table["groups"].values()] == [65, 63]
     assert table["columns"]["age"]["mean"] == pytest.approx(once.age.mean())
-    for analyse in (lambda: study.stats(["gap"], by="treat"), lambda: study.survival("gap", "status")):
+    for analyse in (
+        lambda: study.stats(["gap"], by="treat"),
+        lambda: study.survival("gap", "status"),
+    ):
         with pytest.raises(fc.InvalidValueError, match="Some patients have several rows"):
             analyse()
     formula = "Surv(gap, status) ~ treat + strata(site)"
@@ -234,7 +256,9 @@ def test_patients_with_several_rows_are_counted_once_and_clustered():
 def test_a_rare_level_joins_its_neighbour():
     rows = trial("pbc").dropna(subset="stage")
     rows = pd.concat([rows[rows.stage == 1].head(3), rows[rows.stage > 1]])
-    result = quick(deal(rows[["age", "stage"]], 3), {"columns": {"stage": {"levels": [1, 2, 3, 4]}}})
+    result = quick(
+        deal(rows[["age", "stage"]], 3), {"columns": {"stage": {"levels": [1, 2, 3, 4]}}}
+    )
     result = result.regress("age ~ stage")
     assert result["references"] == {"stage": "1 or 2"} and warned(result, "1 or 2 is one level")
     wanted = smf.ols("age ~ C(stage)", rows.assign(stage=rows.stage.clip(2))).fit()

@@ -10,7 +10,7 @@ from fedcomp.plans import basic
 from fedcomp.plans.checker import check_plan
 from fedcomp.plans.plan import Action, Placeholder, Plan, Ref, Round
 from fedcomp.plans.roles import Phase, Role
-from fedcomp.protocols import bfv_sum, tfhe_map
+from fedcomp.protocols import bfv_sum, private_select, separable_map, tfhe_map
 from fedcomp.protocols.clear import CLEAR
 from fedcomp.wire import decode_plan, encode_plan, envelope, table
 from tests.compiler.test_random_programs import BOUNDS, POLICIES, random_case
@@ -43,7 +43,10 @@ def test_the_plans_of_random_programs_are_well_formed(options):
 
 
 def test_the_plans_use_every_command():
-    protocols = (CLEAR, bfv_sum.PROTOCOL, tfhe_map.PROTOCOL)
+    protocols = (
+        CLEAR,
+        *(each.PROTOCOL for each in (bfv_sum, private_select, separable_map, tfhe_map)),
+    )
     declared = {*basic.COMMANDS, *(c for protocol in protocols for c in protocol.commands)}
     assert {command for plan in PLANS.values() for command in plan.commands} >= declared
 
@@ -56,7 +59,8 @@ def test_plans_have_the_fingerprints_of_the_first_release():
     found = {name: PLANS[name].digest.hex() for name in PLANS.keys() & released}
     for name in released.keys() - PLANS.keys():
         index, seed = map(int, name.split()[1:])
-        pipeline = fc.fhe_pipeline(fc.Encryption(bounds=BOUNDS, **[{}, *POLICIES][index]))
+        policy = fc.Encryption(bounds=BOUNDS, separate_maps=False, **[{}, *POLICIES][index])
+        pipeline = fc.fhe_pipeline(policy)
         found[name] = fc.ir.lower(pipeline(random_case(seed)[0])).digest.hex()
     assert found == released
 

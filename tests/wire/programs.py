@@ -114,6 +114,7 @@ def compiled():
     """Each takes the arguments of the entry of CALLS that its name starts with, if there is one."""
     hidden = {
         "hide_from_clients": ["threshold"],
+        "separate_maps": False,
         "bounds": {"temperatures": DEGREES, "threshold": DEGREES},
     }
     policies = {
@@ -121,6 +122,8 @@ def compiled():
         "count_over_tfhe": (count_over, hidden),
         "sums_bfv": (sums, {}),
         "sequences_bfv": (sequences, {"allow_clear": ALL_CLEAR}),
+        "sequences_private": (sequences, {"allow_clear": ALL_CLEAR[:-1]}),
+        "count_over_separable": (count_over, {**hidden, "separate_maps": True}),
         "centre_hidden": (centre, {"hide_sums": True}),
         "many_over_tfhe": (many_over, {**hidden, "hide_sums": True}),
         "doubled_tfhe": (doubled, {"maps": "all", "bounds": {"values": DEGREES}}),
