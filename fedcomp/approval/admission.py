@@ -15,6 +15,7 @@ from fedcomp.analytics.engine.driver import SiteFailedError
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
 from fedcomp.analytics.engine.remote import FAILED
 from fedcomp.analytics.engine.run import Share, SiteRun
+from fedcomp.analytics.study import attachments
 from fedcomp.approval import received
 from fedcomp.approval.checks import check_acceptable, data_name, plan_at_site
 from fedcomp.compiler.lower import lower
@@ -29,6 +30,7 @@ from fedcomp.deployment.trust.pins import Pins
 from fedcomp.deployment.trust.policy import SitePolicy
 from fedcomp.plans.plan import Plan
 from fedcomp.tables import documents
+from fedcomp.tables.schema import LONGEST_STUDY
 from fedcomp.tables.source import TableSource
 
 _LONGEST_STUDY = 2**20
@@ -56,13 +58,14 @@ def approved_studies(kit: Kit, policy: SitePolicy, data: str) -> list[Approved]:
 
 def admit(kit: Kit, policy: SitePolicy, message: bytes, preferred: str = "") -> AdmittedStudy:
     """`message` is JSON from the server: the study, the analyses to publish, and the scheme."""
-    if len(message) > _LONGEST_STUDY:
-        raise InvalidValueError(f"A study file has at most {_LONGEST_STUDY:,} bytes.")
     what = "The server's study"
-    parsed = documents.parse_json(message.decode(errors="replace"), what)
+    parsed = documents.parse_json(message.decode(errors="replace"), what, LONGEST_STUDY)
     given = documents.mapping(parsed, what, ("study", "only", "sums"))
+    study = documents.mapping(given.get("study"), what)
+    if len(json.dumps({**study, attachments.KEY: None})) > _LONGEST_STUDY:
+        raise InvalidValueError(f"A study file has at most {_LONGEST_STUDY:,} bytes.")
     with refusing_as(Refusal.AGAINST_POLICY):
-        asked = plan_at_site(documents.mapping(given.get("study"), what), policy)
+        asked = plan_at_site(study, policy)
         received.keep_study(kit, asked)
         check_acceptable(asked, kit, policy)
     only = [*asked.analyses]

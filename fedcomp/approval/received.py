@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from fedcomp.analytics.engine.planning import StudyPlan
+from fedcomp.analytics.study.attachments import attach
 from fedcomp.approval.checks import plan_at_site
 from fedcomp.deployment.trust.kept import KeptFiles
 from fedcomp.deployment.trust.kit import Kit
@@ -24,4 +25,4 @@ def keep_study(kit: Kit, study: StudyPlan) -> None:
 def find_study(kit: Kit, policy: SitePolicy, name: str) -> StudyPlan:
     """`name` is a file, the start of a received study's fingerprint, or "last"."""
     path = Path(name) if Path(name).is_file() else kept_studies(kit).find(name)
-    return plan_at_site(read_document(path)[0], policy)
+    return plan_at_site(attach(read_document(path)[0], path.parent), policy)

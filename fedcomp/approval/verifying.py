@@ -11,6 +11,7 @@ from fedcomp.analytics import encoding
 from fedcomp.analytics.engine import publishing
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
 from fedcomp.analytics.engine.results import Outcome, StudyOutcome
+from fedcomp.analytics.study import attachments
 from fedcomp.core.errors import CryptoError, FormatError
 from fedcomp.deployment.runs import signatures
 from fedcomp.deployment.trust.roster import Roster
@@ -72,7 +73,7 @@ def _without_own(content: Mapping[str, Any]) -> dict[str, Any]:
 def _edits_of_record(record: Mapping[str, Any], plan: StudyPlan) -> Iterator[str]:
     """The sites ran the study file as it was completed: by options, and by drafting its columns."""
     written, ran = record.get("study", {}), plan.document
-    keys = {*written, *ran} - {"study"} if "study" in written else _NEVER_DRAFTED
+    keys = {*written, *ran} - {"study", attachments.KEY} if "study" in written else _NEVER_DRAFTED
     for key in sorted(keys):
         yield from _differences(ran.get(key), written.get(key), f"record.study.{key}")
     yield from _differences(plan.title, written.get("study", {}).get("title"), "record.study")

@@ -19,14 +19,14 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def parse_json(text: str, what: str) -> Any:
+def parse_json(text: str, what: str, longest: int = MAX_CHARACTERS) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) != len(pairs):
             raise ValueError("a key is repeated")
         return result
 
-    if len(text) > MAX_CHARACTERS:
-        raise InvalidValueError(f"{what} is longer than {MAX_CHARACTERS:,} characters.")
+    if len(text) > longest:
+        raise InvalidValueError(f"{what} is longer than {longest:,} characters.")
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:

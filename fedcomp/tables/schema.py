@@ -21,7 +21,9 @@ from fedcomp.tables.spelling import by_value, level_of, loosely, name_key, tidy
 NUMBER, CATEGORY, DATE, IGNORE = "number", "category", "date", "ignore"
 MAX_LEVELS = 200
 # What a study file has beside its schema.
-STUDY_KEYS = ("study", "include", "derive", "analyses")
+STUDY_KEYS = ("study", "include", "derive", "analyses", "attached")
+# In characters, with the files that are attached to it.
+LONGEST_STUDY = 13 * 2**20
 
 # What "<5" stands for, as a share of the 5.
 BELOW_LIMIT = {"half": 0.5, "limit": 1.0, "zero": 0.0}
@@ -270,7 +272,9 @@ def read_document(
         raise InvalidValueError(f"{source} is not a schema in TOML or JSON: it is not text.")
     try:
         is_json = text.lstrip().startswith("{")
-        document = check.parse_json(text, str(source)) if is_json else tomllib.loads(text)
+        document = (
+            check.parse_json(text, str(source), LONGEST_STUDY) if is_json else tomllib.loads(text)
+        )
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InvalidValueError(f"{source} is not a schema in TOML or JSON: {error}") from None
     if not text.strip():

@@ -42,7 +42,7 @@ class Planned:
     @property
     def variables(self) -> list[Variable]:
         declared = self.declaration
-        return [*declared.needs, *declared.groups_by, *declared.describes]
+        return [*declared.needs, *declared.groups_by, *declared.describes, *declared.may_lack]
 
     @property
     def columns(self) -> frozenset[str]:
@@ -129,7 +129,12 @@ class StudyPlan:
         }
         variables = [
             [[each.node, each.levels, each.rule.reference] for each in listed]
-            for listed in (declared.needs, declared.groups_by, declared.describes)
+            for listed in (
+                declared.needs,
+                declared.groups_by,
+                declared.describes,
+                declared.may_lack,
+            )
         ]
         source = None if method.kind in registry.BUILT_IN else registry.import_name(type(method))
         rest = [planned.where, declared.meaning, declared.clusters, self._reading(planned.columns)]

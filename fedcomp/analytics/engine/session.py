@@ -17,6 +17,7 @@ from fedcomp.analytics.engine.run import Ran, RanLocally, run_locally
 from fedcomp.analytics.methods import registry
 from fedcomp.analytics.notices import DOUBT, RULE, Notice, WithheldError
 from fedcomp.analytics.rules.limits import MIN_CLIENTS
+from fedcomp.analytics.study.attachments import attach
 from fedcomp.analytics.study.drafting import DraftedColumns
 from fedcomp.analytics.study.file import StudyFile, load_study_file
 from fedcomp.core.errors import NamesNotSharedError
@@ -119,7 +120,7 @@ class Session:
                 f"The schema has overrides for {unknown[0]!r}, which is not a site. "
                 f"The sites are: {', '.join(everyone)}."
             )
-        document = {**file.document, "study": header, "analyses": dict(analyses)}
+        document = attach({**file.document, "study": header, "analyses": {**analyses}}, file.folder)
         if file.header is None:
             columns = DraftedColumns(load_study_file(document), self.describe)
             for name, table in analyses.items():

@@ -27,7 +27,8 @@ class Declaration:
     """All that an analysis reads and asks. The review shows it, and the driver holds it to it.
 
     A row is used only if it has all of `needs` and `groups_by`. Each of `describes` is summed by
-    itself, over the rows that have it. `clusters` names columns that only tell rows apart.
+    itself, over the rows that have it. `clusters` names columns that only tell rows apart. A model
+    reads each of `may_lack`, and fills in what is missing, so no sum is of that column alone.
 
     `words` finish the sentence "The analysis ...". `meaning` has whatever else the options that
     are expressions say, however they are spelled.
@@ -38,6 +39,7 @@ class Declaration:
     needs: Sequence[Variable] = ()
     describes: Sequence[Variable] = ()
     groups_by: Sequence[Variable] = ()
+    may_lack: Sequence[Variable] = ()
     clusters: Sequence[str] = ()
     meaning: Any = None
     only_counts: bool = False

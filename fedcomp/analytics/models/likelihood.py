@@ -258,6 +258,9 @@ class Point:
 
         return rows.cached(self, work_out)
 
+    def outcome(self, rows: Rows) -> Array:
+        return self.likelihood.rows(rows).outcome
+
     def derivatives(self, rows: Rows) -> Derivatives:
         own = self.likelihood.rows(rows)
         found = self.likelihood.family.contributions(own, self._with_own_intercept(own))

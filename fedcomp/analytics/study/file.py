@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -63,6 +64,8 @@ class StudyFile:
     derive: Mapping[str, Node] = attrs.field(factory=dict)
     analyses: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
     document: Mapping[str, Any] = attrs.field(factory=dict)
+    # Where the files that it names are.
+    folder: Path = Path()
 
     def site_schema(self) -> Schema:
         """The schema that sites are sent, which describes their files and no derived column."""
@@ -157,4 +160,7 @@ def load_study_file(source: Any) -> StudyFile:
     analyses = _table(document, "analyses", what, MAX_ANALYSES)
     for name, options in analyses.items():
         check.mapping(options, f"{what}: analyses.{name}")
-    return StudyFile(schema, header, include, derive, analyses, document)
+    folder = (
+        Path() if source is None or isinstance(source, Mapping) else Path(source).absolute().parent
+    )
+    return StudyFile(schema, header, include, derive, analyses, document, folder)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import attrs
 import numpy as np
@@ -15,7 +16,6 @@ from fedcomp.analytics.methods.inference import Test
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.methods.regress.results import Calibration, Performance, RiskGroup
 from fedcomp.analytics.models.fitting import Fitted
-from fedcomp.analytics.models.likelihood import Point
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.grids import even_bins
 from fedcomp.analytics.queries.rows import Rows
@@ -31,13 +31,21 @@ _WORTH_SPLITTING = 0.002
 _MOST_ROUNDS = 12
 
 
+class Scorer(Protocol):
+    """Gives each row's log odds, and whether it had the event."""
+
+    def predictor(self, rows: Rows) -> Array: ...
+
+    def outcome(self, rows: Rows) -> Array: ...
+
+
 @attrs.frozen(eq=False)
 class ScoreCounts(Query[Array]):
     """For each outcome, the rows over each of the `edges`, up to and with the next."""
 
     reveals = "numbers of each outcome in bins of the predicted risk"
 
-    point: Point
+    point: Scorer
     edges: Array
 
     def bins(self, rows: Rows) -> tuple[Array, Array]:
@@ -45,7 +53,7 @@ class ScoreCounts(Query[Array]):
         return scores, np.searchsorted(self.edges, scores) - 1
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        bins, is_event = self.bins(rows)[1], self.point.likelihood.rows(rows).outcome > 0
+        bins, is_event = self.bins(rows)[1], self.point.outcome(rows) > 0
         return [
             np.array(
                 [
@@ -89,7 +97,7 @@ class ExpectedEvents(Query[Sequence[Array]]):
     def at_site(self, rows: Rows) -> Sequence[Array]:
         scores, bins = self.groups.bins(rows)
         risk = 1 / (1 + np.exp(-scores))
-        errors = self.groups.point.likelihood.rows(rows).outcome - risk
+        errors = self.groups.point.outcome(rows) - risk
         expected = np.bincount(bins, risk, len(self.groups.edges) - 1).astype(np.float64)
         return [expected, errors @ errors]
 
@@ -98,6 +106,15 @@ class ExpectedEvents(Query[Sequence[Array]]):
 
 
 QUERIES = [ScoreCounts, AreTied, ExpectedEvents]
+
+
+def first_bins(bound: Bound, point: Scorer, centre: float, spread: float) -> ScoreCounts:
+    """Takes the mean and SD of the scores."""
+    count = min(bound.size // bound.limits.bin_size + 1, _MOST_BINS)
+    inner = even_bins(centre, 0.64 * spread, 0.64 * spread, count) if spread > 1e-6 else np.zeros(0)
+    # An edge at a round number could fall within the rounding of many equal scores.
+    edges = np.unique([-_REACH, 0.0, _REACH, *np.clip(inner + 1e-7, 2 - _REACH, _REACH)])
+    return ScoreCounts(bound.patients, point, edges)
 
 
 def assess(bound: Bound, fitted: Fitted) -> Steps[Performance]:
@@ -112,26 +129,32 @@ def assess(bound: Bound, fitted: Fitted) -> Steps[Performance]:
     )
     unknown = 0.25 if likelihood.offset or likelihood.site_intercepts else 0.0
     spread = min(math.sqrt(algebra.dot(slopes, slopes) + unknown), _REACH / 4)
-    count = min(bound.size // bound.limits.bin_size + 1, _MOST_BINS)
-    inner = even_bins(centre, 0.64 * spread, 0.64 * spread, count) if spread > 1e-6 else np.zeros(0)
-    # An edge at a round number could fall within the rounding of many equal scores.
-    edges = np.unique([-_REACH, 0.0, _REACH, *np.clip(inner + 1e-7, 2 - _REACH, _REACH)])
-    first = ScoreCounts(bound.patients, fitted.point, edges)
+    first = first_bins(bound, fitted.point, centre, spread)
     counts = yield from ask(first)
-    (auc, error), calibration = yield from together(
-        [_auc(bound, first, counts, 3 * spread + 1), _calibration(bound, first, counts)]
+    finest, calibration = yield from together(
+        [split_crowded(bound, first, counts, spread), _calibration(bound, first, counts)]
     )
-    is_above = edges[:-1] >= 0
+    is_above = first.edges[:-1] >= 0
     right = int(counts[1, is_above].sum() + counts[0, ~is_above].sum())
     is_told = not (bound.limits.is_thin(right) or bound.limits.is_thin(bound.size - right))
-    return Performance(right / bound.size if is_told else None, auc, error, calibration)
+    return Performance(
+        right / bound.size if is_told else None, finest.auc, finest.error, calibration
+    )
 
 
-def _auc(
-    bound: Bound, query: ScoreCounts, counts: Array, tail: float
-) -> Steps[tuple[float, float]]:
+@attrs.frozen(eq=False)
+class Ranked:
+    """Each outcome's `counts` between the `edges`. The exact AUC is within `error` of `auc`."""
+
+    edges: Array
+    counts: Array
+    auc: float
+    error: float
+
+
+def split_crowded(bound: Bound, query: ScoreCounts, counts: Array, spread: float) -> Steps[Ranked]:
     """Pairs within a bin count as ties. Unless they are, they could all go either way."""
-    limits, tied = bound.limits, np.zeros((2, 0))
+    limits, tied, tail = bound.limits, np.zeros((2, 0)), 3 * spread + 1
     pairs = float(counts[0].sum()) * float(counts[1].sum())
     size = max(limits.bin_size, bound.size // _MOST_BINS)
     is_exact = limits.are_off and size == limits.bin_size
@@ -159,7 +182,7 @@ def _auc(
         found, counts = yield from together([ask(is_one), ask(query)])
         tied = np.hstack([tied, [edges[crowded[found]], edges[crowded[found] + 1]]])
     below = np.cumsum(counts[0]) - counts[0] / 2
-    return algebra.dot(counts[1], below) / pairs, algebra.total(errors)
+    return Ranked(edges, counts, algebra.dot(counts[1], below) / pairs, algebra.total(errors))
 
 
 def _calibration(bound: Bound, bins: ScoreCounts, counts: Array) -> Steps[Calibration]:
