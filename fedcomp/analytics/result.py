@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import fedcomp as fc
-from fedcomp.analytics.encoding import to_json as plain
+from fedcomp.analytics.encoding import to_json
 from fedcomp.analytics.engine.publishing import RESULTS_VERSION, STUDY
 from fedcomp.analytics.engine.results import Outcome, StudyOutcome
 from fedcomp.analytics.paper.layout import Layout
@@ -29,22 +29,28 @@ class Result(Mapping[str, Any]):
     """A mapping of plain values, the same as the command's JSON. Print it for its tables.
 
     All else is restored from that JSON, so saved results behave as a run's do. `outside` has the
-    methods from outside fedcomp that it may hold.
+    methods from outside fedcomp that it may hold, as "module:Class".
     """
 
-    def __init__(self, content: Mapping[str, Any], outside: Sequence[Any] = ()) -> None:
-        self.content: dict[str, Any] = plain(content)
+    def __init__(self, content: Mapping[str, Any], outside: Sequence[str] = ()) -> None:
+        self.content: dict[str, Any] = to_json(content)
         self._outside = outside
         self._wording: Wording | None = None
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], outside: Sequence[Any] = ()) -> Self:
-        """Reads a results.json, or the folder that has one."""
+    def load(cls, path: str | os.PathLike[str], outside: Sequence[str] = ()) -> Self:
+        """Reads a results.json, or the folder that has one. It imports nothing that they name."""
         file = Path(path, "results.json") if Path(path).is_dir() else Path(path)
         try:
             content = json.loads(file.read_bytes())
             if content.get("format", RESULTS_VERSION) > RESULTS_VERSION:
                 raise fc.FormatError(f"{file} is from a later fedcomp. Upgrade to read it.")
+            header = content.get("record", {}).get("study", {}).get("study", {})
+            if lacking := [name for name in header.get("methods", []) if name not in outside]:
+                raise fc.InvalidValueError(
+                    f"{file} needs the method {lacking[0]}, which is not fedcomp's own. If you "
+                    "trust it, name the study file with --schema (in Python, pass `outside`)."
+                )
             result = cls(content, outside)
             result._layout.page()
         except fc.FedcompError:

@@ -15,6 +15,7 @@ from fedcomp.analytics.report.charts import LINE
 from fedcomp.analytics.report.pictures import GREY, wrapped
 from fedcomp.core.formatting import counted
 
+# A step in the results of release 0.2.0, which is no criterion.
 _SMALL_SITES = "At sites with at least their min_rows"
 _NOTE = (
     "Criteria are applied in order, and exclude a record that lacks the values to judge them. "
@@ -71,10 +72,9 @@ class Flow:
         }
 
     def _names(self) -> list[str]:
-        first, *others = self.steps
-        criteria = [step.criteria or [step.step] for step in others]
-        start = ["Assessed for eligibility", *map(self.context.label, first.criteria or ())]
-        return ["; ".join(start), *("; ".join(map(self.context.label, each)) for each in criteria)]
+        criteria = [step.criteria or [step.step] for step in self.steps[1:]]
+        names = ["; ".join(map(self.context.label, each)) for each in criteria]
+        return ["Assessed for eligibility", *names]
 
     def table(self) -> Table:
         steps, rows = self.steps, []

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import datetime
 import functools
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
 
@@ -17,7 +17,7 @@ from fedcomp.analytics.notices import METHOD, RULE, Notice
 from fedcomp.analytics.paper import provenance
 from fedcomp.analytics.paper.flow import Flow, size
 from fedcomp.analytics.paper.provenance import Content
-from fedcomp.analytics.paper.wording import Wording
+from fedcomp.analytics.paper.wording import Wording, formatting
 from fedcomp.analytics.report import HIDDEN, Context, Document, Facts, Figure, Item, Section, Table
 from fedcomp.analytics.report.document import Block
 from fedcomp.analytics.report.numbers import listed
@@ -31,7 +31,7 @@ class Layout:
     """`new_wording` replaces that of the study file that was run."""
 
     def __init__(
-        self, content: Content, outside: Sequence[Any], new_wording: Wording | None = None
+        self, content: Content, outside: Sequence[str], new_wording: Wording | None = None
     ) -> None:
         self._content, self._outside = content, outside
         self.outcome = restore(content, outside)
@@ -111,10 +111,13 @@ class Layout:
         return self._finished(Document(blocks, title, date=date)).numbered()
 
     def _around(self, name: str) -> Context:
-        sample = self._published[name].sample
-        options = self._wording.options.get(name, self._content.get("options", {}))
+        outcome = self._published[name]
+        table = self._wording.options.get(name, self._content.get("options", {}))
         return attrs.evolve(
-            self._context, rows=sample.rows, patients=sample.patients, options=options
+            self._context,
+            rows=outcome.sample.rows,
+            patients=outcome.sample.patients,
+            options=formatting(method_class(outcome.analysis, self._outside), table),
         )
 
     def _flow(self, study: StudyOutcome) -> Flow:
@@ -152,12 +155,13 @@ class Layout:
             )
 
     def _worded(self, notices: Sequence[Notice], kind: str) -> list[str]:
-        """Each has its column's label in place of a name that starts it."""
+        """A column's label stands for its name, unless that is also a word of the text."""
         texts = []
         for notice in notices:
-            text, column = notice.text, notice.column
-            if column and text.startswith(f"{column} "):
-                text = self._context.label(column) + text.removeprefix(column)
+            text, column = notice.text, notice.column or ""
+            parts = re.split(rf"(?<![\w.]){re.escape(column)}(?!\.?\w)", text)
+            if column and len(parts) == 2:
+                text = self._context.label(column).join(parts)
             if notice.kind == kind and text not in texts:
                 texts.append(text)
         return texts
@@ -192,7 +196,7 @@ class Layout:
             elif texts := self._worded(each.notices, RULE):
                 changes.append(Item(self._headings[name], texts))
         if changes:
-            yield Section("What the rules on disclosure changed", changes)
+            yield Section("What the rules on disclosure changed, and what was withheld", changes)
 
     def _record(self) -> Iterator[Block]:
         record = self._content["record"]

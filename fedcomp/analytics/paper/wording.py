@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import attrs
 
-import fedcomp as fc
+from fedcomp.analytics.methods.options import option_of
 from fedcomp.analytics.paper.provenance import Content
 from fedcomp.tables import documents as check
 from fedcomp.tables.spelling import matching_names
-
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "tests": (True, False),
-    "centre": ("both", "mean", "median"),
-}
 
 
 def _tables(study: Content, key: str) -> dict[str, dict[str, Any]]:
@@ -31,6 +27,18 @@ def _texts(tables: Mapping[str, Content], key: str) -> dict[str, str]:
     }
 
 
+def formatting(method: type[Any], table: Content) -> dict[str, Any]:
+    """The formatting options in an analysis's table, checked, and with their defaults."""
+    given = {key.replace("-", "_"): value for key, value in table.items()}
+    checked = types.SimpleNamespace()
+    for field in attrs.fields(method):
+        if option_of(field).cosmetic:
+            setattr(checked, field.name, field.default)
+            if field.name in given:
+                field.validator(checked, field, given[field.name])
+    return vars(checked)
+
+
 @attrs.frozen
 class Wording:
     """`labels` are by column, and `titles` and `options` by analysis."""
@@ -43,18 +51,13 @@ class Wording:
     @classmethod
     def of(cls, study: Content) -> Self:
         analyses = _tables(study, "analyses")
-        for name, options in analyses.items():
-            for key, choices in _CHOICES.items():
-                if options.get("kind") == "stats" and options.get(key, choices[0]) not in choices:
-                    words = ", ".join(str(choice).lower() for choice in choices)
-                    raise fc.InvalidValueError(f"analyses.{name}: `{key}` is one of: {words}.")
         header = {"the study": check.mapping(study.get("study", {}), "study")}
         title = _texts(header, "title").get("the study")
         labels = _texts(_tables(study, "columns"), "label")
         return cls(title, labels, _texts(analyses, "title"), analyses)
 
     def updated(self, new: Wording) -> Wording:
-        """What `new` does not give stays as it was."""
+        """A label, title or analysis that `new` lacks stays as it was."""
         labels = dict(self.labels)
         for name, label in new.labels.items():
             labels[next(iter(matching_names(name, labels)), name)] = label

@@ -13,6 +13,7 @@ from fedcomp.analytics.methods.regress.effects import (
     measure,
     span,
 )
+from fedcomp.analytics.methods.regress.propensity import BALANCED
 from fedcomp.analytics.methods.regress.results import Calibration, Heterogeneity, Weighting
 from fedcomp.analytics.report import Context, Figure, Row, Table
 from fedcomp.analytics.report.charts import DASHED, Line, Stack, forest
@@ -26,9 +27,6 @@ from fedcomp.analytics.report.numbers import (
     p_value,
 )
 from fedcomp.analytics.report.pictures import BLUE, FAINT
-
-# The standardised difference under which arms are usually called balanced.
-BALANCED = 0.1
 
 
 def _balance_label(name: str, given: str, context: Context) -> str:

@@ -113,7 +113,7 @@ class Effects:
     def given(self, term: Term) -> str:
         """Where the term's effect holds, if its variable is also in an interaction."""
         given = term.given
-        if given is None:  # Results of older releases do not say.
+        if given is None:  # The results of release 0.2.0 do not say.
             factors = set(self.factors(term.variable))
             wider = [self.factors(each.variable) for each in self.result.terms.values()]
             others = [f for each in wider if factors < set(each) for f in each if f not in factors]
