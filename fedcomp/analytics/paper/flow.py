@@ -102,7 +102,8 @@ class Flow:
         main, sides = [_Box(0, 0, _BOX, names[0], [size(steps[0])])], []
         for name, step in zip(names[1:], steps[1:], strict=True):
             heading = f"Excluded: {_counted(step.excluded, noun)}"
-            sides.append(_Box(_WIDTH - _BOX, main[-1].bottom, _BOX, heading, [f"Not met: {name}"]))
+            unmet = f"Not all met: {name}" if step.criteria else f"Not met: {name}"
+            sides.append(_Box(_WIDTH - _BOX, main[-1].bottom, _BOX, heading, [unmet]))
             main.append(_Box(0, sides[-1].bottom, _BOX, name, [size(step)]))
         ends = []
         for title, outcome in self.analyses.items():

@@ -189,12 +189,16 @@ class Layout:
         if (least := self._context.min_cell) > 1:
             sentences.append(f"Figures that rest on fewer than {least} patients are suppressed.")
         yield " ".join(filter(None, sentences))
-        changes = [*map(Item, self._worded(study.notices, RULE))]
+        concerned: dict[str, list[str]] = {}
         for name, each in self._analyses.items():
             if isinstance(each, Withheld):
-                changes.append(Item(self._headings[name], [f"Withheld: {each.withheld}"]))
-            elif texts := self._worded(each.notices, RULE):
-                changes.append(Item(self._headings[name], texts))
+                texts = [f"Withheld. {each.withheld}"]
+            else:
+                texts = self._worded(each.notices, RULE)
+            for text in texts:
+                concerned.setdefault(text, []).append(self._headings[name])
+        changes = [*map(Item, self._worded(study.notices, RULE))]
+        changes += [Item(f"{'; '.join(titles)}: {text}") for text, titles in concerned.items()]
         if changes:
             yield Section("What the rules on disclosure changed, and what was withheld", changes)
 

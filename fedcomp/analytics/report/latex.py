@@ -50,7 +50,7 @@ _PREAMBLE = r"""\documentclass[10pt]{article}
 \setlength{\parindent}{0pt}
 \setlength{\parskip}{4pt}
 \setlength{\tabcolsep}{3pt}
-\setlength{\LTcapwidth}{\linewidth}
+\AtBeginDocument{\setlength{\LTcapwidth}{\textwidth}}
 \setlength{\LTpost}{0pt}
 \sloppy
 %% Starts a new page unless so many lines are left on this one.

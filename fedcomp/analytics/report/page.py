@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from fedcomp.analytics.report.document import (
+    UPRIGHT,
     Block,
     Document,
     Facts,
@@ -19,6 +20,7 @@ from fedcomp.analytics.report.document import (
 from fedcomp.analytics.report.pictures import picture
 from fedcomp.core.formatting import html_page
 
+_WIDEST_TABLE = 170
 _PAGE_STYLE = """
 body { max-width: 920px; margin: 2rem auto; padding: 0 1rem; background: #fff; }
 @media print { body { margin: 0; max-width: none; } }"""
@@ -37,6 +39,7 @@ _STYLE = """
 & .scroll { overflow-x: auto; }
 & table { border-collapse: collapse; width: 100%; font-size: 14px; table-layout: auto;
   font-variant-numeric: tabular-nums; border-block: 2px solid #1c2430; }
+& .wide { font-size: 11.5px; }
 & th, & td { padding: .16rem .45rem; text-align: right; }
 & td { white-space: nowrap; }
 & thead th { border-bottom: 1px solid #1c2430; vertical-align: bottom; }
@@ -56,7 +59,7 @@ _STYLE = """
 & dd { margin: 0; }
 & .mark { position: sticky; top: 0; margin: 0; padding: .3rem; background: #b3261e; color: #fff;
   font-weight: 700; text-align: center; }
-@media print { & .scroll { overflow: visible; } & table { font-size: 11px; }
+@media print { & .scroll { overflow: visible; } & table, & .wide { font-size: 10px; }
   & td { white-space: normal; }
   & .mark { position: fixed; top: 45%; width: 100%; background: none; color: #b3261e;
     font-size: 2.6em; opacity: .25; rotate: -30deg; } }
@@ -122,7 +125,9 @@ def _block(block: Block, level: int) -> Iterator[str]:
                 yield _tag(f"h{min(level, 3)}", title)
             yield from _blocks(blocks, level + bool(title))
             yield "</section>"
-        case Table() | Figure():
+        case Table():
+            yield from (_captioned(part, part.footnote) for part in block.split(_WIDEST_TABLE))
+        case Figure():
             yield _captioned(block, block.footnote)
 
 
@@ -146,7 +151,8 @@ def _table(table: Table) -> str:
         kind = ' class="part"' if row.is_indented else ""
         cells = "".join(_tag("td", cell) for cell in table.cells_of(row)[1:])
         rows.append(f'<tr{kind}><th scope="row">{_escaped(row.label)}</th>{cells}</tr>\n')
+    size = ' class="wide"' if sum(table.widths()) > UPRIGHT else ""
     return (
-        f'<div class="scroll"><table><thead><tr>{header}</tr></thead>\n'
+        f'<div class="scroll"><table{size}><thead><tr>{header}</tr></thead>\n'
         f"<tbody>{''.join(rows)}</tbody></table></div>"
     )

@@ -12,6 +12,8 @@ from fedcomp.analytics.report.numbers import is_number
 from fedcomp.core.formatting import format_table, printable
 
 _WIDTH, _WIDEST_TABLE = 100, 130
+# A table that is too wide wraps its labels and headings, but to no fewer characters than these.
+_SHORTEST_LABEL, _SHORTEST_HEADING = 38, 12
 
 
 def _wrapped(text: str, start: str = "") -> str:
@@ -36,12 +38,21 @@ def _grid(table: Table) -> list[list[str]]:
 def _aligned(table: Table) -> str:
     right = range(1, len(table.header))
     text = format_table([table.header, *_grid(table)], right)
-    if max(map(len, text.splitlines())) <= _WIDTH:
+    if max(map(len, text.splitlines())) <= _WIDTH or not table.rows:
         return text
-    # What a heading has in brackets goes on a second line.
-    halves = [name.rpartition(" (") for name in table.header]
-    first, second = [each[0] for each in halves], [(a[1] + a[2]).strip() for a in halves]
-    return format_table([first, second, *_grid(table)], right).lstrip("\n")
+    needs = [max(map(len, cells)) for cells in zip(*_grid(table), strict=True)][1:]
+    label = max(_WIDTH - sum(need + 2 for need in needs), _SHORTEST_LABEL)
+    headings = [
+        textwrap.wrap(heading, max(need + 1, _SHORTEST_HEADING), break_long_words=False)
+        for heading, need in zip(table.headings(), [label, *needs], strict=True)
+    ]
+    height = max(map(len, headings))
+    padded = [[""] * (height - len(each)) + each for each in headings]
+    lines = [[" ".join(part.split()) for part in line] for line in zip(*padded, strict=True)]
+    for name, *cells in _grid(table):
+        first, *rest = textwrap.wrap(printable(name), label, subsequent_indent="    ") or [""]
+        lines += [[first, *cells], *([more, *[""] * len(cells)] for more in rest)]
+    return format_table(lines, right)
 
 
 def _lines(block: Block, depth: int) -> Iterator[str]:

@@ -46,7 +46,8 @@ def as_word(document: Document) -> bytes:
                 word.add_heading(legible(title), min(depth + 2, 3))
             case Item():
                 for level, text in block.flattened():
-                    word.add_paragraph(legible(text), _BULLETS[min(level, len(_BULLETS) - 1)])
+                    style = _BULLETS[min(level, len(_BULLETS) - 1)]
+                    word.add_paragraph(legible(text), style).paragraph_format.space_after = Pt(0)
             case Facts(pairs):
                 for name, value in pairs:
                     paragraph = word.add_paragraph(legible(f"{name}: {value}"))
@@ -116,12 +117,13 @@ def _add_footnote(word: Any, block: Table | Figure) -> None:
 def _add_picture(word: Any, figure: Figure, width: int) -> None:
     from docx.shared import Mm
 
-    shape = word.add_picture(io.BytesIO(picture(figure, "png")))
+    # In the caption's paragraph, so that no page break parts them.
+    paragraph = word.paragraphs[-1]
+    paragraph.paragraph_format.keep_together = True
+    shape = paragraph.add_run("\n").add_picture(io.BytesIO(picture(figure, "png")))
     height = word.sections[0].page_height - Mm(2 * _MARGIN + _CAPTION_AND_NOTES)
     scale = min(1, width / shape.width, height / shape.height)
     shape.width, shape.height = int(scale * shape.width), int(scale * shape.height)
-    layout = word.paragraphs[-1].paragraph_format
-    layout.keep_with_next, layout.space_after = True, 0
 
 
 def _add_table(word: Any, table: Table, width: int, room: int) -> None:

@@ -163,12 +163,15 @@ def _characteristics(result: Summary, context: Context) -> Table:
         tests = {
             k: p_value(t.p) + marks[_test_note(t)] for k, t in _tests_of(column, context).items()
         }
-        for index, (row, test) in enumerate(_lines(name, column, context)):
+        lines = [*_lines(name, column, context)]
+        for index, (row, test) in enumerate(lines):
             cells = list(row.cells)
             if marks:
                 cells.append("" if test is None else tests.get(test, ""))
             if column.difference and not index:
-                cells.append(fixed(column.difference.smd, 2))
+                smd = column.difference.smd
+                is_hidden = smd is None and any(HIDDEN in each.cells for each, _ in lines)
+                cells.append(HIDDEN if is_hidden else fixed(smd, 2))
             rows.append(Row(row.label, cells, row.is_indented))
         if "median" in _centres(context) and _is_inexact(column):
             inexact.append(context.label(name, column.label))
