@@ -41,7 +41,7 @@ def as_word(document: Document) -> bytes:
         match block:
             case str() if block:
                 layout = word.add_paragraph(legible(block)).paragraph_format
-                layout.keep_with_next = isinstance(following, (Table, Figure, Item))
+                layout.keep_with_next = not (isinstance(following, Section) and following.title)
             case Section(title) if title:
                 word.add_heading(legible(title), min(depth + 2, 3))
             case Item():
