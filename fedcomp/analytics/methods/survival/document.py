@@ -152,7 +152,7 @@ def _draw(groups: list[tuple[str, Curve]], time: str, test: str, is_exact: bool,
         place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": columns}
         axes.legend(axes.lines, labels, **place)
     if test:
-        axes.text(0.02, 0.03, test, transform=axes.transAxes)
+        axes.text(0.02, 0.04, test, transform=axes.transAxes, backgroundcolor="white", zorder=0.9)
     _draw_at_risk(groups, last, wrapped(time, 70).count("\n"), axes)
 
 
