@@ -164,7 +164,7 @@ __all__ = [
 
 def open_source(data: _typing.Any, *, site: str = "site", min_rows: int = 1) -> DataSource:
     """Returns a file or DataFrame as a site's data set, for `local_context(sites=...)`."""
-    from fedcomp import tables  # It loads pandas, which takes longer than all the rest.
+    from fedcomp import tables  # It loads Polars, which takes longer than all the rest.
 
     return tables.open_source(data, site=site, min_rows=min_rows)
 

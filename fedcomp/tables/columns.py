@@ -19,7 +19,10 @@ from fedcomp.tables import dates
 from fedcomp.tables.cells import are_among, factorised, tidied
 from fedcomp.tables.documents import MAX_TEXT, suggestion
 from fedcomp.tables.identifiers import Identifiers
-from fedcomp.tables.schema import BELOW_LIMIT, CATEGORY, DATE, IGNORE, MAX_LEVELS, NUMBER, Schema
+from fedcomp.tables.links import Link
+from fedcomp.tables.permitted import Permission, not_listed
+from fedcomp.tables.rules import BELOW_LIMIT, CATEGORY, DATE, IGNORE, MAX_LEVELS, NUMBER
+from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import (
     LARGEST,
     MISSING,
@@ -62,10 +65,24 @@ class Levels:
 
 
 class Reader:
-    """Reads columns by the study's names for them. `schema` has the site's overrides in place."""
+    """Reads columns by the study's names for them. `schema` has the site's overrides in place.
 
-    def __init__(self, table: Table, schema: Schema) -> None:
-        self.table, self.schema = table, schema
+    `join` works out a column that is derived from another table.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        schema: Schema,
+        permission: Permission | None = None,
+        join: Callable[[Reader, Link], pl.Series] | None = None,
+    ) -> None:
+        self.table, self.schema, self._permission = table, schema, permission or Permission()
+        self._linked = {
+            link: Column(name, functools.partial(join, self, link))
+            for name, link in schema.linked.items()
+            if join
+        }
         self._numbers: dict[str, Array] = {}
         self._levels: dict[str, Levels] = {}
         self._dates: dict[str, bool] = {}
@@ -80,10 +97,18 @@ class Reader:
             for name, rule in self.schema.columns.items()
             for column in self.table.spelled_like(rule.source or name)
         }
-        return [renamed.get(column, column.name) for column in self.table.columns]
+        permitted = (c for c in self.table.columns if self._permission.covers(self.table, c.name))
+        names = (renamed.get(column, column.name) for column in permitted)
+        return [*(name for name in names if not self.schema.link(name)), *self.schema.linked]
+
+    def take(self, rows: Array) -> Reader:
+        return Reader(self.table.take(rows), self.schema, self._permission)
 
     def has(self, name: str) -> bool:
-        return self.table.find(self.schema.rule(name).source or name) is not None
+        source = self.schema.rule(name).source or name
+        return self.schema.link(name) is not None or (
+            self._permission.covers(self.table, source) and self.table.find(source) is not None
+        )
 
     def is_absent(self, name: str) -> bool:
         return name_key(name) in self._absent
@@ -91,7 +116,11 @@ class Reader:
     def column(self, name: str) -> Column:
         if self.is_absent(name):
             return Column(name, lambda: pl.Series(dtype=pl.Float64).clear(len(self.table)))
+        if (link := self.schema.link(name)) and link in self._linked:
+            return self._linked[link]
         source = self.schema.rule(name).source or name
+        if not self._permission.covers(self.table, source):
+            raise not_listed(self._permission.prefix + source)
         if (column := self.table.find(source)) is None:
             hint = suggestion(source, self.names()) or f" It has: {', '.join(self.names()[:30])}."
             raise FormatError(f"{self.table.origin} has no column {source!r}.{hint}")
@@ -105,7 +134,8 @@ class Reader:
         return column
 
     def _missing_codes(self, name: str) -> set[str]:
-        return {code.lower() for code in (*self.schema.missing, *self.schema.rule(name).missing)}
+        everywhere = () if self.schema.link(name) else self.schema.missing
+        return {code.lower() for code in (*everywhere, *self.schema.rule(name).missing)}
 
     def _split(self, name: str, column: Column) -> tuple[Array, Array]:
         """Returns each row's number, or NaN, and which rows hold a word instead."""

@@ -39,12 +39,12 @@ def inspect(source: DataSource, schema: Schema, site: str) -> Inspection:
             source.load()
         if not isinstance(source, TableSource):
             return found
-        table = source.table(schema)
+        reader = source.own_reader(schema)
     except FedcompError as error:
         return Inspection(problems=[Notice(error.message)])
+    table = reader.table
     refusals, doubts = source.check_rows(table, schema)
     found.problems += map(Notice, [*table.faults, *refusals])
-    reader = Reader(table, schema)
     reader.note_repeated_patients()
     by_key = {name_key(name): name for name in reader.names()}
     declared = [*schema.columns, *filter(None, [schema.id])]
@@ -69,7 +69,9 @@ def inspect(source: DataSource, schema: Schema, site: str) -> Inspection:
 def _read(reader: Reader, name: str, found: Inspection) -> str:
     """Reads the column as an analysis would, and returns its kind."""
     column, rule, origin = reader.column(name), reader.schema.rule(name), reader.table.origin
-    if column.name != name:
+    if link := reader.schema.link(name):
+        found.choices.append(f"{name!r} is {link.describe()}.")
+    elif column.name != name:
         found.choices.append(f"{origin}: the column {column.name!r} is read as {name!r}.")
     kind: str = reader.describe_column(name, 1)["type"]
     if kind == CATEGORY:

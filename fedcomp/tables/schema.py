@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,66 +16,62 @@ import attrs
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.text import decode
 from fedcomp.tables import documents as check
-from fedcomp.tables.dates import is_format
 from fedcomp.tables.limits import MAX_COLUMNS
-from fedcomp.tables.spelling import by_value, level_of, loosely, name_key, tidy
+from fedcomp.tables.links import MAIN, Link, Side, formulas_used, parse_link
+from fedcomp.tables.rules import (
+    CATEGORY,
+    COLUMN_KEYS,
+    DATE,
+    IGNORE,
+    MAX_LEVELS,
+    NUMBER,
+    OVERRIDE_KEYS,
+    ColumnRule,
+    parse_codes,
+    parse_levels,
+    parse_rule,
+)
+from fedcomp.tables.spelling import matching_names, name_key, tidy
 
-NUMBER, CATEGORY, DATE, IGNORE = "number", "category", "date", "ignore"
-MAX_LEVELS = 200
+__all__ = [
+    "CATEGORY",
+    "DATE",
+    "IGNORE",
+    "MAX_LEVELS",
+    "NUMBER",
+    "STUDY_KEYS",
+    "ColumnRule",
+    "Schema",
+    "load_schema",
+    "read_document",
+    "schema_in",
+]
+
 # What a study file has beside its schema.
 STUDY_KEYS = ("study", "include", "derive", "analyses", "attached")
 # In characters, with the files that are attached to it.
 LONGEST_STUDY = 13 * 2**20
 
-# What "<5" stands for, as a share of the 5.
-BELOW_LIMIT = {"half": 0.5, "limit": 1.0, "zero": 0.0}
-
 _FILE_KEYS = ("names", "decimal", "encoding", "sheet", "rows", "missing", "columns")
-_OVERRIDE_KEYS = ("from", "missing", "levels", "format", "scale", "below_limit", "above_limit")
-_COLUMN_KEYS = ("type", "label", "reference", "bounds", "step", *_OVERRIDE_KEYS)
-_NUMBER_KEYS = ("scale", "below_limit", "above_limit")
-
-
-@attrs.frozen
-class ColumnRule:
-    """`levels` maps each level to the codes that stand for it in a file."""
-
-    type: str | None = None
-    label: str | None = None
-    source: str | None = None
-    missing: tuple[str, ...] = ()
-    levels: Mapping[str, tuple[str, ...]] | None = None
-    reference: str | None = None
-    bounds: tuple[float, float] | None = None
-    step: float | None = None
-    format: str | None = None
-    scale: float | None = None
-    below_limit: str | None = None
-    above_limit: str | None = None
-
-    def level_named(self, value: str) -> str | None:
-        """Finds a level by its name, or else by one of its codes, or else in another case."""
-        levels, code = self.levels or {}, level_of(value)
-        for found in (
-            [name for name in levels if name in (value, code)],
-            [name for name, codes in levels.items() if code in codes],
-            [n for n, codes in levels.items() if loosely(code) in map(loosely, (n, *codes))],
-            [n for n, codes in levels.items() if by_value(code) in map(by_value, codes)],
-        ):
-            if len(found) == 1:
-                return found[0]
-        return None
-
-
+# Another table has these from the main one, unless it gives its own.
+_INHERITED_KEYS = ("decimal", "encoding", "missing", "id")
+_LINKED_KEYS = ("type", "label", "levels", "reference", "bounds", "step")
+_MAX_TABLES, _MAX_DERIVED, _MAX_LINK_DEPTH = 50, 500, 8
 _NO_RULE = ColumnRule()
 
 
 class Schema:
-    """A checked schema. `document` is its JSON form, which docs/tables.md describes."""
+    """A checked schema. `document` is its JSON form, which docs/tables.md describes.
+
+    `tables` has the schemas of a site's other tables, and `linked` the columns derived from them.
+    Each of those is also in `columns`, with what is known of its type.
+    """
 
     def __init__(self, document: Mapping[str, Any] | None = None, what: str = "The schema") -> None:
         self.document = own = check.mapping(
-            {} if document is None else document, what, (*_FILE_KEYS, "absent", "id", "sites")
+            {} if document is None else document,
+            what,
+            (*_FILE_KEYS, "absent", "id", "sites", "tables", "derive"),
         )
         self.names = tuple(
             map(tidy, check.texts(own.get("names", []), f"{what}: names", MAX_COLUMNS))
@@ -93,23 +91,94 @@ class Schema:
                 f'{what}: encoding should be a name such as "utf-8", "cp1250" or "shift_jis".'
             )
         self.rows = _rows(own["rows"], f"{what}: rows") if "rows" in own else None
-        self.missing = _codes(own.get("missing", []), f"{what}: missing")
+        self.missing = parse_codes(own.get("missing", []), f"{what}: missing")
         columns = check.mapping(own.get("columns", {}), f"{what}: columns")
         if len(set(map(name_key, columns))) != len(columns):
             raise InvalidValueError(f"{what}: two columns differ only in case or spacing.")
         self._declared = {name_key(name): name for name in (*self.names, *columns)}
         self.columns = {
-            name: _rule(rule, f"{what}: columns.{name}", _COLUMN_KEYS)
+            name: parse_rule(rule, f"{what}: columns.{name}", COLUMN_KEYS)
             for name, rule in columns.items()
         }
         self.sites = check.mapping(own.get("sites", {}), f"{what}: sites")
         for site, override in self.sites.items():
             self._check_override(override, f"{what}: sites.{site}")
+        tables = check.mapping(own.get("tables", {}), f"{what}: tables")
+        check.items([*tables], f"{what}: tables", _MAX_TABLES)
+        self.tables = {name: self._table(name, f"{what}: tables.{name}") for name in tables}
+        self.linked: dict[str, Link] = {}
+        if derive := check.mapping(own.get("derive", {}), f"{what}: derive"):
+            check.items([*derive], f"{what}: derive", _MAX_DERIVED)
+            self._read_links(derive, what)
+
+    def _table(self, name: str, what: str) -> Schema:
+        own = check.mapping(self.document["tables"][name], what, (*_FILE_KEYS, "id"))
+        if name == MAIN or not re.fullmatch(r"\w[\w-]*", name):
+            raise InvalidValueError(f"{what}: a table's name is one word, and not {MAIN!r}.")
+        if self.id is None:
+            raise InvalidValueError(f"{what} needs the schema's `id`, to find each row's patient.")
+        inherited = {key: self.document[key] for key in _INHERITED_KEYS if key in self.document}
+        sites = {site: each.get("tables", {}).get(name) for site, each in self.sites.items()}
+        sites = {site: each for site, each in sites.items() if each is not None}
+        for site, each in sites.items():
+            check.mapping(each, f"{what}, at {site},", _FILE_KEYS)
+        return Schema({**inherited, **own, "sites": sites}, what)
+
+    def _read_links(self, derive: dict[str, Any], what: str) -> None:
+        entries = {name_key(n): n for n, entry in derive.items() if isinstance(entry, dict)}
+        formulas = {name_key(n): text for n, text in derive.items() if not isinstance(text, dict)}
+        if len(entries.keys() | formulas.keys()) != len(derive):
+            raise InvalidValueError(f"{what}: two derived columns differ only in case or spacing.")
+        making: list[str] = []
+
+        def rule_in_main(name: str) -> ColumnRule | None:
+            if linked := entries.get(name_key(name)):
+                return self.rule(name) if linked in self.linked else add(linked)
+            return self._declared_rule(name) or (_NO_RULE if name_key(name) in formulas else None)
+
+        def add(name: str) -> ColumnRule:
+            if name in making or len(making) > _MAX_LINK_DEPTH:
+                cause = "is derived from itself, or through too many other columns"
+                raise InvalidValueError(f"{what}: {name} {cause}.")
+            making.append(name)
+            link = parse_link(name, derive[name], sides, formulas)
+            making.pop()
+            self.linked[name], declared = link, self._declared.setdefault(name_key(name), name)
+            self.columns[declared] = self._linked_rule(link, declared, f"{what}: columns.{name}")
+            return self.columns[declared]
+
+        sides = {n: Side(t._declared_rule, t.is_id) for n, t in self.tables.items()}
+        sides[MAIN] = Side(rule_in_main, self.is_id)
+        for name in entries.values():
+            rule_in_main(name)
+
+    def _linked_rule(self, link: Link, name: str, what: str) -> ColumnRule:
+        stated = self.document.get("columns", {}).get(name, {})
+        check.mapping(stated, f"{what}, which is derived,", _LINKED_KEYS)
+        own, known = self.rule(name), link.rule
+        overrides = (each.get("columns", {}) for each in self.sites.values())
+        if self.is_id(name) or any(matching_names(name, each) for each in overrides):
+            raise InvalidValueError(f"{what} is derived, so it is no id, and no site changes it.")
+        if own.type not in (None, IGNORE, known.type) and (known.type, own.type) != (
+            NUMBER,
+            CATEGORY,
+        ):
+            raise InvalidValueError(
+                f"{what} is a {known.type}. To change that, declare its `value` in its table."
+            )
+        if own.levels and link.take == "any":
+            truths = {"false": "0", "true": "1"}
+            levels = {n: tuple(truths.get(c, c) for c in codes) for n, codes in own.levels.items()}
+            own = attrs.evolve(own, levels=levels)
+        given = {key: item for key, item in attrs.asdict(own, recurse=False).items() if item}
+        return own if own.levels else attrs.evolve(known, **given)
 
     def _check_override(self, override: Any, what: str) -> None:
-        check.mapping(override, what, (*_FILE_KEYS, "absent"))
-        for name, rule in Schema(override, what).columns.items():
-            check.mapping(override["columns"][name], f"{what}.columns.{name}", _OVERRIDE_KEYS)
+        check.mapping(override, what, (*_FILE_KEYS, "absent", "tables"))
+        tables = check.mapping(self.document.get("tables", {}), "tables")
+        check.mapping(override.get("tables", {}), f"{what}.tables", tables)
+        for name, rule in Schema({**override, "tables": {}}, what).columns.items():
+            check.mapping(override["columns"][name], f"{what}.columns.{name}", OVERRIDE_KEYS)
             if rule.levels and not rule.levels.keys() <= (self.rule(name).levels or {}).keys():
                 raise InvalidValueError(
                     f"{what}.columns.{name} gives codes for levels that columns.{name} lacks."
@@ -121,13 +190,34 @@ class Schema:
     def rule(self, name: str) -> ColumnRule:
         return self.columns.get(self.declared_name(name) or name, _NO_RULE)
 
+    def _declared_rule(self, name: str) -> ColumnRule | None:
+        return self.rule(name) if self.declared_name(name) else None
+
+    def link(self, name: str) -> Link | None:
+        """How a column is derived from another table, if it is."""
+        return self._links.get(name_key(name))
+
+    @functools.cached_property
+    def _links(self) -> dict[str, Link]:
+        return {name_key(name): link for name, link in self.linked.items()}
+
     def is_id(self, name: str) -> bool:
         """Also under another name, at any site."""
         return (patient := self.id) is not None and any(
-            name_key(schema.rule(name).source or name)
-            == name_key(schema.rule(patient).source or patient)
-            for schema in (self, *map(self.at, self.sites))
+            sources.get(name_key(name), name_key(name))
+            == sources.get(name_key(patient), name_key(patient))
+            for sources in self._sources
         )
+
+    @functools.cached_property
+    def _sources(self) -> list[dict[str, str]]:
+        """The files' own names for columns: in general, and at each site that has its own."""
+
+        def named(document: Mapping[str, Any]) -> dict[str, str]:
+            rules = document.get("columns", {}).items()
+            return {name_key(name): name_key(r["from"]) for name, r in rules if "from" in r}
+
+        return [named(self.document) | named(own) for own in (self.document, *self.sites.values())]
 
     def at(self, site: str) -> Schema:
         """Returns the schema with one site's overrides in place, and no other site's."""
@@ -137,12 +227,18 @@ class Schema:
             name = self.declared_name(name) or name
             columns[name] = {**columns.get(name, {}), **rule}
             if "levels" in rule:  # The order of the levels is the same at every site.
-                codes = _levels(rule["levels"], name)
+                codes = parse_levels(rule["levels"], name)
                 columns[name]["levels"] = {
                     n: codes.get(n, ()) for n in self.rule(name).levels or {}
                 }
                 columns[name].pop("reference", None)
-        return Schema({**self.document, **override, "columns": columns, "sites": {}})
+        document = {**self.document, **override, "columns": columns, "sites": {}}
+        if self.tables:
+            document["tables"] = dict(self.document["tables"])
+            for name, changes in override.get("tables", {}).items():
+                merged, own = self.tables[name].at(site).document, document["tables"][name]
+                document["tables"][name] = {key: merged[key] for key in (*own, *changes)}
+        return Schema(document)
 
     def with_rules(self, rules: Mapping[str, Mapping[str, Any]]) -> Schema:
         columns = dict(self.document.get("columns", {}))
@@ -172,94 +268,20 @@ def _rows(value: Any, what: str) -> tuple[int, int]:
     return ends[0], ends[1]
 
 
-def _code(value: Any, what: str) -> str:
-    if isinstance(value, (bool, str)):
-        return level_of(check.text(str(value), what))
-    return level_of(check.number(value, what))
-
-
-def _codes(value: Any, what: str) -> tuple[str, ...]:
-    listed = value if isinstance(value, (list, tuple)) else [value]
-    return tuple(_code(item, f"Each of {what}") for item in check.items(listed, what, MAX_LEVELS))
-
-
-def _levels(value: Any, what: str) -> dict[str, tuple[str, ...]]:
-    if isinstance(value, dict):
-        levels = {name: _codes(own, what) for name, own in check.mapping(value, what).items()}
-        codes = [code for own in levels.values() for code in set(own)]
-    else:
-        codes = list(_codes(check.items(value, what, MAX_LEVELS), what))
-        levels = {code: (code,) for code in codes}
-    if not 0 < len(levels) <= MAX_LEVELS or len(set(codes)) != len(codes):
-        raise InvalidValueError(f"{what} should have 1 to {MAX_LEVELS} levels, and no code twice.")
-    return levels
-
-
-def _rule(value: Any, what: str, keys: tuple[str, ...]) -> ColumnRule:
-    own = check.mapping(value, what, keys)
-    levels = _levels(own["levels"], f"{what}.levels") if "levels" in own else None
-    bounds = step = None
-    if "bounds" in own:
-        ends = [check.number(end, f"Each of {what}.bounds") for end in _pair(own["bounds"], what)]
-        if ends[0] > ends[1]:
-            raise InvalidValueError(f"{what}.bounds has its low above its high.")
-        bounds = (ends[0], ends[1])
-    if "step" in own and (step := check.number(own["step"], f"{what}.step")) <= 0:
-        raise InvalidValueError(f"{what}.step should be positive.")
-    if "scale" in own and check.number(own["scale"], f"{what}.scale") <= 0:
-        raise InvalidValueError(f"{what}.scale should be positive.")
-    for key, options in (("below_limit", BELOW_LIMIT), ("above_limit", ("limit",))):
-        if key in own:
-            check.choice(own[key], f"{what}.{key}", options)
-    if "format" in own and not is_format(check.text(own["format"], f"{what}.format")):
-        raise InvalidValueError(
-            f'{what}.format should give a year, a month and a day, as "%d/%m/%Y" does.'
-        )
-    is_number = any(key in own for key in ("bounds", "step", *_NUMBER_KEYS))
-    kind = CATEGORY if levels or "reference" in own else NUMBER if is_number else None
-    if "type" in own:
-        given = check.choice(own["type"], f"{what}.type", (NUMBER, CATEGORY, DATE, IGNORE))
-        if given in (NUMBER, DATE) and kind == CATEGORY:
-            raise InvalidValueError(f"{what} is a {given}, so it has no levels and no reference.")
-        kind = given
-    if "format" in own and (kind := kind or DATE) not in (DATE, IGNORE):
-        raise InvalidValueError(f"{what} is a {kind}, and only a date has a format.")
-    for key in (*_NUMBER_KEYS, "bounds", "step") if kind == DATE else _NUMBER_KEYS:
-        if key in own and kind in (CATEGORY, DATE):
-            raise InvalidValueError(f"{what} is a {kind}, so it has no {key}.")
-    rule = ColumnRule(
-        kind,
-        tidy(check.text(own["label"], f"{what}.label")) if "label" in own else None,
-        check.text(own["from"], f"{what}.from") if "from" in own else None,
-        _codes(own.get("missing", []), f"{what}.missing"),
-        levels,
-        _code(own["reference"], f"{what}.reference") if "reference" in own else None,
-        bounds,
-        step,
-        own.get("format"),
-        own.get("scale"),
-        own.get("below_limit"),
-        own.get("above_limit"),
-    )
-    if levels and rule.reference and rule.level_named(rule.reference) is None:
-        raise InvalidValueError(f"{what}.reference is not one of its levels.")
-    if any(code in rule.missing for codes in (levels or {}).values() for code in codes):
-        raise InvalidValueError(f"{what} has a code that is both a level and missing.")
-    return rule
-
-
-def _pair(value: Any, what: str) -> list[Any]:
-    if not isinstance(value, (list, tuple)) or len(value) != 2:
-        raise InvalidValueError(f"{what}.bounds should be [low, high].")
-    return list(value)
-
-
 def load_schema(source: Schema | Mapping[str, Any] | str | os.PathLike[str] | None) -> Schema:
     """Reads a TOML or JSON file, or checks a dict of the same form. It may be a study file."""
     if isinstance(source, Schema):
         return source
-    document, what = read_document(source)
-    return Schema({key: item for key, item in document.items() if key not in STUDY_KEYS}, what)
+    return schema_in(*read_document(source))
+
+
+def schema_in(document: Mapping[str, Any], what: str) -> Schema:
+    """The schema of a study file. It keeps the entries of [derive] that other tables bear on."""
+    own = {key: item for key, item in document.items() if key not in STUDY_KEYS}
+    derive = check.mapping(document.get("derive", {}), f"{what}: derive")
+    if used := formulas_used(derive):
+        own["derive"] = {name: entry for name, entry in derive.items() if name in used}
+    return Schema(own, what)
 
 
 def read_document(

@@ -7,12 +7,13 @@ import os
 import threading
 import zipfile
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedcomp.core import structural
 from fedcomp.core.errors import (
     DropoutError,
     FormatError,
@@ -25,10 +26,11 @@ from fedcomp.core.types import TensorType, Type, leaf_types, tensor_types
 from fedcomp.core.values import Array, Leaf
 from fedcomp.tables import plain
 from fedcomp.tables.columns import TEXT, Reader
-from fedcomp.tables.permitted import PermittedReader, check_names, not_listed
+from fedcomp.tables.joining import Joiner
+from fedcomp.tables.permitted import Permission, by_position, not_listed
 from fedcomp.tables.schema import Schema
-from fedcomp.tables.spelling import is_number, tidy
-from fedcomp.tables.stores import FileStore, Store, open_store, stamp_of
+from fedcomp.tables.spelling import is_number, name_key, tidy
+from fedcomp.tables.stores import FileStore, Stores, stamp_of
 from fedcomp.tables.strays import check_rows
 from fedcomp.tables.table import Table
 from fedcomp.tables.view import VERSION, View, parse_view
@@ -40,13 +42,16 @@ _ONE_CELL_BYTES = 64
 
 
 def open_source(
-    data: str | os.PathLike[str] | pd.DataFrame,
+    data: str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any],
     *,
+    main: str | None = None,
     site: str = "site",
     min_rows: int = 1,
     columns: Sequence[str] | None = None,
 ) -> DataSource:
     """Returns a site's data set: a file, a database's table as URL#TABLE, or a DataFrame.
+
+    Several tables are a folder, or a mapping from their names. `main` names that of the patients.
 
     A file is parsed when it is first read, and again when it changes; a DataFrame is copied.
     With fewer than `min_rows` usable rows, the site stays out of a call. With `columns`, nothing
@@ -54,10 +59,13 @@ def open_source(
     """
     if type(min_rows) is not int or min_rows < 1:
         raise InvalidValueError("`min_rows` is a whole number, at least 1.")
-    store = open_store(data, f"{site}'s data")
-    if isinstance(store, FileStore) and store.path.suffix.lower() in (".npy", ".npz"):
+    stores = Stores(data, main, site)
+    if isinstance(store := stores.main, FileStore) and store.path.suffix.lower() in (
+        ".npy",
+        ".npz",
+    ):
         return ArraySource(store.path, site, min_rows, columns)
-    return TableSource(store, site, min_rows, columns)
+    return TableSource(stores, site, min_rows, columns)
 
 
 def _require_rows(rows: int, site: str, min_rows: int) -> None:
@@ -68,13 +76,14 @@ def _require_rows(rows: int, site: str, min_rows: int) -> None:
 class TableSource(DataSource):
     def __init__(
         self,
-        store: Store,
+        stores: Stores,
         site: str,
         min_rows: int,
         columns: Sequence[str] | None = None,
     ) -> None:
         self.site, self.min_rows = site, min_rows
-        self._store, self._columns = store, columns
+        self._stores, self._store, self._columns = stores, stores.main, columns
+        self._joiner = Joiner(stores.other, columns)
         self._lock = threading.Lock()
         self._stamp: Hashable = None
         self._table: tuple[Hashable, Table] | None = None
@@ -89,6 +98,8 @@ class TableSource(DataSource):
         if (stamp := self._store.stamp()) != self._stamp:
             self._stamp = stamp
             self._table = self._last_reader = self._answer = None
+        if self._last_reader is not None and not self._joiner.is_current():
+            self._last_reader = self._answer = None
 
     def _parsed(self, schema: Schema) -> Table:
         if self._columns is None or not schema.names:
@@ -96,7 +107,8 @@ class TableSource(DataSource):
         if schema.names == ("value",) and self._is_bare_number():
             return self._parsed_as(schema)
         table = self._parsed_as(Schema({**schema.document, "names": []}))
-        check_names(table, schema)
+        if not all(map(table.similar, schema.names)):
+            raise by_position(table.origin)
         return table
 
     def _parsed_as(self, schema: Schema) -> Table:
@@ -112,10 +124,8 @@ class TableSource(DataSource):
         if self._last_reader is None or self._last_reader[0] != key:
             self._last_reader = None
             table = self._parsed(schema)
-            if self._columns is None:
-                reader = Reader(table, schema)
-            else:
-                reader = PermittedReader(table, schema, self._columns)
+            self._joiner = Joiner(self._stores.other, self._columns)
+            reader = Reader(table, schema, Permission(self._columns), self._joiner)
             refusals, doubts = self.check_rows(table, schema)
             if faults := [*table.faults, *refusals]:
                 raise FormatError(faults[0])
@@ -145,6 +155,10 @@ class TableSource(DataSource):
             is_bare = not schema.names and self._is_bare_number()
             return self._parsed(Schema({"names": ["value"]}) if is_bare else schema)
 
+    def own_reader(self, schema: Schema) -> Reader:
+        """For the site's own operator too: no policy limits it, and no fault is raised yet."""
+        return Reader(self.table(schema), schema, join=Joiner(self._stores.other, None))
+
     def read(self, spec: Type, view: str) -> list[Leaf]:
         with self._lock:
             self._notice_changes()
@@ -155,10 +169,15 @@ class TableSource(DataSource):
             self._keep_warnings()
             return list(self._answer[1])
 
-    def fingerprint(self) -> bytes:
+    def fingerprint(self, tables: Iterable[str] | None = None) -> bytes:
+        """Covers the main table, and the other `tables`: by default, all that the source has."""
         with self._lock:
             self._notice_changes()
-            return self._store.digest()
+            digest = self._store.digest()
+            for name in sorted(self._stores.names if tables is None else tables, key=name_key):
+                (store := self._stores.other(name)).stamp()
+                digest = structural.digest_of((digest, name_key(name), store.digest()))
+            return digest
 
     def _keep_warnings(self) -> None:
         if self._last_reader is not None:

@@ -1,4 +1,4 @@
-"""Where one table is kept: in a file, a database or a DataFrame."""
+"""Where a site's tables are kept: each in a file, a database or a DataFrame."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedcomp.core import structural
 from fedcomp.core.errors import FormatError, InvalidValueError, TypeMismatchError
+from fedcomp.core.formatting import counted
 from fedcomp.tables import limits
 from fedcomp.tables.database import SQLITE_START, Database, Rows, is_url
 from fedcomp.tables.formats import read_file
 from fedcomp.tables.frames import from_frame
 from fedcomp.tables.schema import Schema
+from fedcomp.tables.spelling import name_key
 from fedcomp.tables.statistical import catalog_of
 from fedcomp.tables.table import Table
 
 # A database does not say when it changed. It is asked again after this many times as long as it
 # took to answer, so a small table is always fresh and a large one is not fetched for every round.
 _PATIENCE = 10
+_NO_TABLES = (".sas7bcat", ".toml", ".md")
 
 
 class Store(abc.ABC):
@@ -61,6 +64,54 @@ def open_store(data: Any, origin: str, is_long: bool = False) -> Store:
         if opened.read(len(SQLITE_START)) == SQLITE_START:
             return DatabaseStore(Database(f"{path}#{sheet or ''}", is_file=True), is_long)
     return FileStore(path, sheet)
+
+
+class Stores:
+    """A site's tables, by name. `main` has its patients. Any other is opened when it is used."""
+
+    def __init__(self, data: Any, main: str | None, site: str) -> None:
+        self._site, self._where = site, site
+        self._opened: dict[str, Store] = {}
+        self._others: dict[str, list[Any]] = {}
+        if isinstance(data, Mapping):
+            named = list(data.items())
+        elif isinstance(data, (str, os.PathLike)) and not is_url(data) and Path(data).is_dir():
+            files = (f for f in sorted(Path(data).iterdir()) if f.suffix not in _NO_TABLES)
+            named = [(file.name.partition(".")[0], file) for file in files if file.is_file()]
+            self._where = str(data)
+        else:
+            self.main = open_store(data, f"{site}'s data")
+            return
+        for name, table in named:
+            if name:
+                self._others.setdefault(name_key(name), []).append(table)
+        if main is None and len(self._others) != 1:
+            raise InvalidValueError(
+                f"{self._where} has {counted(len(self._others), 'table')}. Name the one with the "
+                'patients in the study file, as in data = "patients" under [study].'
+            )
+        main = main or next(iter(self._others))
+        self.main = open_store(self._only(main), f"{site}'s {main}")
+        del self._others[name_key(main)]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._others)
+
+    def _only(self, name: str) -> Any:
+        if len(found := self._others.get(name_key(name), [])) > 1:
+            raise FormatError(f"{self._where} has {len(found)} files that could be {name!r}.")
+        if not found:
+            raise FormatError(
+                f"{self._where} has no table {name!r}. In a site's folder it is a file such as "
+                f"{name}.csv, and a deployed site registers it with --data {name}=FILE."
+            )
+        return found[0]
+
+    def other(self, name: str) -> Store:
+        if (key := name_key(name)) not in self._opened:
+            self._opened[key] = open_store(self._only(name), f"{self._site}'s {name}", is_long=True)
+        return self._opened[key]
 
 
 def stamp_of(path: Path) -> Hashable:
