@@ -33,8 +33,8 @@ _DECISIONS = frozenset(
     | {"floor", "ceil", "rint", "trunc", "sign", "copysign", "floor_divide", "remainder"}
 )
 _TOO_MANY = (
-    f"depends on more than {MAX_LEVELS - 1:,} possible values of a client's. Give those bounds "
-    "with fewer steps"
+    f"depends on more than {MAX_LEVELS - 1:,} possible values of a client's, too many for a table "
+    "at the server"
 )
 
 

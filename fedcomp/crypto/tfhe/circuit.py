@@ -21,7 +21,7 @@ from fedcomp.crypto.tfhe.lowering.clear import Expr, Values
 from fedcomp.crypto.tfhe.lowering.integers import twos
 from fedcomp.crypto.tfhe.lowering.layout import Layout
 from fedcomp.crypto.tfhe.lowering.plain import OFF_STEP_ULPS
-from fedcomp.crypto.tfhe.lowering.refusal import Refusal, limited_work
+from fedcomp.crypto.tfhe.lowering.refusal import Refusal, TooLarge, limited_work
 from fedcomp.crypto.tfhe.lowering.rules import Rules
 from fedcomp.crypto.tfhe.lowering.tensors import Interpreter, Known, Tensor, range_of
 from fedcomp.crypto.tfhe.rows import RowSplit
@@ -53,8 +53,17 @@ class Circuit:
         self._after = [(operand, Expr(_READS[operand.role])) for operand in spec.after_operands]
         self._each_checks: list[Expr] = []
         self._after_checks: list[Expr] = []
+        try:
+            self._lay_out(spec, smooths=False)
+        except TooLarge:
+            raise
+        except Refusal:
+            # Saved keys pin the circuits that need no such approximation, so it comes second.
+            self._lay_out(spec, smooths=True)
+
+    def _lay_out(self, spec: CircuitSpec, *, smooths: bool) -> None:
         with limited_work(), signs.economical(self.has_rows):
-            self._results = self._lower(spec)
+            self._results = self._lower(spec, smooths)
         numbers = [opened.number for result in self._results for opened in result]
         self.layout = Layout(numbers, self.summands, self.is_summed, padded=self.has_rows)
 
@@ -124,8 +133,8 @@ class Circuit:
         cohort = Range(np.int64(1), np.int64(self.capacity), 1)
         return Known(expr, operand.type, cohort if operand.role == "cohort" else operand.range)
 
-    def _lower(self, spec: CircuitSpec) -> list[list[outputs.Opened]]:
-        rules = Rules(spec.precompute, self.summands if self.is_summed else 1)
+    def _lower(self, spec: CircuitSpec, smooths: bool) -> list[list[outputs.Opened]]:
+        rules = Rules(spec.precompute, self.summands if self.is_summed else 1, smooths=smooths)
         interpreter = Interpreter(rules, spec.precompute)
         self._each_checks = rules.checks
         inputs = [self._known(*pair) for pair in self._each]
@@ -143,7 +152,7 @@ class Circuit:
             pairs = list(zip(totals, spec.sum_types, strict=True))
             if spec.after is None:
                 return [[outputs.open_total(x, t.dtype) for x in sums] for sums, t in pairs]
-            rules = Rules(spec.precompute, 1)
+            rules = Rules(spec.precompute, 1, smooths=smooths)
             interpreter = Interpreter(rules, spec.precompute)
             self._after_checks = rules.checks
             # The error of a sum over rows does not shrink with the number of clients.

@@ -59,12 +59,13 @@ def what_would_fit(
         return f"\nIt would fit with max_rows={rows}."
     operands = _operands_behind(spec, op)
     for changes in _coarser_bounds(operands):
-        try:
-            if not fits(Circuit(_with_bounds(spec, changes), capacity, 0)):
+        changed = _with_bounds(spec, changes)
+        named = [*dict.fromkeys(f"{operand.label} in {bounds}" for operand, bounds in changes)]
+        if not _works(changed, capacity, fits):
+            rows = isinstance(changed, RowsSpec) and _rows_that_fit(changed, capacity, fits)
+            if not rows:
                 continue
-        except Refusal:
-            continue
-        named = dict.fromkeys(f"{operand.label} in {bounds}" for operand, bounds in changes)
+            named.append(f"a max_rows of {rows}")
         return f"\nIt would fit with {', and '.join(named)}."
     if unbounded := [operand.label for operand in operands if not operand.is_bounded]:
         return f"\nGive narrow Bounds, with a step, for {' and '.join(dict.fromkeys(unbounded))}."
@@ -73,12 +74,16 @@ def what_would_fit(
     return ""
 
 
+def _works(spec: CircuitSpec, capacity: int, fits: Callable[[Circuit], bool]) -> bool:
+    try:
+        return fits(Circuit(spec, capacity, 0))
+    except Refusal:
+        return False
+
+
 def _rows_that_fit(spec: RowsSpec, capacity: int, fits: Callable[[Circuit], bool]) -> int | None:
     def works(rows: int) -> bool:
-        try:
-            return fits(Circuit(attrs.evolve(spec, max_rows=rows), capacity, 0))
-        except Refusal:
-            return False
+        return _works(attrs.evolve(spec, max_rows=rows), capacity, fits)
 
     if not works(1):
         return None

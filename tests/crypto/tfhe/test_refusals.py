@@ -37,7 +37,7 @@ def test_a_table_too_wide_names_the_line_and_bounds_that_fit():
 
     error = refusal(spec_of(squash, *pair(np.float32, 0, 8, 1 / 64, shape=(2,))))
     assert "np.sin(score * 8)" in error.at.source
-    assert "a table holds at most 1,024" in error.message
+    assert "too fast for a table of 1,024 entries" in error.message
     assert error.message.endswith(
         "It would fit with x in Bounds(0, 8, step=0.5), and w in Bounds(0, 8, step=0.5)."
     )

@@ -28,7 +28,7 @@ _MONOTONE = _ARITHMETIC | {
     *("floor_divide", "right_shift"),
 }
 # Monotone up to a few last digits, which NumPy does not round correctly.
-_NEARLY_MONOTONE = frozenset({"exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "arctan"})
+NEARLY_MONOTONE = frozenset({"exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "arctan"})
 _LIBRARY_ULPS = 8
 
 
@@ -95,7 +95,7 @@ def _shape(op: Scalar, args: Sequence[Curve | Plain]) -> tuple[Shape, tuple[Any,
             else not other.span.may_be_zero
         )
     else:
-        nearly = op.name in _NEARLY_MONOTONE and curve.index.size <= MAX_LISTED
+        nearly = op.name in NEARLY_MONOTONE and curve.index.size <= MAX_LISTED
         monotone = nearly or (op.name in _MONOTONE and (op.name, at) != ("where", 0))
     ends = _ends(op, args) if monotone else None
     return (Shape.MONOTONE if ends else Shape.ANY), ends
@@ -159,7 +159,7 @@ def _error(op: Scalar, args: Sequence[Curve | Plain], result: Curve) -> float:
     if op.name in ("abs", "sin", "cos"):
         return curve.error + (op.name != "abs") * 2 * _LIBRARY_ULPS * rounding(op.dtype, 1)
     known = curve.is_constant and all(other.is_constant for other in others)
-    monotone = op.name in _MONOTONE | _NEARLY_MONOTONE | ORDERINGS
+    monotone = op.name in _MONOTONE | NEARLY_MONOTONE | ORDERINGS
     if not (known and monotone) or (op.name in ("divide", "floor_divide") and at == 1):
         approximate = "it reads a value that is only approximate under encryption"
         raise Refusal(approximate if op.dtype.kind == "f" else APPROXIMATE_DECISION)
@@ -177,6 +177,6 @@ def _error(op: Scalar, args: Sequence[Curve | Plain], result: Curve) -> float:
         return 0.0
     below, found, above = (check_finite(part).astype(np.float64) for part in (below, found, above))
     error = float(np.maximum(np.abs(below - found), np.abs(above - found)).max())
-    if op.name in _NEARLY_MONOTONE:
+    if op.name in NEARLY_MONOTONE:
         error += 2 * _LIBRARY_ULPS * rounding(op.dtype, float(np.abs(found).max()) + error)
     return error

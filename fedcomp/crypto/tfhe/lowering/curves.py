@@ -40,7 +40,7 @@ MAX_LISTED = 1 << 20
 CHEAP_CODE = 256
 _MAX_JUMPS = 32
 _FEWEST_TABLE_BITS = 4
-_COARSE_TOLERANCE = 0.01  # Of the spread of the values.
+COARSE_TOLERANCE = 0.01  # Of the spread of the values.
 
 MAY_NOT_BE_FINITE = "its result may be NaN or infinite within the bounds"
 
@@ -229,11 +229,11 @@ def coarsened(curve: Curve) -> Curve:
         return curve
     halves = table.astype(np.float64) / 2
     spread = 2 * float(np.ptp(halves))
-    for table_bits in range(6, gadgets.MAX_TABLE.bit_length()):
-        bits = (index.size - 1).bit_length() - table_bits
+    for width in range(6, gadgets.MAX_TABLE.bit_length()):
+        bits = (index.size - 1).bit_length() - width
         runs = np.pad(halves, (0, -index.size % (1 << bits)), "edge").reshape(-1, 1 << bits)
         error = float(np.ptp(runs, axis=1).max())
-        if error <= _COARSE_TOLERANCE * spread:
+        if error <= COARSE_TOLERANCE * spread:
             middles = (runs.min(1) + runs.max(1)).astype(curve.dtype)
             error += curve.error + 2 * rounding(curve.dtype, float(np.abs(table).max()))
             _, top = gadgets.split(index - index.low, bits)
@@ -246,7 +246,7 @@ def to_fixed(curve: Curve, span: Span, summed_clients: int) -> fixed.Fixed:
     if curve.shape is not Shape.STEP or curve.index.size > gadgets.BOOTSTRAP_SIZE:
         curve = coarsened(narrowed(curve))
     dtype, table = curve.dtype, curve.table()
-    bits = 16 if curve.index.code is not None else _table_bits(curve.index, summed_clients)
+    bits = 16 if curve.index.code is not None else table_bits(curve.index, summed_clients)
     if table.reads:
         if not span.finite:
             raise Refusal(MAY_NOT_BE_FINITE)
@@ -268,7 +268,7 @@ def to_fixed(curve: Curve, span: Span, summed_clients: int) -> fixed.Fixed:
     return fixed.Fixed(number, grid.scale, grid.error + curve.error)
 
 
-def _table_bits(index: Integer, clients: int) -> int:
+def table_bits(index: Integer, clients: int) -> int:
     """The bits for a bootstrapped float that leave room for its sum, and for the sum's noise."""
     bootstraps = clients * (1 if index.size <= gadgets.BOOTSTRAP_SIZE else -(-index.size // 8))
     growth = noise.worst([[noise.Source(1, bootstraps, 0, 1)]], None).bootstrapped

@@ -83,6 +83,15 @@ def tabulate(x: Integer, function: Callable[[Any], Any]) -> Integer:
     return lookup(x, constant(entries), 0, 0)
 
 
+def refreshed(x: Integer) -> Integer:
+    """A small sum of many bootstraps, with the noise of one, so that many such can be added."""
+    if len(x.terms) < 2 or x.size > BOOTSTRAP_SIZE:
+        return x
+    width = (x.size - 1).bit_length()
+    entries = np.minimum(np.arange(1 << width), x.size - 1)
+    return _bootstrap(x - x.low, width, constant(entries), 0, x.size - 1) + x.low
+
+
 def _bootstrap(index: Integer, width: int, table: Expr, low: int, high: int) -> Integer:
     spend(20)
     return on_wire(Lookup(index, width, table, max(-low, high)), low, high)

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedcomp.core.errors import FedcompError
 from fedcomp.core.types import DType
-from fedcomp.crypto.tfhe.lowering import arithmetic, curves, fixed, gadgets, signs
+from fedcomp.crypto.tfhe.lowering import arithmetic, curves, fixed, gadgets, signs, smooth
 from fedcomp.crypto.tfhe.lowering.clear import (
     CLIENT,
     Expr,
@@ -49,6 +49,7 @@ class Secret:
     curve: Curve | None = None
     fixed: Fixed | None = None
     op: Op | None = None  # What to blame if the curve turns out too wide to look up.
+    function: smooth.Smooth | None = None  # If set, `fixed` is made from this.
 
 
 Element: TypeAlias = Plain | Secret
@@ -65,7 +66,9 @@ def _attempt(failures: list[Refusal]) -> Iterator[None]:
 
 
 class Rules:
-    def __init__(self, precompute: bool, summed_clients: int) -> None:
+    def __init__(self, precompute: bool, summed_clients: int, *, smooths: bool) -> None:
+        """With `smooths`, functions of wide scores are approximated as in `smooth`."""
+        self._smooths = smooths
         self.op: Op | None = None
         self._precompute = precompute
         self._clients = summed_clients
@@ -96,7 +99,7 @@ class Rules:
         if op.name == "cast" and op.dtype.kind == "b":
             return self.apply(Scalar("not_equal", BOOL), [args[0], _zero(args[0])])
         try:
-            return self._apply_encrypted(op, args, span)
+            return self._as_smooth(op, args, span) or self._apply_encrypted(op, args, span)
         except FedcompError:
             raise Refusal(curves.MAY_NOT_BE_FINITE) from None
 
@@ -115,9 +118,8 @@ class Rules:
                 self._at_server[element] = fixed.of_plain(self._finite(element))
             return self._at_server[element]
         if element.fixed is None:
-            assert element.curve is not None
             try:
-                element.fixed = curves.to_fixed(element.curve, element.span, self._clients)
+                element.fixed = self._looked_up(element)
             except Refusal as refusal:
                 if element.op is None:
                     rounding_grid(element.span, element.dtype, 1)  # Names missing bounds.
@@ -127,10 +129,15 @@ class Rules:
                 raise Refusal(curves.MAY_NOT_BE_FINITE, element.op) from None
         return element.fixed
 
+    def _looked_up(self, secret: Secret) -> Fixed:
+        if secret.function:
+            return smooth.to_fixed(secret.function, secret.dtype, self._clients)
+        assert secret.curve is not None
+        return curves.to_fixed(secret.curve, secret.span, self._clients)
+
     def curve_of(self, secret: Secret) -> Curve:
         if secret.curve is None:
-            assert secret.fixed is not None
-            secret.curve = curves.of_fixed(secret.fixed, secret.dtype)
+            secret.curve = curves.of_fixed(self.fixed_of(secret), secret.dtype)
         return secret.curve
 
     def of_fixed(self, value: Fixed, dtype: DType, span: Span | None = None) -> Secret:
@@ -188,6 +195,17 @@ class Rules:
                 curve = compose(op, forms)
                 return curve if curve.index.size <= gadgets.MAX_TABLE else None
         return None
+
+    def _as_smooth(self, op: Scalar, args: Sequence[Element], span: Span) -> Secret | None:
+        forms = [_smooth_form(arg) for arg in args] if self._smooths else [None]
+        if any(form is None for form in forms) or not (function := smooth.extended(op, forms)):
+            return None
+        result = Secret(op.dtype, span, op=self.op, function=function)
+        # A comparison with it is still exact, where it has a curve.
+        if all(isinstance(arg, Plain) or arg.curve or not arg.function for arg in args):
+            with _attempt([]):
+                result.curve = self._as_one_curve(op, args)
+        return result
 
     def _apply_encrypted(self, op: Scalar, args: Sequence[Element], span: Span) -> Element:
         failures: list[Refusal] = []
@@ -305,6 +323,15 @@ class Rules:
             inverse = self.fixed_of(reciprocal)
         inverse = attrs.evolve(inverse, error=inverse.error + slack)
         return fixed.settle(fixed.multiply(self.fixed_of(top), inverse), op.dtype)
+
+
+def _smooth_form(element: Element) -> object:
+    """A constant's value, or a function of a score. None for anything else."""
+    if isinstance(element, Plain):
+        return element.expr.value if element.is_constant else None
+    if element.function or element.fixed is None or element.dtype.kind != "f":
+        return element.function
+    return smooth.Smooth(element.fixed, element.dtype)
 
 
 def _is_worth_keeping(curve: Curve, value: Fixed) -> bool:
