@@ -1,7 +1,7 @@
-"""The count of readings over a hidden threshold, through the public API and directly in Concrete.
+"""The count of 8-bit readings over a hidden threshold, through the public API, beside three others.
 
-Run `python -m benchmarks.hidden_threshold`. CPU is that of all parties and their processes. The
-first call includes starting Concrete, compiling and making keys; the second reuses them.
+Run `python -m benchmarks.hidden_threshold`. CPU is that of all parties and their processes. Each
+way runs in a new process. Its first call includes compiling, and for a circuit also making keys.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,53 +18,67 @@ from collections.abc import Iterator
 import numpy as np
 
 import fedcomp as fc
-from benchmarks.measure import ROOT, measured
+from benchmarks.measure import ROOT, in_new_process, measured
 from benchmarks.pages import report
+
+BITS, THRESHOLD = 8, 85
+SITES, SITE_ROWS = 3, 10_000
+NEXT_CALLS = 9
 
 
 @fc.numpy_computation
-def exceeds(reading, limit):
-    return (reading > limit).astype(np.int32)
+def count_rows(readings, limit):
+    return np.sum(readings > limit)
 
 
-@fc.federated_computation(
-    fc.FederatedType(np.int32, fc.CLIENTS), fc.FederatedType(np.int32, fc.SERVER)
-)
-def count_over(readings, threshold):
-    limit = fc.federated_broadcast(threshold)
-    return fc.federated_sum(fc.federated_map(exceeds, (readings, limit)))
+def readings_of(clients: int, rows: int) -> np.ndarray:
+    """With no rows, each client has one number."""
+    shape = (clients, rows) if rows else clients
+    readings = np.random.default_rng(0).integers(0, 2**BITS, shape, np.int32)
+    readings.flat[:2] = THRESHOLD, THRESHOLD + 1
+    return readings
 
 
-def run_fedcomp(bits: int, readings: list[int], threshold: int) -> dict[str, float]:
-    bounds = fc.Bounds(0, 2**bits - 1)
-    policy = fc.Encryption(
-        hide_from_clients=["threshold"], bounds={"readings": bounds, "threshold": bounds}
+def check(count: int, readings: np.ndarray) -> None:
+    if count != np.sum(readings > THRESHOLD):
+        sys.exit("A count is wrong.")
+
+
+def run_fedcomp(way: str, clients: int, rows: int) -> dict[str, float]:
+    @fc.federated_computation(
+        fc.FederatedType(fc.TensorType(np.int32, [None] if rows else []), fc.CLIENTS),
+        fc.FederatedType(np.int32, fc.SERVER),
     )
-    with fc.local_context(fc.fhe_pipeline(policy)):
-        with measured() as first, fc.record() as transcript:
-            count_over(readings, threshold)
-        with measured() as again:
-            count = count_over(readings, threshold)
-    sent: dict[str, list[int]] = {}
-    for message in transcript:
-        if message.receiver == "server":
-            sent.setdefault(message.sender, []).append(message.nbytes)
-    # The key holder's largest message also holds the sealed seeds, so this errs on the high side.
-    key_bytes = max(sent.pop("keyholder"))
-    return {
-        "count": int(count),
-        "first": first.cpu_seconds,
-        "again": again.cpu_seconds,
-        "key_bytes": key_bytes,
-        "upload_bytes": max(map(sum, sent.values())),
+    def count_over(readings, threshold):
+        limit = fc.federated_broadcast(threshold)
+        return fc.federated_sum(fc.federated_map(count_rows, (readings, limit)))
+
+    options = {
+        "hidden": {"hide_from_clients": ["threshold"]},
+        "circuit": {
+            "hide_from_clients": ["threshold"],
+            "separate_maps": False,
+            "max_rows": SITES * SITE_ROWS,
+        },
+        "public": {},
     }
+    bounds = dict.fromkeys(["readings", "threshold"], fc.Bounds(0, 2**BITS - 1))
+    readings, seconds = readings_of(clients, rows), []
+    with fc.local_context(fc.fhe_pipeline(fc.Encryption(bounds=bounds, **options[way]))):
+        for _ in range(2 if way == "circuit" else 1 + NEXT_CALLS):
+            with measured() as usage:
+                count = count_over(list(readings), THRESHOLD)
+            check(count, readings)
+            seconds.append(usage.cpu_seconds)
+    return {"first": seconds[0], "again": statistics.median(seconds[1:])}
 
 
-def run_concrete(bits: int, readings: list[int], threshold: int) -> dict[str, float]:
+def run_concrete(clients: int) -> dict[str, float]:
+    readings = readings_of(clients, 0)
     with tempfile.TemporaryDirectory() as scratch:  # Concrete leaves its compiled code behind.
         done = subprocess.run(
             [sys.executable, "-m", "benchmarks.peers.concrete_threshold"],
-            input=json.dumps({"bits": bits, "readings": readings, "threshold": threshold}),
+            input=json.dumps({"bits": BITS, "readings": readings.tolist(), "threshold": THRESHOLD}),
             stdout=subprocess.PIPE,
             text=True,
             check=True,
@@ -71,44 +86,59 @@ def run_concrete(bits: int, readings: list[int], threshold: int) -> dict[str, fl
             # As in fedcomp's worker, so that neither side is charged for idle threads.
             env={"OMP_WAIT_POLICY": "passive", **os.environ, "TMPDIR": scratch},
         )
-    return json.loads(done.stdout)
+    found = json.loads(done.stdout)
+    check(found["count"], readings)
+    return found
 
 
-def table(widths: list[int], cohorts: list[int]) -> Iterator[str]:
-    yield (
-        "| Bits | Clients | Keys, MB (Concrete) | Upload, bytes "
-        "| First call, CPU s (Concrete) | Ratio | Next call, CPU s (Concrete) | Ratio |"
+def timed(way: str, clients: int, rows: int) -> dict[str, float]:
+    return in_new_process("benchmarks.hidden_threshold", "--one", way, clients, rows)
+
+
+def row(work: str, beside: str, ours: dict[str, float], theirs: dict[str, float]) -> str:
+    cells = [work, beside]
+    for call in ("first", "again"):
+        ratio = theirs[call] / ours[call]
+        words = f"{ratio:,.0f} times less" if ratio > 2 else f"{1 / ratio:.1f} times as much"
+        cells += [f"{ours[call]:.3g} ({theirs[call]:,.4g})", words]
+    return f"| {' | '.join(cells)} |"
+
+
+def table(clients: int, circuit_rows: int) -> Iterator[str]:
+    yield "| Work | Beside | First call, CPU s (theirs) | Ratio | Next call, CPU s | Ratio |"
+    yield "| --- " * 6 + "|"
+    ours, theirs = timed("hidden", clients, 0), run_concrete(clients)
+    yield row(f"{clients:,} clients", "Concrete used directly", ours, theirs)
+
+    # A circuit does the same for each row, with keys that are sized for all of them.
+    part, beside = timed("circuit", SITES, circuit_rows), "fedcomp's circuit"
+    whole = part["again"] * SITE_ROWS / circuit_rows
+    theirs = {"first": part["first"] - part["again"] + whole, "again": whole}
+    if circuit_rows < SITE_ROWS:
+        beside += f", scaled up from {SITES * circuit_rows:,} rows"
+    yield row(
+        f"{SITES} sites of {SITE_ROWS:,} rows", beside, timed("hidden", SITES, SITE_ROWS), theirs
     )
-    yield "| --- " * 8 + "|"
-    for bits in widths:
-        for clients in cohorts:
-            threshold = 2**bits // 3
-            readings = np.random.default_rng(0).integers(0, 2**bits, clients).tolist()
-            readings[:2] = threshold, threshold + 1
-            ours, theirs = (run(bits, readings, threshold) for run in (run_fedcomp, run_concrete))
-            if not ours["count"] == theirs["count"] == sum(x > threshold for x in readings):
-                sys.exit(f"A count is wrong at {bits} bits and {clients} clients.")
-            cells = [
-                *(str(bits), f"{clients:,}"),
-                f"{ours['key_bytes'] / 1e6:.0f} ({theirs['key_bytes'] / 1e6:.0f})",
-                f"{ours['upload_bytes']:,}",
-            ]
-            for call in ("first", "again"):
-                cells += [
-                    f"{ours[call]:.1f} ({theirs[call]:.1f})",
-                    f"{ours[call] / theirs[call]:.2f}",
-                ]
-            yield f"| {' | '.join(cells)} |"
+
+    ours, theirs = (timed(way, SITES, -(-(10**6) // SITES)) for way in ("hidden", "public"))
+    yield row(f"{SITES} sites, a million rows", "a public threshold", ours, theirs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, nargs="+", default=[8, 16])
-    parser.add_argument("--clients", type=int, nargs="+", default=[10, 100, 1000])
+    parser.add_argument("--clients", type=int, default=1000)
+    parser.add_argument(
+        "--circuit-rows", type=int, default=160, help=f"for each site; {SITE_ROWS} is all of them"
+    )
     parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    lines = table(options.bits, options.clients)
-    report(lines, "performance.md", "hidden_threshold", write=options.write)
+    if options.one:
+        way, clients, rows = options.one
+        print(json.dumps(run_fedcomp(way, int(clients), int(rows))))
+    else:
+        lines = table(options.clients, options.circuit_rows)
+        report(lines, "performance.md", "hidden_threshold", write=options.write)
 
 
 if __name__ == "__main__":

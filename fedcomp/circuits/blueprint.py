@@ -172,9 +172,8 @@ def _only_circuit(flow: Flow) -> tuple[Chain, MapSpec]:
             chains[1].at,
         )
     [chain] = chains
-    encrypted_steps = (chain.encrypt, chain.each, chain.sum, chain.after, chain.decrypt)
     for step in flow.steps:
-        if step not in encrypted_steps and step.op not in _CLEAR_OPS:
+        if step not in chain.steps and step.op not in _CLEAR_OPS:
             what = step.params.get("intrinsic", step.op)
             raise CompileError(f"{what} cannot be part of a circuit. {_USE_A_CONTEXT}", step.at)
         # Specs come from another party, who must not choose what Python runs here.

@@ -1,7 +1,7 @@
 """The Encrypt pass: replaces each sum, selection and marked chain by its encrypted form.
 
-Minima and maxima become sums here, so that no pass of the user's can take those for its own. Then
-each chain that is separable moves from a circuit to inner products.
+Minima and maxima become sums here, so that no pass of the user's can take those for its own.
+A marked chain becomes inner products if it is separable, and else a circuit.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from fedcomp.compiler.chains import chains_of, selection_of
 from fedcomp.compiler.extremes import search_for_extremes
 from fedcomp.compiler.keys import fresh_keys
 from fedcomp.compiler.policy import Encryption
-from fedcomp.compiler.separate import separate_maps, why_a_circuit
+from fedcomp.compiler.separate import steps_for, why_a_circuit
 from fedcomp.core.errors import CompileError, located
 from fedcomp.core.types import CLIENTS, SERVER, tensor_types
 from fedcomp.language.computation import Computation, ConcreteComputation
 from fedcomp.language.flattening import flatten
 from fedcomp.language.flow import MAP, SELECT, Flow, Step, Var, make_step
+from fedcomp.protocols.chain import Chain
 from fedcomp.protocols.registry import DEFAULT_FOR_MAPS
 
 
@@ -34,7 +35,7 @@ class Encrypt:
 
     def on_flow(self, flow: Flow) -> Flow:
         flow = search_for_extremes(flow, self.policy)
-        flow = separate_maps(_Encrypter(flow, self.policy).run(), self.policy)
+        flow = _Encrypter(flow, self.policy).run()
         for chain in chains_of(flow):
             # Parameters wait for the cohort's size, but most refusals need not.
             try:
@@ -42,7 +43,7 @@ class Encrypt:
                     chain.protocol.check(chain.spec, self.policy.min_clients)
             except CompileError as error:
                 if chain.protocol.runs_maps:
-                    reason = why_a_circuit(flow, chain, self.policy)
+                    reason = why_a_circuit(chain, flow.producers(), self.policy)
                     error.message += f"\nIt needs a circuit because {reason}."
                 raise
         return flow
@@ -124,7 +125,7 @@ class _Encrypter:
         )
         if [step.op for step in chain] != [MAP, "federated_sum", MAP][: len(chain)] or not linked:
             raise CompileError("A pass broke up a chain that Place had put under one key.", each.at)
-        roles = each.params["roles"]
+        roles, start = each.params["roles"], len(self.steps)
         private, known = roles.count("client"), len(roles) - roles.count("hidden")
         rows = {}
         if not all(spec.is_static for spec in tensor_types(each.program.input_types, each.op)):
@@ -156,6 +157,10 @@ class _Encrypter:
                 "homomorphic_map", [value, *operands], after, program=after.program, **described
             )
         self._decrypt(value, chain[-1])
+        encrypt, *middle, decrypt = self.steps[start:]
+        mapped, total, last = [*middle, None, None][:3]
+        circuit = Chain(encrypt, mapped, total, last, decrypt)
+        self.steps[start:] = steps_for(circuit, self.origin, self.policy)
 
     def _decrypt(self, value: Var, last: Step) -> None:
         outputs = [self.unseen.get(var, var) for var in last.outputs]

@@ -274,7 +274,7 @@ class _Report:
         for chain, cost in zip(self.chains, costs, strict=True):
             yield f"{chain.key}, for {self._names(chain.decrypt.outputs)}: {cost.description}."
             if chain.protocol.runs_maps:
-                reason = why_a_circuit(self.flow, chain, self.policy)
+                reason = why_a_circuit(chain, self.origin, self.policy)
                 yield f"{chain.key} needs a circuit because {reason}."
 
     def errors(self, aggregates: Sequence[Aggregate], costs: Sequence[Cost]) -> Iterator[str]:

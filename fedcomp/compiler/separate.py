@@ -6,42 +6,35 @@ from collections.abc import Mapping
 
 import attrs
 
-from fedcomp.compiler.chains import AssignedChain, chains_of
 from fedcomp.compiler.policy import Encryption
 from fedcomp.core.errors import CompileError, MissingExtraError
 from fedcomp.crypto.encoding.grid import is_power_of_two
-from fedcomp.language.flow import MAP, Flow, Step, Var, make_step
+from fedcomp.language.flow import MAP, Step, Var, make_step
 from fedcomp.local.builtins import BoundsCheck, tensor_program_of
 from fedcomp.local.tensor import Builder, TensorProgram
-from fedcomp.protocols.registry import DEFAULT_FOR_MAPS, SEPARABLE, protocol_named
+from fedcomp.protocols.chain import Chain
+from fedcomp.protocols.registry import SEPARABLE, protocol_named
 
 
-def separate_maps(flow: Flow, policy: Encryption) -> Flow:
-    replaced: dict[Step | None, Step] = {}
-    for chain in chains_of(flow):
-        if chain.protocol.name == DEFAULT_FOR_MAPS and not why_a_circuit(flow, chain, policy):
-            moved = _separated(chain, flow.producers(), policy)
-            replaced.update(zip(_steps_of(chain), _steps_of(moved), strict=True))
-    return flow.with_steps(replaced.get(step, step) for step in flow.steps) if replaced else flow
-
-
-def why_a_circuit(flow: Flow, chain: AssignedChain, policy: Encryption) -> str | None:
-    """Why a map cannot run as inner products, as a clause. None if it can."""
+def steps_for(circuit: Chain, origin: Mapping[Var, Step], policy: Encryption) -> list[Step]:
+    """Those of inner products if they can run the chain, and else its own."""
     try:
-        _ = _separated(chain, flow.producers(), policy).spec
+        return _separated(circuit, origin, policy).steps
+    except CompileError:
+        return circuit.steps
+
+
+def why_a_circuit(circuit: Chain, origin: Mapping[Var, Step], policy: Encryption) -> str:
+    """As a clause."""
+    try:
+        _separated(circuit, origin, policy)
     except CompileError as error:
         return f"{error.message} (line {error.at.line})" if error.at else error.message
-    return None
+    return "it was compiled to one"
 
 
-def _steps_of(chain: AssignedChain) -> list[Step]:
-    return [step for step in (chain.encrypt, chain.each, chain.sum, chain.decrypt) if step]
-
-
-def _separated(
-    chain: AssignedChain, origin: Mapping[Var, Step], policy: Encryption
-) -> AssignedChain:
-    """The same steps under the other protocol. Its `spec` raises if that cannot run them."""
+def _separated(chain: Chain, origin: Mapping[Var, Step], policy: Encryption) -> Chain:
+    """The same steps under the other protocol. Raises CompileError if that cannot run them."""
     if policy.maps == "all" or not policy.separate_maps:
         setting = 'maps="all"' if policy.maps == "all" else "separate_maps=False"
         raise CompileError(f"the policy has {setting}")
@@ -61,10 +54,12 @@ def _separated(
     each = again(chain.each, encrypt.outputs[0], program=_with_bounds(chain, chain.each, origin))
     total = again(chain.sum, each.outputs[0])
     decrypt = attrs.evolve(again(chain.decrypt, total.outputs[0]), outputs=chain.decrypt.outputs)
-    return AssignedChain(encrypt, each, total, None, decrypt, protocol)
+    separated = Chain(encrypt, each, total, None, decrypt)
+    protocol.spec_of(separated)
+    return separated
 
 
-def _with_bounds(chain: AssignedChain, each: Step, origin: Mapping[Var, Step]) -> TensorProgram:
+def _with_bounds(chain: Chain, each: Step, origin: Mapping[Var, Step]) -> TensorProgram:
     """Applies a float's bounds again where their step is no power of two, which changes nothing.
 
     It tells the search that the value is exactly on that grid. A range says only that it is close.

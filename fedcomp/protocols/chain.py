@@ -33,6 +33,11 @@ class Chain:
     decrypt: Step
 
     @property
+    def steps(self) -> list[Step]:
+        every = (self.encrypt, self.each, self.sum, self.after, self.decrypt)
+        return [step for step in every if step]
+
+    @property
     def key(self) -> str:
         return str(self.encrypt.params["key"])
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 
+import attrs
 import numpy as np
 import pytest
 
@@ -160,10 +161,12 @@ def test_the_hidden_threshold_example_runs_and_its_key_crosses_sealed(
 
     monkeypatch.setattr(SiteProxy, "execute", execute)
     example = runpy.run_path(str(ROOT / "examples" / "hidden_threshold.py"))
-    with deployment.context(fc.fhe_pipeline(example["policy"])), fc.record() as transcript:
-        assert example["count_over"](fc.SiteData("reading"), 70.0) == 2
-    assert all(m.encrypted for m in transcript if {m.sender, m.receiver} & {*VALUES})
-    assert deployment.audit("keyholder", "opened")[-1]["scheme"] == "TFHE"
+    for scheme in ("BFV inner products", "TFHE"):
+        policy = attrs.evolve(example["policy"], separate_maps=scheme != "TFHE")
+        with deployment.context(fc.fhe_pipeline(policy)), fc.record() as transcript:
+            assert example["count_over"](fc.SiteData("reading"), 70.0) == 2
+        assert all(m.encrypted for m in transcript if {m.sender, m.receiver} & {*VALUES})
+        assert deployment.audit("keyholder", "opened")[-1]["scheme"] == scheme
 
     kit, request = Kit.load(deployment.kit("A"), "site"), requests["A"]
     site = Party("A", Role.CLIENT, None, None, kit.identity, kit.roster.members)
