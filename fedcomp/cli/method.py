@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser, kind: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    kind, given = method_class(arguments.command), {}
+    kind, given = method_class(arguments.command), dict[str, Any]()
     for name, option in _flagged(arguments.command).items():
         if (value := getattr(arguments, name)) is not None:
             is_table = option.form in (options.PAIRS, options.NUMBER_PAIRS)

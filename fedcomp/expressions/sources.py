@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 from fedcomp.expressions.nodes import Call, Constant, Name, Node, call, walk
 
@@ -11,6 +12,13 @@ EVERYONE = Constant(1)
 
 def has(node: Node) -> Node:
     return call("not", call("missing", node))
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    both: Node = EVERYONE
+    for condition in conditions:
+        both = call("and", both, condition)
+    return both
 
 
 @functools.lru_cache(2**16)

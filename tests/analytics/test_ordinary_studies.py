@@ -167,6 +167,14 @@ def test_separation_in_a_cox_model_is_named_and_the_rest_fitted():
     assert x["coef"] == pytest.approx(0.100, abs=0.1 * x["se"])
 
 
+@pytest.mark.parametrize(("size", "early"), [(60, 31), (200, 9)])
+def test_separation_inside_a_group_of_times_gives_no_finite_ratio(size, early):
+    noise = np.random.default_rng(0).normal(size=size)
+    rows = pd.DataFrame({"t": 1 + np.arange(size), "e": 1, "x": noise})
+    with pytest.raises(fc.InvalidValueError, match=r"Add strata\(site\)"):
+        quick(deal(rows.assign(arm=1 * (rows.t <= early)))).regress("Surv(t, e) ~ arm + x")
+
+
 def test_a_term_that_is_constant_within_strata_leaves_the_others_fitted():
     rows = trial("pbc").assign(male=lambda rows: 1 * (rows.sex == "m"))
     study = quick(by_centre(rows[["time", "died", "age", "male", "site"]], "site"))
@@ -220,7 +228,7 @@ def test_a_main_effect_says_where_it_holds():
 
 
 def test_errors_clustered_in_a_few_sites_get_students_test():
-    result = study_of("indo_rct", "y t").regress("y ~ t", se="cluster:site")
+    result = study_of("indo_rct", "y t risk").regress("y ~ t + risk", se="cluster:site")
     assert result["rows"] == 602 and result["terms"]["t"]["p"] == pytest.approx(0.0075, abs=5e-5)
 
 

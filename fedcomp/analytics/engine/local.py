@@ -51,7 +51,7 @@ def standing_out(ran: RanLocally) -> Iterator[tuple[str, sources.Notice]]:
 
 
 def with_own_knowledge(outcome: StudyOutcome, ran: RanLocally) -> StudyOutcome:
-    """Whoever has the files needs no site's log. Their figures stay out, as a result is passed on."""
+    """Whoever has the files needs no site's log. No figure is quoted: a result is passed on."""
     sites: dict[tuple[str | None, str | None], list[str]] = {}
     notices = [*outcome.notices]
     for site, doubt in standing_out(ran):

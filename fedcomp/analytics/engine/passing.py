@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ from fedcomp.analytics.rules.subtraction import Size
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, FedcompError
 from fedcomp.expressions.nodes import Name, Node, call
-from fedcomp.expressions.sources import EVERYONE, columns_in, has
+from fedcomp.expressions.sources import all_of, columns_in, has
 from fedcomp.tables.spelling import to_number
 
 
@@ -84,7 +83,7 @@ def _facts(plan: StudyPlan, inspected: Inspected) -> Facts:
                 domain = attrs.evolve(domain, is_whole=is_whole, values=values)
         elif gaps.follows_inputs:
             inputs = [has(raw[name].node) for name in sorted(columns_in(variable.node))]
-            present = functools.reduce(functools.partial(call, "and"), inputs, EVERYONE)
+            present = all_of(inputs)
             rewrites[has(variable.node)] = present
             domain = attrs.evolve(domain, can_be_missing=False)
         domains.setdefault(variable.node, domain)

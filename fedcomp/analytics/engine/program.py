@@ -17,7 +17,7 @@ from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.notices import DOUBT, RULE, Notice, WithheldError
 from fedcomp.analytics.queries.basis import Basis
 from fedcomp.analytics.queries.rows import INCLUDED, Patients, Selection
-from fedcomp.analytics.queries.steps import Steps, ask, each, together
+from fedcomp.analytics.queries.steps import Query, Steps, ask, each, together
 from fedcomp.analytics.rules import leverage, sets
 from fedcomp.analytics.rules.census import Extent, Flow, Gaps, HowMany, WhatIsMissing
 from fedcomp.analytics.rules.gate import counts_in
@@ -78,12 +78,9 @@ class Program:
             len(self._plan.sites),
             self._limits,
         )
-        comparison, results = yield from together(
-            [
-                under(self._rules, compared),
-                each({n: self._analyse(own) for n, own in going.items()}),
-            ]
-        )
+        checking = under(self._rules, compared)
+        analysing = each({name: self._analyse(own) for name, own in going.items()})
+        comparison, results = yield from together([checking, analysing])
         self._keep_errors(results)
         inspected = Inspected(flow, self._gaps, [*self._extents.values()], comparison)
         finished = {name: results[name] for name in self._going}
@@ -171,9 +168,9 @@ class Program:
         settled = yield from sets.settle(uses, self._limits)
         now = [attrs.evolve(use, among=among) for use, among in settled.among.items()]
         changed = [use.among for use in now if use.among not in self._extents]
-        recounting = [self._learn([], changed)]
+        recounting: list[Steps[Any]] = [self._learn([], changed)]
         if self._history and not self._limits.are_off:
-            recounting.append(self._history.check(now, self._limits))  # type: ignore[arg-type]
+            recounting.append(self._history.check(now, self._limits))
         _, *earlier = yield from together(recounting)
         for conflicts in (settled.withheld, *earlier):
             self.errors |= {name: WithheldError(reason) for name, reason in conflicts.items()}
@@ -200,7 +197,7 @@ class Program:
                 bound.patients,
                 *(n.among for n in bound.described.values() if n is not None),
             }
-            queries = (*declared.queries, leverage.StandsApart)
+            queries: list[type[Query[Any]]] = [*declared.queries, leverage.StandsApart]
             permit = Permit(planned.name, planned.columns, queries, allowed)
             rules = attrs.evolve(self._rules, task=planned.name)
             checks = under(rules, together(self._leverage_checks(planned, bound)))

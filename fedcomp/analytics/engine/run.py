@@ -79,7 +79,7 @@ class _Run:
         self._steps, self._layout = self.program.steps(), Layout()
 
     def advance(self, total: Array | None) -> list[Array] | bytes:
-        """Takes the last batch's total. Gives the sites' shares of the next, or else the figures."""
+        """Takes the last batch's total. Gives the sites' shares of the next, or the figures."""
         answers: Any = None if total is None else answers_to(self.batch, self._layout, total)
         try:
             self.batch = self._steps.send(answers)

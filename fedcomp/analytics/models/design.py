@@ -82,7 +82,7 @@ def place_knots(
 def spline_parts(knots: Sequence[float]) -> list[list[tuple[float, float]]]:
     """Each is a sum of weights times the cubes of how far a value is past a knot.
 
-    This is the truncated power basis, divided by the square of the distance between the outer knots.
+    This is the truncated power basis, over the square of the distance between the outer knots.
     """
     *inner, before_last, last = knots
     unit, gap = 1 / ((last - knots[0]) * (last - knots[0])), last - before_last
@@ -135,7 +135,7 @@ def without_rare_levels(setting: Setting, variable: Variable, sizes: Sequence[Co
     if len(groups) < len(levels):
         value = call("recode", variable.node, *itertools.chain(*pairs))
         variable = attrs.evolve(variable, levels=tuple(names), value=value)
-    rows = [sum(sizes[index] for index in group) for group in groups]
+    rows = [sum(int(sizes[index]) for index in group) for group in groups]
     return Category(variable, rows, {levels[old]: names[new] for old, new in pairs})
 
 

@@ -97,7 +97,8 @@ def fit_model(
     offset = _added([own.node for own in model.offsets]) if model.offsets else None
     time = times.tied(model.time.node) if model.time else None
     numbers = [own.node for own in model.factors.values() if own.levels is None]
-    nodes = dict.fromkeys([outcome.node, *numbers, *filter(None, (offset, time))])
+    optional = [node for node in (offset, time) if node is not None]
+    nodes = dict.fromkeys([outcome.node, *numbers, *optional])
     profiles, categories, [outcomes] = yield from together(
         [
             each({node: ask(Moments(among, node)) for node in nodes}),
@@ -119,7 +120,7 @@ def fit_model(
         outcome.node,
         offset,
         weights,
-        follow_up=time and _follow_up(model, time, categories, ties),
+        follow_up=_follow_up(model, time, categories, ties) if time else None,
         site_intercepts=model.within_sites and not time,
     )
     if not likelihood.coefficients:

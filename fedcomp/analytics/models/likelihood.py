@@ -27,7 +27,7 @@ class RowWeights(Protocol):
 
 @attrs.frozen
 class FollowUp:
-    """`stratum` numbers the strata from 0 to `strata` - 1. Each site may have baselines of its own."""
+    """`stratum` numbers the strata from 0. Each site may have baselines of its own."""
 
     time: Node
     stratum: Node

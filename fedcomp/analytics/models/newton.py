@@ -73,7 +73,9 @@ def maximise(likelihood: Likelihood) -> Steps[Fit]:
         stiff = _damped_root(step.hessian, 1e4 * _FLAT)[0] if is_flat else root
         gain = algebra.dot(step.gradient, algebra.solve(stiff, step.gradient))
         enough = max(enough * family.variance(best, 1), 1e-14 if is_flat else _NO_GAIN)
-        if (is_flat or is_curved) and gain < enough:
+        # Under separation a long step gains little, well before the curvature is gone.
+        has_slowed = is_curved and (is_exact or algebra.dot(move, move) < 1e-4)
+        if (is_flat or has_slowed) and gain < enough:
             is_lost, causes = np.zeros(len(likelihood.basis.standard), np.bool_), tuple[int, ...]()
             if is_flat:
                 is_lost, causes = _separation(likelihood, step.hessian, runaway)

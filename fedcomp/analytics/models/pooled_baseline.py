@@ -86,11 +86,18 @@ class PooledLikelihood(Likelihood):
         gradient = found.gradient if found else np.full(len(root), np.inf)
         moves = algebra.product(in_units, algebra.product(root.T, gradient * self.family.size))
         is_near = np.abs(moves) <= _MOST_ERROR * algebra.lengths(in_units)
-        if pair_of[-1] + 1 == self.cells or not is_near[1:].all():
+        if pair_of[-1] + 1 == self.cells or not is_near[1:].all() or self._has_cliff(point.sums):
             raise WithheldError(
                 "With the times in groups, so that no sum describes a few patients, the fit could "
                 f"be over {_MOST_ERROR} standard errors from the exact one. {_EXACT_INSTEAD}"
             )
+
+    def _has_cliff(self, sums: Array) -> bool:
+        """If a few of many rows hold most of the risk, the order within their cell matters."""
+        rows, strata = np.bincount(self.cell_of, self.piece_rows), self.pieces.strata
+        cells = Pieces(strata[np.diff(self.cell_of, prepend=-1) > 0], rows, rows)
+        holds_most = sums[:, RISK] > 9 * cells.after(sums[:, RISK])
+        return bool((holds_most & (9 * rows < cells.after(rows))).any())
 
 
 @attrs.frozen(eq=False)

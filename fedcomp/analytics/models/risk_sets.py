@@ -23,7 +23,7 @@ EVENT_WEIGHT, RISK, TERMS = range(3)
 
 @attrs.frozen(eq=False, slots=False)
 class Pieces:
-    """Each one's stratum and number of events, and whether those happen at once, as Breslow's do."""
+    """Each one's stratum and number of events, and whether those are at once, as Breslow's are."""
 
     strata: Array
     events: Array

@@ -44,7 +44,7 @@ def _cluster_sums(scores: Array, cluster_of: Array, count: int) -> Array:
 
 @attrs.frozen(eq=False)
 class ScoreProducts(Query[tuple[Array, int]]):
-    """Gives the number of clusters too. With a `root`, a score is divided by 1 less its leverage."""
+    """Counts the clusters too. With a `root`, a score is divided by 1 less its leverage."""
 
     reveals = "sums of products of a model's scores, for robust errors"
 

@@ -130,7 +130,7 @@ class Doubts(Query[int]):
 
 
 def whole_values(pooled: Array) -> tuple[bool, tuple[float, ...] | None]:
-    """From a number's Distribution: whether all its values are whole, and which, if all are small."""
+    """From a Distribution: whether all its values are whole, and which, if all are small."""
     values = tuple(_value_of(index) for index in np.flatnonzero(pooled[TALLIES:]).tolist())
     is_whole = bool(values) and not pooled[FRACTIONAL]
     return is_whole, values if is_whole and max(map(abs, values)) < 16 else None

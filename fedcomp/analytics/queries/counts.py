@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Self
 
 import attrs
@@ -19,13 +19,15 @@ class Count(int):
     """The number of rows, `among` some patients, that meet all of `conditions` and `ranges`.
 
     `conditions` are the analyst's, and `ranges` are bins that fedcomp chose. In a result, it is
-    published only if the rules allow.
+    published only if the rules allow. Of two that cannot both be, the one that `gives_way` more is
+    hidden.
     """
 
     patients: int
     among: Patients
     conditions: tuple[Node, ...]
     ranges: tuple[Node, ...]
+    gives_way: int = 0
 
     def __new__(
         cls,
@@ -55,8 +57,8 @@ class Counts(Query[list[list[Count]]]):
 
     reveals = "numbers of patients in groups and categories, small ones included"
 
-    conditions: tuple[Node, ...] = attrs.field(default=(EVERYONE,), converter=tuple)
-    groups: tuple[Node, ...] = attrs.field(default=(EVERYONE,), converter=tuple)
+    conditions: Collection[Node] = (EVERYONE,)
+    groups: Collection[Node] = (EVERYONE,)
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         counts = np.zeros((len(self.groups), len(self.conditions), 2), np.int64)
@@ -87,8 +89,8 @@ class Tabulation(Query[list[list[Count]]]):
     reveals = Counts.reveals
 
     node: Node
-    edges: tuple[float, ...] = attrs.field(converter=tuple)
-    groups: tuple[Node, ...] = attrs.field(default=(EVERYONE,), converter=tuple)
+    edges: Sequence[float]
+    groups: Collection[Node] = (EVERYONE,)
     are_levels: bool = False
 
     @classmethod
@@ -116,7 +118,7 @@ class Tabulation(Query[list[list[Count]]]):
             return Count(rows, patients, self.among, (group,), ends)
 
         return [
-            [count(*size, group, ends) for *size, ends in zip(rows, patients, bins, strict=True)]
+            [count(n, few, group, ends) for n, few, ends in zip(rows, patients, bins, strict=True)]
             for group, (rows, patients) in zip(self.groups, totals[0].tolist(), strict=True)
         ]
 
@@ -125,7 +127,7 @@ class Tabulation(Query[list[list[Count]]]):
 class VariesWithinPatients(Query[bool]):
     reveals = "whether a patient's rows differ in what is described"
 
-    nodes: tuple[Node, ...] = attrs.field(converter=tuple)
+    nodes: Sequence[Node]
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         if (ids := rows.ids) is None:

@@ -46,4 +46,4 @@ def even_bins(centre: float, below: float, above: float, bins: int) -> Array:
     """Cuts a bell-shaped distribution, whose quartiles lie so far from its centre, about evenly."""
     shares = np.arange(1, bins) / bins
     spread = algebra.log(shares / (1 - shares)) / algebra.log(np.array(3.0))
-    return np.unique(centre + spread * np.where(spread < 0, below, above))
+    return np.asarray(np.unique(centre + spread * np.where(spread < 0, below, above)))

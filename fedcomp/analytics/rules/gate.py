@@ -82,7 +82,7 @@ class Gate:
             wheres = (selection.where for selection in count.among.selections)
             pointed = frozenset(filter(is_composite, (*wheres, *count.conditions)))
             sizes.setdefault(self._regions[id(count)], Size(int(count), count.patients, pointed))
-            # A zero would otherwise tell that a patient at whom the condition aims does not meet it.
+            # A zero would tell that the patient at whom a condition aims does not meet it.
             if limits.is_thin(count) or (not count and _is_pointed(count)):
                 hidden.append(self._regions[id(count)])
         self._auditor = Auditor(self._space, sizes, hidden, limits)
@@ -117,8 +117,8 @@ class Gate:
         if self._auditor is None:
             return True
 
-        def rank(count: Count) -> tuple[int, bool, int]:
-            return len(count.conditions) + len(count.ranges), count > 0, -count
+        def rank(count: Count) -> tuple[int, int, bool, int]:
+            return count.gives_way, len(count.conditions) + len(count.ranges), count > 0, -count
 
         verdicts = [self.allows(count) for count in sorted(counts, key=rank)]
         return all(verdicts)

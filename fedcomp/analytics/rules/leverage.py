@@ -109,7 +109,7 @@ def check_derived(
         if (yield from ask(StandsApart(among, basis, int(count), group))):
             raise WithheldError(
                 f"{' and '.join(each.name for each in family)}, with what it is made of, sets one "
-                "patient apart from all the others, so its figures could give that patient's values."
+                "patient apart from all the others, so it could give that patient's values."
             )
 
     families = [] if limits.are_off else _sharing_inputs(derived_numbers(variables))

@@ -149,7 +149,7 @@ class Auditor:
     def _split_lines(self) -> Iterator[_Vector]:
         """Finds the smallest parts of each line of counts that differ in one factor alone.
 
-        Gives the sum of a line's thin parts if that is thin too, as it would show how small each is.
+        Gives the sum of a line's thin parts if that is thin too: it would show how small each is.
         """
         lines: dict[tuple[Region, tuple[int, ...]], list[Factor]] = collections.defaultdict(list)
         for region in self._sizes.keys() - {EMPTY}:

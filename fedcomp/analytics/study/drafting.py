@@ -106,8 +106,8 @@ class DraftedColumns(Columns):
 
     def settle(self, names: Sequence[Name], categorical: Sequence[str], everything: bool) -> None:
         schema, codes = self._schema, set(map(name_key, categorical))
-        for name in names:
-            self._refuse_two_spellings(name.name)
+        for written in names:
+            self._refuse_two_spellings(written.name)
         needed = {name_key(name.name): name for name in names}
         listed = [name.name for name in names]
         if everything:

@@ -152,7 +152,10 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
         def pooled(sums: Sequence[Array]) -> Estimate:
             return estimate(sums[1][place] / sums[0][place], 1 / math.sqrt(sums[0][place]))
 
-        own = by_site and zip(bound.sites, by_site[0][:, place], by_site[1][:, place], strict=True)
+        own = None
+        if by_site:
+            found = zip(bound.sites, by_site[0][:, place], by_site[1][:, place], strict=True)
+            own = {site: estimate(apart, se) if se else None for site, apart, se in found}
         return Spread(
             sites=int(sites[place]),
             q=q[place],
@@ -160,7 +163,7 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
             tau2=between[place] * unit * unit,
             fixed=pooled(fixed),
             random=pooled(random),
-            by_site=own and {site: estimate(b, se) if se else None for site, b, se in own},
+            by_site=own,
         )
 
     found: dict[str, Spread | None] = dict.fromkeys(column.name for column in columns[1:])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -69,7 +69,7 @@ class ScoreCounts(Query[Array]):
 
 @attrs.frozen(eq=False)
 class AreTied(Query[Array]):
-    """Whether all the scores in each of the `crowded` bins, which have so many `rows`, are equal."""
+    """Whether the scores are all equal in each of the `crowded` bins, of so many `rows`."""
 
     reveals = "the spread of the predicted risk within bins of many patients"
 
@@ -105,7 +105,7 @@ class ExpectedEvents(Query[Sequence[Array]]):
         return totals
 
 
-QUERIES = [ScoreCounts, AreTied, ExpectedEvents]
+QUERIES: list[type[Query[Any]]] = [ScoreCounts, AreTied, ExpectedEvents]
 
 
 def first_bins(bound: Bound, point: Scorer, centre: float, spread: float) -> ScoreCounts:

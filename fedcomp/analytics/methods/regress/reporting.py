@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +28,7 @@ from fedcomp.analytics.study.scope import SITE
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Constant, Node, call
-from fedcomp.expressions.sources import EVERYONE
+from fedcomp.expressions.sources import EVERYONE, all_of
 
 _SHAPE_POINTS = 41
 
@@ -199,10 +198,7 @@ class Reporter:
                 return []
         if likelihood.offset or math.prod(map(len, options)) > likelihood.coefficients:
             return []
-        cells = [
-            functools.reduce(functools.partial(call, "and"), own, EVERYONE)
-            for own in itertools.product(*options)
-        ]
+        cells = [*map(all_of, itertools.product(*options))]
         query = Counts(self.bound.patients, [EVERYONE, call("==", fitted.outcome.node, 1)], cells)
         return [*itertools.chain(*(yield from ask(query)))]
 

@@ -138,7 +138,7 @@ def describe(
     )
     profiles, quartiles = zip(*found, strict=True)
     if quartiles[0] and (digits := limits.digits_of(node)):
-        text = f"The quartiles of {variable.name} keep {digits} digits: it is made from several columns."
+        text = f"Quartiles of {variable.name} keep {digits} digits: it is made of several columns."
         bound.note(RULE, text, column=variable.name)
     doubts.of_zeros(bound, variable.name, profile)
     _doubt_digits(bound, variable.name, profile, quartiles[0])

@@ -122,7 +122,7 @@ class _Table:
             entry = Entry(count=None, missing=None, withheld=None, numbers=blank, levels=levels)
             return self._column(variable, [entry] * len(self.sizes), **extras), None
         among = attrs.evolve(size.among, once=self.sizes[0].among.once)
-        counting = [ask(Counts(among, self.members)), self._blanks(variable)]
+        counting: list[Steps[Any]] = [ask(Counts(among, self.members)), self._blanks(variable)]
         if variable.levels:
             count = len(variable.levels) + variable.is_open
             counting.append(ask(Tabulation.of_levels(among, variable.node, count, self.members)))

@@ -72,14 +72,14 @@ class Timeline:
     def _candidates(self) -> Array:
         """The times that a curve may have."""
         if self.bound.limits.are_off:
-            return np.unique([0, *self.bins.high[self.bins.counts[0] > 0], *self.asked.values()])
+            return np.union1d(self.bins.high[self.bins.counts[0] > 0], [0, *self.asked.values()])
         return np.array(self._round_times(_CURVE_POINTS))
 
     @functools.cached_property
     def edges(self) -> Array:
         """Where each group's rows are to be counted."""
         marks = with_points_just_under([*self._candidates, *self._round_times(_TICKS)])
-        return np.unique([*self.bins.high, *marks])
+        return np.union1d(self.bins.high, marks)
 
     def _at(self, through: Array, times: Array) -> Array:
         return through[..., np.searchsorted(self.edges, times)]
@@ -156,7 +156,9 @@ class Timeline:
             self.bound.note(RULE, text)
         found: list[tuple[float, list[float], Count]] = []
         for time, count in zip(times[is_shown].tolist(), so_far[is_shown].tolist(), strict=True):
-            given = Count(count, count, events.among, events.conditions, [call("<=", self.time, time)])
+            until = [call("<=", self.time, time)]
+            given = Count(count, count, events.among, events.conditions, until)
+            given.gives_way = int(time not in self.asked.values())
             step = np.searchsorted(steps, count, side="right") - 1
             if not found or time in self.asked.values() or estimates[0, step] < found[-1][1][0]:
                 needs = size if not count else events if count == events else given
@@ -168,8 +170,9 @@ class Timeline:
         left = self._left_at(size, through, np.array(ticks)).tolist()
 
         def count(time: float, rows: int) -> Count:
-            ranges = [call(">=", self.time, time)]
-            return size if rows == size else Count(rows, rows, size.among, size.conditions, ranges)
+            later = Count(rows, rows, size.among, size.conditions, [call(">=", self.time, time)])
+            later.gives_way = 2
+            return size if rows == size else later
 
         return [AtRisk(time, count(time, rows)) for time, rows in zip(ticks, left, strict=True)]
 

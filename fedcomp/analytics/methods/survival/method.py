@@ -106,8 +106,8 @@ class Survival(Method[Curves]):
             by=by.name if by else None,
             by_label=by.label if by else None,
             groups={
-                name: timeline.curve(*own, counted)
-                for name, own, counted in zip(groups, sizes, through, strict=True)
+                name: timeline.curve(size, events, counted)
+                for name, (size, events), counted in zip(groups, sizes, through, strict=True)
             },
             logrank=test,
             exact=is_exact,

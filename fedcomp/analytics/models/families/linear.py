@@ -43,7 +43,7 @@ class Linear(Family):
     def contributions(self, rows: ModelRows, at: Array) -> Derivatives:
         outcome = (rows.outcome - rows.offset - self.start) / self.unit
         residual, weights = outcome - rows.z @ at, rows.weights
-        totals = [weights.sum(), weights @ outcome, weights @ (outcome * outcome)]
+        totals = [float(weights @ outcome**power) for power in range(3)]
         return of_one_predictor(rows, residual, np.ones(len(outcome)), residual**2 / 2, totals)
 
     def variance(self, loss: float, dof: float) -> float:
