@@ -102,7 +102,7 @@ python_library(
         ("tables", "medium", [":api"]),
         ("executors", "medium", [":api"]),
         ("executors/dask", "medium", [":api"]),
-        ("deployment", "large", [":cli"]),
+        ("deployment", "large", [":aggregators", ":cli"]),
         ("approval", "large", [":cli"]),
         ("aggregators", "medium", [":aggregators"]),
         ("circuits", "medium", [":circuits"]),

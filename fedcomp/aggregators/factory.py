@@ -101,12 +101,21 @@ def zipped(**fields: Any) -> Any:
     return fc.federated_zip(OrderedDict(fields))
 
 
-def check_floats(value_type: fc.Type, what: str) -> tuple[fc.TensorType, ...]:
-    """Returns the types of the value's tensors."""
-    specs = tensor_types(leaf_types(value_type), what)
-    if any(spec.dtype.kind != "f" for spec in specs):
+def check_floats(value_type: fc.Type, what: str) -> None:
+    if any(spec.dtype.kind != "f" for spec in tensor_types(leaf_types(value_type), what)):
         raise fc.TypeMismatchError(f"{what} takes floats, but the value's type is {value_type}.")
+
+
+def fixed_tensors(value_type: fc.Type, what: str) -> tuple[fc.TensorType, ...]:
+    specs = tensor_types(leaf_types(value_type), what)
+    if not specs or not all(spec.is_static for spec in specs):
+        raise fc.TypeMismatchError(f"{what} takes tensors of a fixed shape, not {value_type}.")
     return specs
+
+
+def fixed_floats(value_type: fc.Type, what: str) -> tuple[fc.TensorType, ...]:
+    check_floats(value_type, what)
+    return fixed_tensors(value_type, what)
 
 
 def checked_number(

@@ -13,8 +13,8 @@ import fedcomp as fc
 from fedcomp.aggregators.factory import (
     UnweightedAggregationFactory,
     aggregation_process,
-    check_floats,
     checked_number,
+    fixed_floats,
     map_tensors,
     nothing,
     positive_float32,
@@ -93,7 +93,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
     def create(self, value_type: Any) -> AggregationProcess:
         value_type = fc.to_type(value_type)
-        specs = check_floats(value_type, "Differential privacy")
+        specs = fixed_floats(value_type, "Differential privacy")
 
         def clip_to_steps(value: Any, clip: Any) -> Any:
             norm, limit = norm_of(tensors_of(value)), clip.astype(np.float64)

@@ -12,16 +12,16 @@ import fedcomp as fc
 from fedcomp.aggregators.factory import (
     UnweightedAggregationFactory,
     aggregation_process,
-    check_floats,
     checked_number,
     checked_whole,
+    fixed_floats,
+    fixed_tensors,
     nothing,
     tensors_of,
     zipped,
 )
 from fedcomp.aggregators.norms import as_float32, extremes_of
 from fedcomp.aggregators.quantile import check_estimates_a_limit
-from fedcomp.core.types import leaf_types, tensor_types
 from fedcomp.core.values import nest
 from fedcomp.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 
@@ -59,7 +59,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
 
     def create(self, value_type: Any) -> AggregationProcess:
         value_type = fc.to_type(value_type)
-        specs = tensor_types(leaf_types(value_type), "SecureSumFactory")
+        specs = fixed_tensors(value_type, "SecureSumFactory")
         if any(spec.dtype.kind not in ("iuf" if self._fixed else "f") for spec in specs):
             raise fc.TypeMismatchError(
                 "SecureSumFactory takes floats, and with fixed thresholds also integers. The "
@@ -144,7 +144,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
 
     def create(self, value_type: Any) -> AggregationProcess:
         value_type = fc.to_type(value_type)
-        specs = check_floats(value_type, "Quantising")
+        specs = fixed_floats(value_type, "Quantising")
         few = max(2 ** (self._bits - 1) - 1, 1)
         reaches = [few if spec.size > self._threshold else _FINE_STEPS for spec in specs]
 

@@ -15,14 +15,14 @@ from fedcomp.aggregators.factory import (
     AggregationFactory,
     UnweightedAggregationFactory,
     aggregation_process,
-    check_floats,
     checked_whole,
     factory_like,
+    fixed_floats,
+    fixed_tensors,
     tensors_of,
     zipped,
 )
 from fedcomp.aggregators.sums import sum_factory_or
-from fedcomp.core.types import leaf_types, tensor_types
 from fedcomp.core.values import nest
 from fedcomp.templates import AggregationProcess, MeasuredProcessOutput
 
@@ -33,7 +33,7 @@ def concat_factory(inner_agg_factory: AggregationFactory) -> AggregationFactory:
     """Gives the inner aggregator all the tensors as one vector. They must share a dtype."""
 
     def create(value_type: fc.Type, *weight_type: fc.Type) -> AggregationProcess:
-        specs = tensor_types(leaf_types(value_type), "concat_factory")
+        specs = fixed_tensors(value_type, "concat_factory")
         if len({spec.dtype for spec in specs}) != 1:
             raise fc.TypeMismatchError(f"concat_factory takes one dtype, not {value_type}.")
         ends = list(itertools.accumulate((spec.size for spec in specs), initial=0))
@@ -73,7 +73,7 @@ class HadamardTransformFactory(UnweightedAggregationFactory):
 
     def create(self, value_type: Any) -> AggregationProcess:
         value_type = fc.to_type(value_type)
-        specs = check_floats(value_type, "A rotation")
+        specs = fixed_floats(value_type, "A rotation")
         seeds_type = fc.TensorType(np.uint64, [len(specs), self._repeats])
 
         def draw_seeds() -> Any:

@@ -214,7 +214,9 @@ def test_they_can_be_saved_and_loaded(tmp_path):
         (lambda: quantise(17), "from 1 to 16"),
         (lambda: quantise(8, 0.5), "threshold"),
         (lambda: agg.HadamardTransformFactory(agg.MeanFactory()), "Unweighted"),
-        (lambda: agg.HadamardTransformFactory().create((np.float32, [None])), "shape"),
+        (lambda: agg.HadamardTransformFactory().create((np.float32, [None])), "fixed shape"),
+        (lambda: Private.gaussian_fixed(1, 10, 1).create((np.float32, [None])), "fixed shape"),
+        (lambda: quantise().create(()), "fixed shape"),
         (lambda: agg.concat_factory(agg.SumFactory()).create([np.int32, np.float32]), "one dtype"),
     ],
 )

@@ -79,6 +79,7 @@ def test_a_count_past_the_bitwidth_is_an_error():
         build(secure_sum_bitwidth=2)(WORDS)
 
 
+@pytest.mark.slow
 def test_a_saved_one_runs_in_another_process(tmp_path):
     fc.save(build(), tmp_path / "saved")
     code = "import fedcomp as fc; print(fc.load('saved')([[['x', 'x']]])[1:4])"

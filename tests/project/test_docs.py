@@ -31,7 +31,7 @@ def test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete(tmp_path
     "page",
     [
         "language.md",
-        "local-computations.md",
+        pytest.param("local-computations.md", marks=pytest.mark.slow),
         "extremes.md",
         "encryption.md",
         "passes.md",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.aggregators.factory import check_floats, map_tensors, nothing, tensors_of
+from fedcomp.aggregators.factory import fixed_floats, map_tensors, nothing, tensors_of
 from fedcomp.core.values import nest
 from fedcomp.learning.optimizers import Optimizer, check_optimizer
 from fedcomp.learning.templates.processes import (
@@ -90,7 +90,7 @@ def build_apply_optimizer_finalizer(
     check_optimizer(optimizer_fn, set())
     weights_type = fc.to_type(model_weights_type)
     trainable = _trainable(weights_type)
-    specs, slots = check_floats(trainable, "An optimiser"), optimizer_fn.slots
+    specs, slots = fixed_floats(trainable, "An optimiser"), optimizer_fn.slots
     # In float16, an optimiser's squares would be rounded to zero.
     dtypes = [np.promote_types(spec.dtype, np.float32) for spec in specs]
 

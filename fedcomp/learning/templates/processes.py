@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -50,42 +51,41 @@ class DistributionProcess(MeasuredProcess):
         check_placements(self, {"weights": fc.SERVER}, result=fc.CLIENTS)
 
 
-class ClientWorkProcess(MeasuredProcess, _Tunable):
+class _TunableBlock(MeasuredProcess, _Tunable, abc.ABC):
+    def __init__(
+        self,
+        initialize_fn: fc.Computation,
+        next_fn: fc.Computation,
+        *,
+        get_hparams_fn: fc.Computation | None = None,
+        set_hparams_fn: fc.Computation | None = None,
+    ) -> None:
+        super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
+        self._check_next()
+        self._tune_by(get_hparams_fn, set_hparams_fn)
+
+    @abc.abstractmethod
+    def _check_next(self) -> None: ...
+
+
+class ClientWorkProcess(_TunableBlock):
     """`next(state, weights, data)` gives a ClientResult at each client."""
 
-    def __init__(
-        self,
-        initialize_fn: fc.Computation,
-        next_fn: fc.Computation,
-        *,
-        get_hparams_fn: fc.Computation | None = None,
-        set_hparams_fn: fc.Computation | None = None,
-    ) -> None:
-        super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
+    def _check_next(self) -> None:
         check_placements(self, {"weights": fc.CLIENTS, "data": fc.CLIENTS}, result=fc.CLIENTS)
-        result = member_of(_fields_of_result(next_fn)[1])
+        result = member_of(_fields_of_result(self.next)[1])
         if not isinstance(result, fc.StructType) or result.names != ClientResult._fields:
             raise fc.TypeMismatchError(
-                f"The `result` of a ClientWorkProcess is ClientResult(update, update_weight), not "
+                "The `result` of a ClientWorkProcess is ClientResult(update, update_weight), not "
                 f"{result}."
             )
-        self._tune_by(get_hparams_fn, set_hparams_fn)
 
 
-class FinalizerProcess(MeasuredProcess, _Tunable):
+class FinalizerProcess(_TunableBlock):
     """`next(state, weights, update)` gives the server's new weights."""
 
-    def __init__(
-        self,
-        initialize_fn: fc.Computation,
-        next_fn: fc.Computation,
-        *,
-        get_hparams_fn: fc.Computation | None = None,
-        set_hparams_fn: fc.Computation | None = None,
-    ) -> None:
-        super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
+    def _check_next(self) -> None:
         check_placements(self, {"weights": fc.SERVER, "update": fc.SERVER}, result=fc.SERVER)
-        self._tune_by(get_hparams_fn, set_hparams_fn)
 
 
 class LearningProcess(_Tunable):
