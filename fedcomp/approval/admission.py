@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -18,6 +19,7 @@ from fedcomp.analytics.engine.run import Share, SiteRun
 from fedcomp.analytics.study import attachments
 from fedcomp.approval import received
 from fedcomp.approval.checks import check_acceptable, data_name, plan_at_site
+from fedcomp.approval.remembering import open_history
 from fedcomp.compiler.lower import lower
 from fedcomp.core.errors import FedcompError, InvalidValueError, PrivacyError
 from fedcomp.core.sources import DataSource
@@ -137,10 +139,8 @@ class AdmittedStudy:
         return self._policy.min_rows or (self._approval.default_min_rows if self._approval else 1)
 
     def commit_to(self, data: bytes) -> bytes:
-        """Under another min_rows a site withholds other rows, which a rerun would give away."""
         salt = self._approval.salt if self._approval else self._kit.salt.hex()
-        given = digest_of((StudyApproval.commit_to(salt, data), self._min_rows))
-        return bytes.fromhex(StudyApproval.commit_to(salt, given))
+        return bytes.fromhex(StudyApproval.commit_to_rows(salt, data, self._min_rows))
 
     def check_in_force(self, data: bytes) -> None:
         if approval := self._approval:
@@ -166,6 +166,7 @@ class AdmittedStudy:
             "min_rows": self._min_rows,
             "folder": str(self._kit.folder.absolute()) if self._approval else None,
             "salt": self._kit.salt.hex(),
+            "overrides": bool(self._approval and self._approval.overrides_history),
             "all_data": digest_of(tuple(sorted(commitments.items()))).hex(),
         }
 
@@ -210,6 +211,7 @@ def begin_study(
     min_rows: int,
     folder: str | None,
     salt: str,
+    overrides: bool,
     all_data: str,
 ) -> SiteRun:
     """Runs in the run's worker.
@@ -219,4 +221,9 @@ def begin_study(
     """
     if not isinstance(source, TableSource):
         raise InvalidValueError("A study reads a table, and this data set holds arrays.")
-    return _SiteRun(plan_study(document, methods), source, min_rows=min_rows, only=only)
+    study, history = plan_study(document, methods), None
+    if folder is not None:
+        history = open_history(
+            Path(folder), study, source, min_rows=min_rows, all_data=all_data, overrides=overrides
+        )
+    return _SiteRun(study, source, min_rows=min_rows, only=only, history=history)

@@ -81,6 +81,7 @@ def approve(
     expires: datetime.datetime,
     *,
     allow_other_cohort: bool = False,
+    overrides_history: bool = False,
 ) -> StudyApproval:
     check_acceptable(study, kit, policy)
     if (others := other_cohorts(study, kit)) and not allow_other_cohort:
@@ -107,6 +108,7 @@ def approve(
         salt=salt,
         commitment=StudyApproval.commit_to(salt, data),
         document=dict(study.file.document),
+        overrides_history=overrides_history,
     )
     approvals.add(approval)
     return approval

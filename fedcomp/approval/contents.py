@@ -10,7 +10,7 @@ from fedcomp.analytics.engine.planning import Planned, StudyPlan
 from fedcomp.analytics.methods import registry
 from fedcomp.analytics.queries import agreement
 from fedcomp.analytics.report import Item, Section
-from fedcomp.analytics.rules import census, leverage, sets
+from fedcomp.analytics.rules import census, history, leverage, sets
 from fedcomp.approval.checks import columns_at
 from fedcomp.core.formatting import counted
 from fedcomp.expressions.nodes import to_text
@@ -22,6 +22,7 @@ _ALWAYS_ASKED = (
     census.HowMany,
     census.WhatIsMissing,
     sets.Differs,
+    history.FromHistory,
     leverage.StandsApart,
     agreement.Distribution,
     agreement.Verdict,

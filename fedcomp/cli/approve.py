@@ -50,6 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--acknowledge", action="store_true", help="approve a study that its review flags"
     )
     parser.add_argument(
+        "--override-history",
+        action="store_true",
+        help="if every site does so, publish a study that differs from an earlier one by a few "
+        "patients",
+    )
+    parser.add_argument(
         "--other-cohort",
         action="store_true",
         help="approve a study although another on the same data has other sites",
@@ -85,10 +91,16 @@ def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) 
     study, paths = received.find_study(kit, policy, arguments.study), named_paths(arguments)
     if study.data not in paths:
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
-    source = open_data(paths[study.data], kit, policy)
+    source = open_data(paths[str(study.data)], kit, policy)
     expires = now() + datetime.timedelta(arguments.days or _STUDY_DAYS)
     approving.approve(
-        study, kit, policy, source, expires, allow_other_cohort=arguments.other_cohort
+        study,
+        kit,
+        policy,
+        source,
+        expires,
+        allow_other_cohort=arguments.other_cohort,
+        overrides_history=arguments.override_history,
     )
     print(printable(f"Approved the study {study.title!r} until {expires:%Y-%m-%d}."))
     print(f"Fingerprint: {study.digest}\nIt runs only while {study.data} stays as it is now.")

@@ -30,7 +30,7 @@ def run_study(deployment, study, sums="masks", only=None, progress=lambda _: Non
         return sites.run(plan_study(study), only, sums)
 
 
-def grant(kit_folder, study, path):
+def grant(kit_folder, study, path, overrides_history=False):
     """Records an approval, with none of the review that `fedcomp approve` puts first."""
     plan, approvals = plan_study(study), Approvals(kit_folder)
     salt = next((each.salt for each in approvals.all()), secrets.token_hex(32))
@@ -44,6 +44,7 @@ def grant(kit_folder, study, path):
             salt=salt,
             commitment=StudyApproval.commit_to(salt, open_source(path).fingerprint()),
             document=dict(plan.document),
+            overrides_history=overrides_history,
         )
     )
 

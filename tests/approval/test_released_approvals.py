@@ -21,15 +21,15 @@ def test_a_plan_with_tagged_sums_keeps_its_fingerprint():
 
 
 @pytest.mark.slow
-def test_an_approved_study_runs_again_on_the_same_rows_until_all_approve_again(tmp_path):
+def test_an_approved_study_runs_again_on_the_same_rows_until_all_override_the_history(tmp_path):
     """Site D has 3 rows, which that release withheld. Adding them now would give them away."""
 
-    def count():
-        return json.loads(run_study(sites, STUDY).figures)["analyses"]["older"]["count"]
+    def older():
+        return json.loads(run_study(sites, STUDY).figures)["analyses"]["older"]
 
-    def approve(*names):
+    def approve(*names, **options):
         for name in names:
-            grant(sites.kit(name), STUDY, RELEASED / name / "patients.csv")
+            grant(sites.kit(name), STUDY, RELEASED / name / "patients.csv", **options)
 
     with Deployment(tmp_path, "ABCD") as sites:
         for name in sites.sites:
@@ -41,9 +41,11 @@ def test_an_approved_study_runs_again_on_the_same_rows_until_all_approve_again(t
                     path.read_text().replace('"2026-', '"2006-').replace('"2036-', '"2936-')
                 )
         sites.start_all({n: {"patients": RELEASED / n / "patients.csv"} for n in sites.sites})
-        assert count() == 20
+        assert older()["count"] == 20
         approve("D")
         with pytest.raises(fc.ExecutionError, match="A must approve the study again"):
-            count()
+            older()
         approve("A", "B", "C")
-        assert count() == 23
+        assert "same patients but for fewer than 5" in older()["withheld"]
+        approve(*"ABCD", overrides_history=True)
+        assert older()["count"] == 23

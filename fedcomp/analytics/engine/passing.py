@@ -34,6 +34,7 @@ class Inspected:
     gaps: Mapping[Variable, Gaps]
     extents: Sequence[Extent]
     comparison: Comparison
+    hides_flow: bool
 
 
 @attrs.frozen(eq=False)
@@ -125,6 +126,8 @@ def pass_the_gate(
 
     sizes = [Size(*size) for size in inspected.flow]
     is_shown = shown_steps(sizes, plan.criteria, plan.limits, is_blank, gate.allows(included))
+    if inspected.hides_flow:
+        is_shown = [False] * len(sizes)
     everyone = sizes[0].rows if is_shown[0] else None
     outcomes: dict[str, Outcome | Withheld] = {
         name: _outcome(plan, plan.analyses[name], finished[name], gate, everyone, inspected)

@@ -17,11 +17,11 @@ from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.notices import DOUBT, RULE, Notice, WithheldError
 from fedcomp.analytics.queries.basis import Basis
 from fedcomp.analytics.queries.rows import INCLUDED, Patients, Selection
-from fedcomp.analytics.queries.steps import Query, Steps, ask, each, together
+from fedcomp.analytics.queries.steps import Query, Steps, ask, done, each, together
 from fedcomp.analytics.rules import leverage, sets
 from fedcomp.analytics.rules.census import Extent, Flow, Gaps, HowMany, WhatIsMissing
 from fedcomp.analytics.rules.gate import counts_in
-from fedcomp.analytics.rules.sets import History, Use
+from fedcomp.analytics.rules.sets import Conflicts, History, Use
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, InvalidValueError
 from fedcomp.core.formatting import counted
@@ -48,6 +48,14 @@ def uses_of(planned: Planned) -> Iterator[Use]:
         yield Use(planned.name, own.name, columns_in(own.node), _with(planned, own), is_primary)
 
 
+def grouping_of(planned: Planned) -> Iterator[Use]:
+    """One patient who moves to another group changes the sums as a corrected value does."""
+    declared = planned.declaration
+    groups = (columns_in(each.node) for each in declared.groups_by)
+    if columns := frozenset(declared.clusters).union(*groups):
+        yield Use(planned.name, None, columns, main_set(planned), only_groups=True)
+
+
 class Program:
     """`errors` has what stopped each analysis that has no result. `finished` grows as they end."""
 
@@ -65,11 +73,15 @@ class Program:
         return {name: own for name, own in self._plan.analyses.items() if name not in self.errors}
 
     def steps(self) -> Steps[StudyOutcome]:
-        flow, counted_first = yield from together(
-            [self._count_flow(), each({n: self._count(own) for n, own in self._going.items()})]
+        flow, counted_first, _ = yield from together(
+            [
+                self._count_flow(),
+                each({n: self._count(own) for n, own in self._going.items()}),
+                under(self._rules, self._history.survey()) if self._history else done(None),
+            ]
         )
         self._keep_errors(counted_first)
-        yield from under(self._rules, self._settle())
+        conflicts = yield from under(self._rules, self._settle())
         going = self._going
         named = (v for own in going.values() for v in own.scope.variables)
         raw = {v.name: v for v in (*self._plan.scope.variables, *named) if v.value is None}
@@ -82,7 +94,10 @@ class Program:
         analysing = each({name: self._analyse(own) for name, own in going.items()})
         comparison, results = yield from together([checking, analysing])
         self._keep_errors(results)
-        inspected = Inspected(flow, self._gaps, [*self._extents.values()], comparison)
+        if self._history:
+            self._history.finish()
+        extents = [*self._extents.values()]
+        inspected = Inspected(flow, self._gaps, extents, comparison, conflicts.hides_flow)
         finished = {name: results[name] for name in self._going}
         return pass_the_gate(self._plan, inspected, finished, self.errors)
 
@@ -162,22 +177,23 @@ class Program:
         is_whole = self._extents[use.among].size == self._extents[main].size
         return attrs.evolve(use, among=main) if is_whole else use
 
-    def _settle(self) -> Steps[None]:
+    def _settle(self) -> Steps[Conflicts]:
         going = self._going
         uses = [self._narrowest(own, use) for own in going.values() for use in uses_of(own)]
         settled = yield from sets.settle(uses, self._limits)
         now = [attrs.evolve(use, among=among) for use, among in settled.among.items()]
         changed = [use.among for use in now if use.among not in self._extents]
-        recounting: list[Steps[Any]] = [self._learn([], changed)]
-        if self._history and not self._limits.are_off:
-            recounting.append(self._history.check(now, self._limits))
-        _, *earlier = yield from together(recounting)
-        for conflicts in (settled.withheld, *earlier):
-            self.errors |= {name: WithheldError(reason) for name, reason in conflicts.items()}
+        kept = (own for name, own in going.items() if name not in settled.withheld)
+        all_uses = [*now, *(use for own in kept for use in grouping_of(own))]
+        check = self._history.check(all_uses, self._limits) if self._history else done(Conflicts())
+        conflicts: Conflicts = (yield from together([self._learn([], changed), check]))[1]
+        for reasons in (settled.withheld, conflicts.withheld):
+            self.errors |= {name: WithheldError(reason) for name, reason in reasons.items()}
         self._among = {(use.analysis, use.subject): use.among for use in now}
         for use, others in settled.because.items():
             if self._extents[settled.among[use]].size < self._extents[use.among].size:
                 going[use.analysis].scope.notices[self._why_left_out(use, others)] = None
+        return conflicts
 
     def _why_left_out(self, use: Use, others: list[str]) -> Notice:
         of = "the analysis" if use.subject is None else use.subject

@@ -65,7 +65,7 @@ class SiteTable:
     ) -> None:
         self.reader, self.site, self.min_rows = reader, site, min_rows
         self.doubts: list[Notice] = []
-        self._criteria = criteria
+        self.criteria = criteria
         columns = rows_of(reader, site, unlisted)
         self._columns = attrs.evolve(columns, levels=functools.cache(columns.levels))
         self.values = functools.lru_cache(16)(self._values)
@@ -81,7 +81,7 @@ class SiteTable:
     def flow(self) -> list[Array]:
         """Marks all the rows, and then those that each criterion leaves."""
         steps = [np.ones(self._columns.count, np.bool_)]
-        for criterion in self._criteria:
+        for criterion in self.criteria:
             steps.append(steps[-1] & is_true(self.values(criterion)))
         return steps
 

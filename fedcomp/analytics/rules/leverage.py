@@ -25,7 +25,7 @@ from fedcomp.expressions.sources import EVERYONE, columns_in, is_source, sources
 
 MOST_LEVERAGE = 0.99
 # In a smaller group, an ordinary patient's leverage can be that high by chance.
-_PATIENTS_A_PART = 8
+PATIENTS_A_PART = 8
 
 
 @attrs.frozen(eq=False)
@@ -47,7 +47,7 @@ class StandsApart(Query[bool]):
         return bool(totals[0])
 
 
-def _is_plain(node: Node) -> bool:
+def is_plain(node: Node) -> bool:
     """One column in other units, or its logarithm or root, sets nobody further apart."""
     if is_source(node):
         return True
@@ -57,20 +57,20 @@ def _is_plain(node: Node) -> bool:
     if len(varying) != 1 or (node.function == "/" and varying[0] is not node.arguments[0]):
         return False
     is_gentle = node.function in ("+", "-", "*", "/", "neg", "log", "log2", "log10", "sqrt")
-    return is_gentle and _is_plain(varying[0])
+    return is_gentle and is_plain(varying[0])
 
 
 def parts_of(node: Node) -> Iterator[Node]:
     """The expression, each step in working it out, and its inputs."""
     if sources_of(node):
         yield node
-    if isinstance(node, Call) and not _is_plain(node):
+    if isinstance(node, Call) and not is_plain(node):
         for argument in node.arguments:
             yield from parts_of(argument)
 
 
 def derived_numbers(variables: Iterable[Variable]) -> list[Variable]:
-    return [each for each in variables if each.levels is None and not _is_plain(each.node)]
+    return [each for each in variables if each.levels is None and not is_plain(each.node)]
 
 
 def _sharing_inputs(variables: Sequence[Variable]) -> list[list[Variable]]:
@@ -102,7 +102,7 @@ def check_derived(
         profiles, [[count]] = yield from together(
             [ask_all(Moments(among, node) for node in nodes), ask(Counts(among, [group]))]
         )
-        if group != EVERYONE and count < _PATIENTS_A_PART * len(nodes):
+        if group != EVERYONE and count < PATIENTS_A_PART * len(nodes):
             return
         plain = Basis.standardising(nodes, profiles)
         basis = yield from rough_basis(among, plain, int(count), group)

@@ -18,20 +18,38 @@ from fedcomp.core.values import Array
 
 @attrs.frozen(eq=False)
 class Use:
-    """An analysis's sums of some of the files' `columns`. `subject` names what it describes."""
+    """An analysis's sums of some of the files' `columns`. `subject` names what it describes.
+
+    With `only_groups`, the columns split the patients into groups or clusters.
+    """
 
     analysis: str
     subject: str | None
     columns: frozenset[str]
     among: Patients
     is_primary: bool = False
+    only_groups: bool = False
+
+
+@attrs.frozen
+class Conflicts:
+    """Why each analysis is `withheld`, and whether the flow chart's numbers are too."""
+
+    withheld: dict[str, str] = attrs.Factory(dict)
+    hides_flow: bool = False
 
 
 class History(Protocol):
     """What a site remembers of the sets that earlier studies summed."""
 
-    def check(self, uses: Sequence[Use], limits: Limits) -> Steps[dict[str, str]]:
-        """Returns why each analysis that conflicts is withheld, and records the others' uses."""
+    def survey(self) -> Steps[None]:
+        """Comes first, beside the study's first counts."""
+
+    def check(self, uses: Sequence[Use], limits: Limits) -> Steps[Conflicts]:
+        """Records the uses of the analyses that do not conflict."""
+
+    def finish(self) -> None:
+        """Comes after the last sum, and before anything is signed."""
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ from fedcomp.expressions import nodes
 from fedcomp.expressions.nodes import Call, Constant, Name, Node, Text, call, error_at
 from fedcomp.tables.spelling import to_number
 
-_CONDITIONS = (*nodes.COMPARISONS, "in", "and", "or", "not", "missing")
+CONDITIONS = (*nodes.COMPARISONS, "in", "and", "or", "not", "missing")
 _EPOCH = datetime.date(1970, 1, 1)
 
 
@@ -94,7 +94,7 @@ class Binder:
             is_shifted = function in ("+", "-") and sum(dates) == 1
             is_date = is_shifted or (function in ("min", "max") and all(dates))
             return _result(call(function, *arguments), is_date=is_date)
-        return _result(call(function, *arguments), is_condition=function in _CONDITIONS)
+        return _result(call(function, *arguments), is_condition=function in CONDITIONS)
 
     def condition(self, node: Node) -> Node:
         bound = self.bind(node)

@@ -17,6 +17,7 @@ import attrs
 from attrs.validators import deep_mapping, ge, instance_of, matches_re
 
 from fedcomp.core.errors import FormatError, PrivacyError
+from fedcomp.core.structural import digest_of
 from fedcomp.deployment.trust import certificates, files
 
 FOLDER = "approvals"
@@ -88,7 +89,8 @@ class StudyApproval(Approval):
     """`document` is the study file. `commitment` binds the data set as it was when approved.
 
     `default_min_rows` holds while the policy sets none. It was 5 when version 1 was written, and a
-    rerun under another would give away the rows that differ.
+    rerun under another would give away the rows that differ. If every site's approval
+    `overrides_history`, the study is not held against the earlier ones.
     """
 
     kind = "study"
@@ -100,11 +102,17 @@ class StudyApproval(Approval):
     commitment: str = attrs.field(validator=matches_re("[0-9a-f]{64}"))
     document: dict[str, Any] = attrs.field(validator=instance_of(dict), repr=False)
     default_min_rows: int = attrs.field(default=1, validator=[instance_of(int), ge(1)])
+    overrides_history: bool = attrs.field(default=False, validator=instance_of(bool))
 
     @staticmethod
     def commit_to(salt: str, data: bytes) -> str:
         """Other parties see it. Without the salt, they could test guesses of the data."""
         return hmac.digest(bytes.fromhex(salt), data, "sha256").hex()
+
+    @classmethod
+    def commit_to_rows(cls, salt: str, data: bytes, min_rows: int) -> str:
+        """Under another min_rows a site withholds other rows, which a rerun would give away."""
+        return cls.commit_to(salt, digest_of((cls.commit_to(salt, data), min_rows)))
 
     def check_data(self, data: bytes) -> None:
         if self.commit_to(self.salt, data) != self.commitment:
@@ -114,7 +122,9 @@ class StudyApproval(Approval):
             )
 
     def summary(self) -> str:
-        return f"{self.title}, on {self.data}, with {', '.join(self.sites)}"
+        return f"{self.title}, on {self.data}, with {', '.join(self.sites)}" + (
+            ", overriding the history" if self.overrides_history else ""
+        )
 
 
 _KINDS: dict[str, type[Approval]] = {kind.kind: kind for kind in (PlanApproval, StudyApproval)}

@@ -27,6 +27,9 @@ class Pins:
     def has_run(self, fingerprint: str) -> bool:
         return self._path(fingerprint).exists()
 
+    def commitment_of(self, fingerprint: str, site: str) -> str:
+        return str(_read(self._path(fingerprint))["commitments"].get(site))
+
     def cohorts_of(self, data: str) -> list[tuple[str, ...]]:
         return [tuple(record["commitments"]) for record in self._records_of(data)]
 
