@@ -61,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
             for notice in [*kit.upgrade_notices(), *vetting.policy_notices(policy)]:
                 print(f"Note: {notice}")
             _check_functions(policy)
+            _check_methods(policy)
             for name, path in paths.items():
                 print(f"Data: {name} is {printable(_shown(path))}")
             _check_data(sources, arguments.schema, kit.name)
@@ -125,6 +126,13 @@ def _check_functions(policy: SitePolicy) -> None:
                 error.add_note(f"(while importing {function}, which is in python_functions)")
                 raise
             print(f"Function: {function}, version {version[:12]}")
+
+
+def _check_methods(policy: SitePolicy) -> None:
+    for name in policy.methods:
+        from fedcomp.analytics.methods.registry import load_method  # It loads pandas.
+
+        print(f"Method: {name}, of kind {printable(load_method(name).kind)}")
 
 
 def _check_data(sources: dict[str, DataSource], schema_file: str | None, site: str) -> None:

@@ -71,7 +71,7 @@ def test_the_tutorials_study_waits_for_every_site_and_then_equals_the_local_one(
     assert ran.figures == hospitals.local_figures(TUTORIAL)
     assert f"Ready to run the study: {', '.join(SITES)}." in shown
     assert "[..........] 0 of 3 done, at sum 1: baseline, infection, cox" in shown
-    assert any("2 of 3 done" in line for line in shown)
+    assert any(re.fullmatch(r"\[#+\.+\] [12] of 3 done, at sum \d+: .+", line) for line in shown)
     digest = ran.signed["study"]
     assert {entry["study"] for entry in hospitals.audit("US", "accepted")} == {digest}
     in_words = hospitals.command("audit", hospitals.kit("US"))

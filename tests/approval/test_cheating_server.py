@@ -131,7 +131,8 @@ def opens_a_total(name, task):
 def with_total(task, change):
     """Applies `change` to the words of the masked total that the task brings."""
     [(key, total)] = [item for item in task.values.items() if item[1].kind == "masked total"]
-    [spec] = fc.ir.lower(summing.pipeline(3, "masks")(summing.total_of(1024))).specs
+    length = 2 ** int(math.log2(len(total.parts[0]) / 8))
+    [spec] = fc.ir.lower(summing.pipeline(3, "masks")(summing.total_of(length))).specs
     shape = spec.shape(len(SITES), 2)
     count, [words] = shape.read(vectors.Kind.MASKED, *total.parts)
     vector = vectors.Vector(shape, vectors.Kind.MASKED)

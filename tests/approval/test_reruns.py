@@ -7,6 +7,7 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.approval.admission import admit
+from fedcomp.deployment.messages import Refusal, RefusedError
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import SitePolicy
 from fedcomp.tables import open_source
@@ -55,6 +56,21 @@ def test_a_second_study_after_a_site_changed_its_data(hospitals):
         start(hospitals, YOUNGER)
     hospitals.grant(YOUNGER, "US")
     start(hospitals, YOUNGER)
+
+
+def test_only_a_method_that_the_policy_lists_is_imported(hospitals):
+    study = {**OLDER, "study": {**OLDER["study"], "methods": ["absent.module:Method"]}}
+    with pytest.raises(RefusedError, match="not in this site's `methods`") as refused:
+        admit(Kit.load(hospitals.kit("US"), "site"), POLICY, json.dumps({"study": study}).encode())
+    assert refused.value.refusal is Refusal.AGAINST_POLICY
+    hospitals.set_policy("US", methods=["absent.module:Method"])
+    assert "cannot be loaded" in hospitals.command("site", hospitals.kit("US"), "--check", code=1)
+
+
+def test_a_list_of_approved_plans_requires_approval_of_studies_too(hospitals):
+    policy = attrs.evolve(POLICY, require_approval=False, approved_plans=[])
+    with pytest.raises(RefusedError, match="is not approved"):
+        admit(Kit.load(hospitals.kit("US"), "site"), policy, json.dumps({"study": OLDER}).encode())
 
 
 def test_a_study_cannot_mark_a_patient_by_calling_the_id_missing(hospitals):

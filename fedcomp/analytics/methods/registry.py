@@ -27,7 +27,7 @@ def import_name(kind: type[Method[Any]]) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _load(name: str) -> type[Method[Any]]:
+def load_method(name: str) -> type[Method[Any]]:
     module, _, attribute = name.partition(":")
     try:
         found = getattr(importlib.import_module(module), attribute)
@@ -44,8 +44,8 @@ def _load(name: str) -> type[Method[Any]]:
 def method_class(kind: Any, outside: Sequence[str] = (), what: str = "kind") -> type[Method[Any]]:
     """Imports the `outside` methods, so they must be ones that this party has chosen to trust."""
     if isinstance(kind, str) and kind in BUILT_IN:
-        return _load(BUILT_IN[kind])
-    others = {each.kind: each for each in map(_load, outside)}
+        return load_method(BUILT_IN[kind])
+    others = {each.kind: each for each in map(load_method, outside)}
     return others[check.choice(kind, what, [*BUILT_IN, *others])]
 
 
