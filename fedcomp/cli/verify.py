@@ -39,6 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Study: {signed.study}\nRun: {signed.run}")
     print(f"Roster: {show_fingerprint(signed.roster)}")
     print(
-        "That covers the study and its figures. It does not cover the date, the analyst's own notes "
-        "and warnings, or the other files, which `fedcomp report` writes again."
+        "That covers the study and its figures. It does not cover the date, the analyst's own "
+        "notes and warnings, or the other files, which `fedcomp report` writes again."
     )

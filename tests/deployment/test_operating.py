@@ -17,7 +17,7 @@ from fedcomp.deployment.trust import audit, passphrases
 from fedcomp.deployment.trust.kit import AUDIT_LOG, Kit, read_certificate
 from fedcomp.deployment.trust.roster import Roster
 from fedcomp.expressions.parsing import parse
-from fedcomp.tables.view import Block, Comparison, Condition, Number, View
+from fedcomp.tables.view import View
 from tests.deployment.harness import ROOT
 from tests.deployment.programs import expected, total
 from tests.deployment.test_kits import ADDRESS, run, trial  # noqa: F401
@@ -151,8 +151,7 @@ def test_a_full_disk_leaves_the_old_kit_or_nothing(command, run, tmp_path, monke
 
 def test_the_audit_says_all_that_was_asked_and_released(run, parties):
     columns = [f"measurement_{index}" for index in range(40)]
-    smokers = Condition(((Comparison("id", "==", 1234), Comparison("smoker", "==", "yes")),))
-    view = View(blocks=(Block(tuple(map(Number, columns)), smokers),), keep=(parse("age >= 18"),))
+    view = View(terms=tuple(map(parse, columns)), keep=(parse("age >= 18"), parse("id == 1234")))
     parties.set_policy("D", approved_plans=[])
     parties.join()
     with parties.context(fc.fhe_pipeline()), pytest.warns(fc.DropoutWarning):
@@ -161,8 +160,8 @@ def test_the_audit_says_all_that_was_asked_and_released(run, parties):
     printed, [released, _] = run("audit", parties.kit("A")), parties.audit("A", "released")
     for words in (
         f"Accepted round 1 of call {released['call']}, which asks 4 sites.",
-        "only rows where (age >= 18)",
-        f'for each row where id == 1234 and smoker == "yes": {"; ".join(columns)}',
+        "only rows where (age >= 18) and (id == 1234)",
+        f"for each row that has them all: {'; '.join(columns)}",
         "encrypts int64 for a sum",
         f"Released {released['encrypted_bytes']:,} encrypted bytes and nothing in the clear",
         "in the same way as at line 2",

@@ -262,6 +262,13 @@ def test_a_plan_runs_once_its_fingerprint_is_approved(parties):
     assert "not in approved_plans" in refusal_of(parties, "A", first_task(view(total)))
 
 
+def test_a_policy_that_only_names_its_data_gives_nothing(parties):
+    (parties.kit("A") / "policy.toml").write_text('data = ["x"]\nshare_names = true')
+    parties.service("A")
+    assert "has not approved it" in refusal_of(parties, "A", first_task(view(total)))
+    assert "no approval covers" in refusal_of(parties, "A", Task(describe=fc.SiteData("x")))
+
+
 def test_a_review_says_what_leaves_the_site(tmp_path):
     def describe(plan, policy):
         return review.describe_plan(plan, policy, Approvals(tmp_path))
