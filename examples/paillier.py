@@ -1,4 +1,4 @@
-"""Adds Paillier sums to fedcomp, from outside it. docs/protocols.md walks through this file.
+"""Adds Paillier sums to fedcomp, from outside it. docs/extending.md walks through this file.
 
 It needs `pip install phe`. It shows the interface, and is far slower than the built-in sums.
 """

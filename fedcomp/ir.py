@@ -1,4 +1,4 @@
-"""What a compiler pass of your own works with. docs/passes.md shows how."""
+"""What a compiler pass of your own works with. docs/extending.md shows how."""
 
 from fedcomp.compiler.bound import Bound
 from fedcomp.compiler.encrypt import Encrypt

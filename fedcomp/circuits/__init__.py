@@ -1,6 +1,6 @@
 """One compiled circuit as an object, for parties that carry its bytes themselves.
 
-docs/circuit-objects.md documents these names.
+docs/extending.md documents these names.
 """
 
 from fedcomp.circuits.halves import Client, Keys, Server, generate_keys

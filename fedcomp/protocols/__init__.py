@@ -1,4 +1,4 @@
-"""What a protocol of your own is written with. docs/protocols.md shows how.
+"""What a protocol of your own is written with. docs/extending.md shows how.
 
 fedcomp's own protocols are the modules beside this one, and are loaded when first named.
 """

@@ -1,4 +1,4 @@
-"""Sums under public-key BFV, with masks beneath it in a deployment. See docs/sums.md.
+"""Sums under public-key BFV, with masks beneath it in a deployment. See docs/schemes.md.
 
 The masks ride in extra parts of the same messages, so a plan is the same with them and without.
 """

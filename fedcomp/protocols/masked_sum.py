@@ -1,4 +1,4 @@
-"""Sums under masks alone: the fast path. docs/masks.md gives the method."""
+"""Sums under masks alone: the fast path. docs/schemes.md gives the method."""
 
 from __future__ import annotations
 

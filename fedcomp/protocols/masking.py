@@ -1,4 +1,4 @@
-"""Masks from every key holder, as the protocols for sums share them. See docs/masks.md."""
+"""Masks from every key holder, as the protocols for sums share them. See docs/schemes.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Maps under TFHE, with any sum and map after them. docs/circuits.md gives the method."""
+"""Maps under TFHE, with any sum and map after them. docs/schemes.md gives the method."""
 
 from __future__ import annotations
 

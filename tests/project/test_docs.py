@@ -10,10 +10,15 @@ from tests.processes import ROOT, output_of
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def text_of(page):
+    """Of a whole page, or with `#Heading` after its name, of that section."""
+    path, _, heading = page.partition("#")
+    text = (ROOT / path).read_text()
+    return text.split(f"\n## {heading}\n")[1].partition("\n## ")[0] if heading else text
+
+
 def python_in(page):
-    blocks = re.findall(
-        r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
-    )
+    blocks = re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
     assert blocks
     return "\n".join(blocks)
 
@@ -32,12 +37,9 @@ def test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete(tmp_path
     [
         "language.md",
         pytest.param("local-computations.md", marks=pytest.mark.slow),
-        "extremes.md",
         "encryption.md",
-        "passes.md",
-        "masks.md",
-        "circuit-objects.md",
-        "circuits.md",
+        "extending.md#Compiler passes",
+        "extending.md#Circuits as objects",
         pytest.param("validation.md", marks=pytest.mark.slow),
     ],
 )
@@ -54,7 +56,7 @@ def test_the_architecture_page_prints_what_it_shows():
 
 
 def test_the_page_on_protocols_documents_each_name_and_quotes_the_example():
-    page = (ROOT / "docs" / "protocols.md").read_text()
+    page = text_of("docs/extending.md#Protocols")
     assert [name for name in fc.protocols.__all__ if not re.search(rf"\b{name}\b", page)] == []
     example = " ".join((ROOT / "examples" / "paillier.py").read_text().split())
     quotes = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[:-1]
@@ -62,7 +64,7 @@ def test_the_page_on_protocols_documents_each_name_and_quotes_the_example():
 
 
 def test_every_public_name_is_documented():
-    api, passes = ((ROOT / "docs" / page).read_text() for page in ("api.md", "passes.md"))
+    api, passes = text_of("docs/api.md"), text_of("docs/extending.md#Compiler passes")
     assert [name for name in [*fc.__all__, *COMMANDS] if not re.search(rf"`{name}\b", api)] == []
     assert [name for name in fc.ir.__all__ if not re.search(rf"`(ir\.)?{name}\b", passes)] == []
 

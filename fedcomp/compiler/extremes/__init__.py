@@ -1,4 +1,4 @@
-"""Minima and maxima, found by encrypted sums alone. docs/extremes.md gives the method."""
+"""Minima and maxima, found by encrypted sums alone. docs/schemes.md gives the method."""
 
 from fedcomp.compiler.extremes.rewrite import search_for_extremes
 from fedcomp.compiler.extremes.searches import Search, searches_in

@@ -54,7 +54,7 @@ def distance_from_ideal(words: int, clients: int) -> float:
     """Bounds the total variation between so many opened words, and words made from the ORs alone.
 
     A total is `remainder + 7 * (covers + carry)`, and only the carry depends on the number of
-    yeses. docs/extremes.md derives the bound.
+    yeses. docs/schemes.md derives the bound.
     """
     carry, width = math.sqrt(clients / 4), 2 * COVER + 1
     if clients < 3:  # One cover is enough for a shift by 1 to cost at most 1 / width.

@@ -1,4 +1,4 @@
-"""Exact encrypted sums of tensors under public-key BFV. docs/sums.md gives the method."""
+"""Exact encrypted sums of tensors under public-key BFV. docs/schemes.md gives the method."""
 
 from fedcomp.crypto.bfv.accumulator import Accumulator
 from fedcomp.crypto.bfv.encryption import encrypt

@@ -1,4 +1,4 @@
-"""BFV parameter sets, and the noise bound that sizes them (derived in docs/sums.md)."""
+"""BFV parameter sets, and the noise bound that sizes them (derived in docs/schemes.md)."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 A `Field` is one tensor, whose values are whole numbers of steps. A `Packing` says where those
 numbers lie in `Lane`s of words. A scheme adds the words that `encode` gives, modulo each lane's
-modulus, and `decode` reads the totals. docs/sums.md gives the method.
+modulus, and `decode` reads the totals. docs/schemes.md gives the method.
 """
 
 from fedcomp.crypto.encoding.field import Field

@@ -167,8 +167,8 @@ class SitePolicy(_Checked):
     encrypted_maps: bool = _setting(
         False,
         _flag,
-        "Whether values may go into an encrypted map, whose key every site holds: the server and\n"
-        "any one site could together read them. Such a plan's keys serve many calls.",
+        "Whether values may go into a hidden map or a selection. A server that cheats could then\n"
+        "read the cohort's histograms, or where the map needs a circuit, every site's values.",
     )
     reuse_keys: bool = _setting(
         False,
