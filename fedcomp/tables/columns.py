@@ -439,7 +439,9 @@ class Reader:
         # to themselves.
         least = 2 if min_rows == 1 and len(counts) == counts.sum() > 2 else min_rows
         shared = [level for level, count in zip(found.names, counts, strict=True) if count >= least]
-        declared = {"declared": True} if column.labels is not None else {}
+        # Value labels follow their codes, which nobody chose as an order.
+        is_ordered = column.value_labels is None
+        declared = {"declared": True, "ordered": is_ordered} if column.labels is not None else {}
         return {"type": CATEGORY, "levels": shared, **declared}
 
 

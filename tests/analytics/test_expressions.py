@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import fedcomp as fc
-from fedcomp.analytics.binding import Binder
-from fedcomp.analytics.variables import Variable
+from fedcomp.analytics.study.binding import Binder
+from fedcomp.analytics.study.variables import Variable
 from fedcomp.expressions.evaluation import Rows, evaluate
 from fedcomp.expressions.nodes import from_json, to_json, to_text
 from fedcomp.expressions.parsing import parse

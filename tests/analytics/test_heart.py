@@ -93,4 +93,4 @@ def test_zeros_reverse_cholesterols_odds_ratio(run, missing, odds):
 def test_one_patient_each_from_two_hospitals_is_refused(run):
     error = run("regress", "--label", "num>0", "--features", ",".join(NAMES[:13]), status=1)
     assert "Refused: the analysis needs at least 3 contributing sites" in error
-    assert all(site in error for site in ("hungarian", "switzerland", "va"))
+    assert "There is none at switzerland." in error

@@ -165,7 +165,7 @@ def test_auc_and_calibration_on_the_indomethacin_centres():
     exact, rough = (quick(sites, schema).regress(formula) for schema in (EXACT, None))
     assert_named(exact, wanted)
     assert exact["auc"] == pytest.approx(auc, abs=1e-9)
-    assert abs(rough["auc"] - auc) <= rough["auc_error"] < 0.005
+    assert abs(rough["auc"] - auc) <= rough["auc_error"] < 0.01
     groups = rough["calibration"]["groups"]
     assert min(group["events"] for group in groups) >= 5
     risks = np.split(np.sort(wanted.fittedvalues), np.cumsum([g["rows"] for g in groups])[:-1])

@@ -90,7 +90,7 @@ def test_a_term_that_rests_on_a_few_patients_is_suppressed():
     result = study(frame).regress("age", ["died", "rare"])
     assert result["terms"]["rare"]["coef"] is None and warned(result, "rare is suppressed")
     with pytest.raises(
-        fc.InvalidValueError, match="fewer than 5 rows have one of the two outcomes"
+        fc.InvalidValueError, match="One of the two outcomes has fewer than 5"
     ):
         study(frame).regress("rare", ["age"])
 
@@ -100,7 +100,7 @@ def test_a_model_on_one_patient_each_from_two_hospitals_is_refused():
     for name in ("s1", "s2"):
         sites[name] = sites[name].assign(dose=lambda own: own.dose.head(1))
     with pytest.raises(
-        fc.CohortError, match="(?s)at least 3 contributing.*s1 has fewer.*--min-rows"
+        fc.CohortError, match="at least 3 contributing sites.*more than one patient"
     ):
         Study(sites).regress("died", ["dose"])
     sites |= {f"t{name}": own for name, own in deal(FRAME, 2).items()}

@@ -37,18 +37,18 @@ def test_small_files_get_count_mean_and_std_in_the_base_install(tmp_path):
     x, y = json.loads(done.stdout, parse_constant=pytest.fail)["columns"].values()
     assert (x["count"], x["mean"], x["std"]) == (7, 4, pytest.approx((28 / 6) ** 0.5))
     assert (y["count"], y["missing"], y["mean"], y["median"]) == (6, 1, 22.25, None)
-    assert "--min-cell 1 shows them" in done.stderr
+    assert "Quartiles of fewer than 10 values are suppressed" in done.stderr
 
 
-def test_each_refusal_names_the_flag_that_lifts_it(capsys):
+def test_a_result_needs_three_sites_with_more_than_one_patient(capsys):
     assert main(["stats", "a.csv", "b.csv"]) == 1
-    assert "--min-clients 2" in capsys.readouterr().err
+    assert "at least 3 sites (min_clients)" in capsys.readouterr().err
     assert main(["stats", "a.csv", "b.csv", "--min-clients", "2"]) == 0
-    assert re.search(r"^x +5 +0 +3\.000 +1\.581", capsys.readouterr().out, re.M)
+    assert re.search(r"^x, mean \(SD\) +3\.0 \(1\.6\)", capsys.readouterr().out, re.M)
     Path("c.csv").write_text("x,y\n6,1\n")
     assert main(["stats", *FILES]) == 1
-    assert "--min-rows" in capsys.readouterr().err
-    assert main(["stats", *FILES, "--min-rows", "1"]) == 0
+    assert "more than one patient" in capsys.readouterr().err
+    assert main(["stats", *FILES, "--min-cell", "1"]) == 0
 
 
 def test_files_of_one_name_are_named_by_their_folders(capsys):
@@ -64,7 +64,7 @@ def test_files_of_one_name_are_named_by_their_folders(capsys):
     [
         (["./a.csv"], "given twice"),
         (["d.csv"], "d.csv: No such file"),
-        (["."], "not a regular file"),
+        (["."], "has 3 tables"),
         (["--schema", "a.csv"], "not a schema"),
         (["--schema", "empty.toml"], "is empty"),
         (["--schema", "s.toml"], "overrides for 'zurich', which is not a site"),
@@ -111,7 +111,7 @@ def test_a_terminal_without_a_names_letters_gets_escapes(monkeypatch):
 def test_a_csv_can_be_written_again():
     for _ in range(2):
         assert main(["stats", *FILES, "--csv", "out.csv"]) == 0
-    assert '"x","7","0","4.000","2.160"' in Path("out.csv").read_text("utf-8-sig")
+    assert '"x, mean (SD)","4.0 (2.2)"' in Path("out.csv").read_text("utf-8-sig")
 
 
 def test_an_infinite_number_gets_one_plain_error_under_python_m(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -14,6 +14,7 @@ from fedcomp.analytics.queries import words
 from fedcomp.analytics.queries.rows import Patients, Rows, SiteTable, UndeclaredError
 from fedcomp.analytics.queries.steps import Query, Steps
 from fedcomp.core.errors import FedcompError, InvalidValueError
+from fedcomp.core.structural import digest_of
 from fedcomp.core.values import Array
 
 _T = TypeVar("_T")
@@ -47,6 +48,27 @@ class Permit:
 class Asked:
     query: Query[Any]
     permit: Permit = attrs.field(eq=False)
+
+
+def digest_of_batch(batch: Sequence[Asked]) -> bytes:
+    """Two sites with the same digest are about to answer the same questions."""
+    known: dict[int, tuple[Any, bytes]] = {}
+
+    def digest(value: Any) -> bytes:
+        if value is None or isinstance(value, (str, bytes, int, float, np.ndarray, np.generic)):
+            return digest_of(value)
+        if id(value) not in known:
+            if attrs.has(type(value)):
+                parts = [digest(getattr(value, f.name)) for f in attrs.fields(type(value)) if f.eq]
+            elif isinstance(value, Collection):
+                parts = [*map(digest, value.items() if isinstance(value, Mapping) else value)]
+            else:
+                parts = []
+            parts = sorted(parts) if isinstance(value, (set, frozenset)) else parts
+            known[id(value)] = value, digest_of((type(value).__name__, b"".join(parts)))
+        return known[id(value)][1]
+
+    return digest(batch)
 
 
 class SiteFailedError(InvalidValueError):

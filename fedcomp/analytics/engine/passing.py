@@ -61,7 +61,7 @@ def _is_blank(plan: StudyPlan, variable: Variable) -> bool:
 def _as_codes(variable: Variable) -> Node | None:
     """A category's numbers, in terms of its levels."""
     codes = [*(variable.rule.levels or {}).values()]
-    if not variable.has_numeric_codes or variable.is_open or any(len(own) != 1 for own in codes):
+    if not variable.is_ordered or variable.is_open or any(len(own) != 1 for own in codes):
         return None
     pairs = ((index, to_number(code) or 0.0) for index, (code,) in enumerate(codes))
     return call("recode", variable.node, *(item for pair in pairs for item in pair))

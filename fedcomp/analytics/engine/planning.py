@@ -45,6 +45,12 @@ class Planned:
         return [*declared.needs, *declared.groups_by, *declared.describes, *declared.may_lack]
 
     @property
+    def named(self) -> list[Variable]:
+        """The columns, derived or not, that its variables are made from."""
+        read = self.columns
+        return [each for each in self.scope.variables if columns_in(each.node) <= read]
+
+    @property
     def columns(self) -> frozenset[str]:
         nodes = [self.where, *(variable.node for variable in self.variables)]
         return frozenset(self.declaration.clusters).union(*map(columns_in, nodes))

@@ -83,7 +83,7 @@ class Program:
         self._keep_errors(counted_first)
         conflicts = yield from under(self._rules, self._settle())
         going = self._going
-        named = (v for own in going.values() for v in own.scope.variables)
+        named = (v for own in going.values() for v in own.named)
         raw = {v.name: v for v in (*self._plan.scope.variables, *named) if v.value is None}
         compared = comparing.compare(
             {variable: self._gaps[variable] for variable in raw.values()},
@@ -142,7 +142,7 @@ class Program:
         """Reads every column that the analysis will, so that a site's fault comes up here."""
         chosen = Patients((Selection(planned.where),), in_full=True)
         wanted = [chosen, main_set(planned), *(use.among for use in uses_of(planned))]
-        variables = [*planned.scope.variables, *planned.variables]
+        variables = [*planned.named, *planned.variables]
         permit = attrs.evolve(self._rules, task=planned.name, names_sites=True)
 
         def count() -> Steps[None]:

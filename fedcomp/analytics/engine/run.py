@@ -12,7 +12,7 @@ import numpy as np
 import fedcomp as fc
 from fedcomp.analytics import encoding
 from fedcomp.analytics.engine import summing
-from fedcomp.analytics.engine.driver import Asked, Contributor, Layout, answers_to
+from fedcomp.analytics.engine.driver import Asked, Contributor, Layout, answers_to, digest_of_batch
 from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.program import Program
 from fedcomp.analytics.engine.results import StudyOutcome
@@ -111,7 +111,7 @@ class SiteRun:
         found = self._run.advance(total)
         if isinstance(found, bytes):
             return found
-        digest = digest_of((len(found[0]), *self._run.batch))
+        digest = digest_of((len(found[0]), digest_of_batch(self._run.batch)))
         return Share(found[0], digest, tuple(self._run.program.finished))
 
     def take_warnings(self) -> list[Notice]:

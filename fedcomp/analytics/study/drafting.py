@@ -29,12 +29,13 @@ Describe: TypeAlias = Callable[[View], Mapping[str, str]]
 
 @attrs.frozen
 class Account:
-    """What one site says of a column. With `declared`, its source orders the levels."""
+    """What one site says of a column. With `declared`, its source lists the levels."""
 
     name: str
     type: str
     levels: tuple[str, ...] = ()
     declared: bool = False
+    ordered: bool = False
 
 
 def accounts_of(answers: Mapping[str, str]) -> dict[str, list[Account]]:
@@ -59,6 +60,7 @@ def _account(column: Any, what: str) -> Account:
         check.choice(column.get("type"), what, (NUMBER, CATEGORY, DATE, EMPTY, TEXT)),
         check.texts(column.get("levels", []), what, MAX_LEVELS),
         bool(column.get("declared")),
+        bool(column.get("ordered")),
     )
 
 
@@ -235,7 +237,8 @@ class DraftedColumns(Columns):
         ordered = self._in_declared_order(name, self._merge_spellings(name, levels), orders)
         are_codes = is_code and not orders and self._schema.rule(name).type != CATEGORY
         is_number = are_codes and all(re.fullmatch(r"-?[\d.]+", level) for level in levels)
-        return Found(NUMBER if is_number else CATEGORY, ordered)
+        is_ordered = all(each.ordered for each in seen.values() if each.levels)
+        return Found(NUMBER if is_number else CATEGORY, ordered, is_ordered)
 
     def _in_declared_order(
         self, name: str, levels: tuple[str, ...], orders: list[tuple[str, ...]]
@@ -276,7 +279,7 @@ class DraftedColumns(Columns):
             absent = _distinct([*schema.at(site).absent, *names])
             override = {**schema.sites.get(site, {}), "absent": absent}
             document["sites"] = {**document.get("sites", {}), site: override}
-        found = {name: {"type": f.type, "levels": [*f.levels]} for name, f in self.found.values()}
+        found = {name: attrs.asdict(f) | {"levels": [*f.levels]} for name, f in self.found.values()}
         return {**document, "study": {**document.get("study", {}), "found": found}}
 
 

@@ -39,6 +39,7 @@ class Found:
 
     type: str
     levels: tuple[str, ...] = ()
+    ordered: bool = False
 
 
 @attrs.frozen
@@ -88,7 +89,8 @@ class StudyFile:
 def _found(value: Any, what: str) -> Found:
     table = check.mapping(value, what, attrs.fields_dict(Found))
     kind = check.choice(table.get("type"), f"{what}.type", (NUMBER, CATEGORY, DATE))
-    return Found(kind, check.texts(table.get("levels", []), f"{what}.levels", MAX_LEVELS))
+    levels = check.texts(table.get("levels", []), f"{what}.levels", MAX_LEVELS)
+    return Found(kind, levels, table.get("ordered") is True)
 
 
 def _header(value: Any, what: str) -> Header:

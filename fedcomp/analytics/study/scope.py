@@ -75,7 +75,7 @@ class Columns:
             levels=tuple(levels),
             is_open=not rule.levels,
             rule=attrs.evolve(rule, levels=levels),
-            has_numeric_codes=is_numeric and name_key(name) not in self._recoded,
+            is_ordered=found.ordered or (is_numeric and name_key(name) not in self._recoded),
         )
 
 

@@ -28,7 +28,7 @@ class Variable:
     value: Node | None = None
     is_date: bool = False
     is_condition: bool = False
-    has_numeric_codes: bool = False
+    is_ordered: bool = False
     opposite: str = ""
 
     @property
@@ -87,7 +87,7 @@ class Variable:
         first, *others = self.levels
         if len(others) == 1 and reference is not None:
             event = first if self.level(reference) != first else others[0]
-        elif len(others) == 1 and (not self.is_open or self.has_numeric_codes):
+        elif len(others) == 1 and (not self.is_open or self.is_ordered):
             event = others[0]
         elif {level.casefold() for level in self.levels} in ({"no", "yes"}, {"false", "true"}):
             event = max(self.levels, key=str.casefold)
