@@ -1,4 +1,4 @@
-"""Large buffers that become `bytes` without a copy."""
+"""Large buffers: making them without a copy, and giving their memory back."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import io
 import mmap
 
 _LARGE = 2**22
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def zeroed_stream(size: int) -> io.BytesIO:
@@ -21,3 +22,10 @@ def zeroed_stream(size: int) -> io.BytesIO:
         start, length = ctypes.c_void_p(address + to_page), ctypes.c_size_t(size - to_page)
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)  # Only a hint, so it may fail.
     return stream
+
+
+def unmap_large_blocks_when_freed() -> None:
+    """Otherwise glibc keeps up to 64 MB of them for each thread, such as a model's tensors."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _LARGE)
+        set_option(_M_TRIM_THRESHOLD, 2 * _LARGE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -106,6 +106,8 @@ def perform(party: Party, request: Request, values: dict[str, Any], notes: dict[
                 zip(action.results, made, strict=True)
             )
             del operands, made  # So that a large value is freed at its last use.
+            if action.command is basic.receive and request.phase is Phase.PREPARE:
+                cast(dict[str, Payload], request.values).pop(action.results[0])
         except FedcompError as error:
             error.at = error.at or action.at
             raise

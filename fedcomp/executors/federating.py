@@ -118,7 +118,8 @@ class _Run:
         message: Mapping[str, Payload] = {}
         for number in range(len(self.plan.rounds)):
             inputs = self.inputs if number == 1 else {True: {}, False: {}}
-            message = await self._ask_server(number, Phase.PREPARE, {**message, **inputs[False]})
+            message = {**message, **inputs[False]}
+            message = await self._ask_server(number, Phase.PREPARE, message)
             if self.plan.rounds[number].phases[Phase.CLIENTS]:
                 await self._exchange_with_clients(number, {**message, **inputs[True]})
             message = await self._ask_server(number, Phase.FINISH, {})

@@ -126,6 +126,17 @@ class Plan(Structural):
         return dying
 
     @functools.cached_property
+    def spent_inputs(self) -> dict[Program, list[int]]:
+        """For each program, the positions of the inputs that its last run is the last to use."""
+        found = {}
+        for _, _, action in self.actions():
+            if isinstance(action.target, Program):
+                dying = {Ref(name) for name in self.last_uses.get(id(action), ())}
+                refs = (each for each in enumerate(action.args) if isinstance(each[1], Ref))
+                found[action.target] = [at for at, ref in refs if ref in dying]
+        return found
+
+    @functools.cached_property
     def programs(self) -> tuple[Program, ...]:
         """Every program that is run in the clear, with those within them."""
         targets = dict.fromkeys(a.target for _, _, a in self.actions())

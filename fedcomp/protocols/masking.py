@@ -149,8 +149,8 @@ def message_to_seal(value: Opaque | _ForSites) -> bytes:
 def read_totals(
     frame: Frame, spec: SumSpec, shape: Shape, rows: Sequence[Array], clients: int
 ) -> list[Array]:
-    """Decodes rows from which every mask has been taken."""
+    """Decodes rows from which every mask has been taken. It may overwrite them."""
     if not spec.added_noise:
-        return encoding.decode(shape.packing, rows, clients)
+        return encoding.decode(shape.packing, rows, clients, overwrite=True)
     totals = encoding.decode(shape.packing, rows, clients + frame.keyholders)
     return spec.added_noise.from_totals(totals)

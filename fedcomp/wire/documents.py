@@ -58,9 +58,14 @@ def decode_type(data: Bytes) -> Type:
 
 def encode_leaf(leaf: Leaf) -> bytes:
     """Copies a tensor's or a sequence's cells once, if they are contiguous."""
+    return b"".join(leaf_pieces(leaf))
+
+
+def leaf_pieces(leaf: Leaf) -> list[Any]:
+    """The bytes of `encode_leaf`, as buffers that share the leaf's memory."""
     writer = Writer()
     append_leaf(writer, leaf)
-    return envelope.wrap(Kind.LEAF, writer.table.SerializeToString(), writer.data)
+    return envelope.pieces(Kind.LEAF, writer.table.SerializeToString(), writer.data)
 
 
 def decode_leaf(data: Bytes) -> Leaf:

@@ -83,10 +83,15 @@ def read_header(start: Bytes) -> Header:
 
 def wrap(kind: Kind, table: bytes, data: Sequence[Any]) -> bytes:
     """`data` is flat byte buffers, each of which is copied once."""
+    return b"".join(pieces(kind, table, data))
+
+
+def pieces(kind: Kind, table: bytes, data: Sequence[Any]) -> list[Any]:
+    """What `wrap` joins."""
     header = Header(kind, len(table), sum(map(len, data)))
     fields = _FIELDS.pack(MAGIC, kind.version, kind, header.table_bytes, header.data_bytes)
     body = [table, bytes(padding(len(table))), *data]
-    return b"".join([fields, _checksum([fields, *body]), *body])
+    return [fields, _checksum([fields, *body]), *body]
 
 
 def unwrap(document: Bytes) -> tuple[Kind, memoryview, memoryview]:

@@ -171,8 +171,8 @@ def test_a_file_is_parsed_and_sent_once_until_it_changes(site_with, tmp_path, mo
     rows = fc.FederatedType(fc.to_type({"age": fc.TensorType(np.int64, [None])}), fc.CLIENTS)
     add_up = fc.numpy_computation(lambda table: table["age"].sum())
     plan = view(fc.federated_computation(rows)(lambda tables: fc.federated_map(add_up, tables)))
-    encode, decode = worker_module.encode_leaf, worker_module.decode_leaf
-    monkeypatch.setattr(worker_module, "encode_leaf", lambda x: crossed.append(x) or encode(x))
+    encode, decode = worker_module.leaf_pieces, worker_module.decode_leaf
+    monkeypatch.setattr(worker_module, "leaf_pieces", lambda x: crossed.append(x) or encode(x))
     monkeypatch.setattr(
         worker_module, "decode_leaf", lambda b: crossed.append(decode(b)) or decode(b)
     )

@@ -47,10 +47,13 @@ def encode(
     return lanes
 
 
-def decode(packing: Packing, lanes: Sequence[Array], contributors: int) -> list[Array]:
+def decode(
+    packing: Packing, lanes: Sequence[Array], contributors: int, *, overwrite: bool = False
+) -> list[Array]:
     """Returns each field's sum, given each lane's words summed modulo its modulus.
 
     The words may have a wider unsigned dtype than their lane, and may be padded with zeros.
+    With `overwrite`, a result may take the memory of its words.
     """
     if not 1 <= contributors <= packing.capacity:
         raise CohortError(
@@ -61,7 +64,8 @@ def decode(packing: Packing, lanes: Sequence[Array], contributors: int) -> list[
     for field, place in zip(packing.fields, packing.places, strict=True):
         with np.errstate(over="ignore", under="ignore"):
             if isinstance(place, Digits):
-                result = _read_digits(field, place, lanes[place.lane][place.start :], contributors)
+                words = lanes[place.lane][place.start :]
+                result = _read_digits(field, place, words, contributors, overwrite)
             else:
                 rows = _residue_rows(place, lanes)
                 result = _read_residues(field, rows, packing.moduli_of(place), contributors)
@@ -146,13 +150,17 @@ def _write_residues(
             row[chunk] = words
 
 
-def _read_digits(field: Field, place: Digits, words: Array, contributors: int) -> Array:
+def _read_digits(
+    field: Field, place: Digits, words: Array, contributors: int, overwrite: bool
+) -> Array:
     grid = field.grid
     assert grid.first is not None
     step, first = field.flat(grid.step), field.flat(grid.first)
     result = np.empty(field.type.size, field.result_dtype)
     float64_is_exact = result.dtype.kind == "f" and contributors * grid.reach <= 2**MANTISSA_BITS
     if place.per_slot == 1 and _has_one_grid(field) and _is_plain_product(field, contributors):
+        if overwrite and words.itemsize == result.itemsize:
+            result = words[: result.size].view(result.dtype)
         return _read_words(field, words, contributors, result)
     for chunk in _chunks(result.size, place.per_slot):
         packed = words[chunk.start // place.per_slot : -(-chunk.stop // place.per_slot)]

@@ -47,6 +47,7 @@ class Agent:
         self._retry = _FIRST_RETRY
         self._instance = secrets.token_bytes(16)
         self._server = Liveness()
+        self._held = framing.HeldBlobs()
 
     async def run(self) -> None:
         """Serves one server after another, until it is cancelled."""
@@ -140,19 +141,26 @@ class Agent:
             if beating:
                 self._last_joined = time.monotonic()
             await _cancel(*tasks, *beating)
+            self._held = framing.HeldBlobs()  # The next server must not be able to name them.
 
     async def _work(self, stub: Any, ticket: bytes) -> None:
         stream = stub.Work()
         try:
-            await stream.write(pb.Frame(claim=ticket))
+            held = dict(self._held.by_digest)
+            await stream.write(pb.Frame(claim=ticket, held=held))
             header = framing.expect(await stream.read(), "task").task
-            if (size := sum(header.blob_sizes)) > (limit := self._service.max_memory):
+            left_out = self._held.left_out_of(header, held)
+            del held
+            if (size := sum([*header.blob_sizes, *map(len, left_out.values())])) > (
+                limit := self._service.max_memory
+            ):
                 sizes = f"{format_bytes(size)}, and max_memory is {format_bytes(limit)}"
                 error = ExecutionError(f"The server's message holds {sizes}.")
                 await self._service.decline(Task(header.call, header.round), error)
                 return  # The server reads no answer until it has sent all of that.
             read = self._server.hearing(stream.read)
             blobs = await framing.read_blobs(read, header.blob_sizes)
+            self._held.complete(header, blobs, left_out)
             working = asyncio.create_task(self._answer(header, blobs))
             # The server is silent until it has the answer's header, unless it hangs up.
             next_frame = asyncio.create_task(stream.read())

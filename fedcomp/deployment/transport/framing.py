@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import hashlib
 import io
 import threading
 import weakref
@@ -25,10 +28,14 @@ FROM_SITE = TO_KEYHOLDER = ("leaf", "opaque")
 FROM_KEYHOLDER = ("leaf", "opaque", "per_client")
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.define(eq=False, repr=False, slots=False)
 class _Encoded:
     leaf: Leaf  # Held, so that no other object can take its id.
     data: bytes
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
 
 
 class LeafEncoder:
@@ -55,7 +62,7 @@ class Packed:
     blobs: list[bytes] = attrs.field(factory=list)
     _encoder: LeafEncoder = attrs.field(factory=LeafEncoder)
     _call: str = ""
-    _held: list[_Encoded] = attrs.field(factory=list)
+    _held: dict[int, _Encoded] = attrs.field(factory=dict)
 
     @property
     def sizes(self) -> list[int]:
@@ -99,8 +106,38 @@ class Packed:
         return pb.Payload.Opaque(kind=value.kind, parts=[self.add(part) for part in value.parts])
 
     def _leaf(self, leaf: Leaf) -> int:
-        self._held.append(self._encoder.encode(self._call, leaf))
-        return self.add(self._held[-1].data)
+        encoded = self._held[len(self.blobs)] = self._encoder.encode(self._call, leaf)
+        return self.add(encoded.data)
+
+    def digests(self) -> dict[int, bytes]:
+        return {at: each.digest for at, each in self._held.items() if is_large([len(each.data)])}
+
+    def without(self, held: Collection[bytes]) -> Packed:
+        """The same task, for a party that has the blobs with these digests."""
+        lean = attrs.evolve(self, header=copy.deepcopy(self.header), blobs=[*self.blobs])
+        for index, digest in self.header.task.digests.items():
+            if digest in held:
+                lean.blobs[index], lean.header.task.blob_sizes[index] = b"", 0
+        return lean
+
+
+class HeldBlobs:
+    """The large values of the last task that had any. So frozen weights cross only once."""
+
+    def __init__(self) -> None:
+        self.by_digest: dict[bytes, bytes] = {}
+
+    def left_out_of(self, task: pb.Task, claimed: Mapping[bytes, bytes]) -> dict[int, bytes]:
+        """Forgets the others, to make room for those that come in their place."""
+        if task.digests:
+            self.by_digest = {}
+        return {at: claimed[digest] for at, digest in task.digests.items() if digest in claimed}
+
+    def complete(self, task: pb.Task, blobs: list[bytes], left_out: Mapping[int, bytes]) -> None:
+        if max(task.digests, default=-1) >= len(blobs):
+            raise FormatError("A message refers to a part that it does not have.")
+        for index, digest in task.digests.items():
+            self.by_digest[digest] = blobs[index] = left_out.get(index, blobs[index])
 
 
 def is_large(sizes: Sequence[int]) -> bool:
@@ -125,6 +162,7 @@ def pack_task(task: Task, encoder: LeafEncoder | None = None) -> Packed:
         parts = map(packed.add, step.parts)
         header.run.CopyFrom(pb.RunStep(run=step.run, step=step.step, parts=parts))
     header.blob_sizes.extend(packed.sizes)
+    header.digests.update(packed.digests())
     packed.header = pb.Frame(task=header)
     return packed
 

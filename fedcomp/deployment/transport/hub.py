@@ -15,6 +15,7 @@ import grpc
 
 from fedcomp.core.errors import DeadlineError, DropoutError, ExecutionError, FormatError
 from fedcomp.core.formatting import format_bytes
+from fedcomp.core.memory import unmap_large_blocks_when_freed
 from fedcomp.deployment.transport import framing, tls
 from fedcomp.deployment.transport.liveness import Liveness, pulses
 from fedcomp.deployment.trust.certificates import SERVER, Certificate
@@ -49,6 +50,7 @@ class _Session:
 class _Job:
     name: str
     limit: float = math.inf
+    held: frozenset[bytes] = frozenset()
     stream: asyncio.Future[Any] = attrs.field(factory=asyncio.Future)
     ended: asyncio.Event = attrs.field(factory=asyncio.Event)
 
@@ -76,6 +78,7 @@ class Hub:
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> None:
+        unmap_large_blocks_when_freed()
         server = grpc.aio.server(options=tls.server_options())
         service.add_FederationServicer_to_server(self, server)  # type: ignore[arg-type, unused-ignore]
         try:
@@ -200,7 +203,7 @@ class Hub:
         try:
             async with asyncio.timeout(seconds) as deadline:
                 stream = await job.stream
-                await _send(stream, task.pop())
+                await _send(stream, task.pop().without(job.held))
                 header = framing.expect(await stream.read(), "answer").answer
                 self._check_size(job, sum(header.blob_sizes))
                 if framing.is_large(header.blob_sizes):
@@ -331,6 +334,7 @@ class Hub:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"No such task awaits {name}.")
         assert job is not None
         del self._tickets[frame.claim]
+        job.held = frozenset(frame.held)
         try:
             if not job.stream.done():
                 job.stream.set_result(context)

@@ -29,10 +29,10 @@ from fedcomp.local.failures import collecting_failures
 from fedcomp.local.program import Program
 from fedcomp.local.python import PythonProgram
 from fedcomp.local.tensorflow import check_operations
-from fedcomp.wire.documents import decode_leaf, decode_plan, decode_type, encode_leaf
+from fedcomp.wire.documents import decode_leaf, decode_plan, decode_type, leaf_pieces
 
 CACHED_PLANS = 8
-_Reply: TypeAlias = tuple[Any, list[bytes]]
+_Reply: TypeAlias = tuple[Any, list[link.Blob]]
 
 
 def serve(channel: socket.socket) -> NoReturn:
@@ -113,9 +113,18 @@ class Engine:
         return None, []
 
     def run(
-        self, blobs: list[Array], plan: str, index: int, inputs: list[int | None], keep: list[int]
+        self,
+        blobs: list[Array],
+        plan: str,
+        index: int,
+        inputs: list[int | None],
+        keep: list[int],
+        spent: list[int],
     ) -> _Reply:
-        """An input is the number of a leaf that is here, or else None and the next blob."""
+        """An input is the number of a leaf that is here, or else None and the next blob.
+
+        The inputs at the positions in `spent` are freed before the site takes in the result.
+        """
         self.keep_only([], keep)
         sent = iter(blobs)
         numbers = [self._keep(decode_leaf(next(sent).data)) if n is None else n for n in inputs]
@@ -126,8 +135,10 @@ class Engine:
         position = {id(self._leaves[number]): at for at, number in enumerate(numbers)}
         same_as = [position.get(id(leaf)) for leaf in outputs]
         new = [leaf for leaf, at in zip(outputs, same_as, strict=True) if at is None]
+        blobs.clear()
+        self.keep_only([], [*self._leaves.keys() - {numbers[at] for at in spent}])
         result = {"inputs": numbers, "same_as": same_as, "made": [*map(self._keep, new)]}
-        return {**result, "failures": failures}, [*map(encode_leaf, new)]
+        return {**result, "failures": failures}, [*map(leaf_pieces, new)]
 
     def read(self, blobs: list[Array], file: dict[str, Any], view: str, is_known: bool) -> _Reply:
         """Gives no leaves if the site has them already, from the last reading of this file."""
@@ -136,7 +147,7 @@ class Engine:
         notices = [attrs.asdict(notice) for notice in source.take_warnings()]
         if is_known and last is not None and [*map(id, last)] == [*map(id, leaves)]:
             return {"notices": notices}, []
-        return {"notices": notices, "made": [*map(self._keep, leaves)]}, [*map(encode_leaf, leaves)]
+        return {"notices": notices, "made": [*map(self._keep, leaves)]}, [*map(leaf_pieces, leaves)]
 
     def describe(self, _: list[Array], file: dict[str, Any], view: str) -> _Reply:
         source = self._source(file)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import socket
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,14 +16,17 @@ from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import FormatError
 from fedcomp.core.values import Array
 
+Blob: TypeAlias = bytes | list[Any]  # A list has its pieces, which are never joined.
+
 POLL_SECONDS = 0.05
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 2**28
 
 
-def send(channel: socket.socket, header: Any, blobs: Sequence[bytes] = ()) -> None:
-    text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
-    for part in (_LENGTH.pack(len(text)) + text, *blobs):
+def send(channel: socket.socket, header: Any, blobs: Sequence[Blob] = ()) -> None:
+    pieces = [blob if isinstance(blob, list) else [blob] for blob in blobs]
+    text = json.dumps([header, [sum(map(len, each)) for each in pieces]]).encode()
+    for part in itertools.chain([_LENGTH.pack(len(text)) + text], *pieces):
         left = memoryview(part)
         while left:
             raise_if_cancelled()

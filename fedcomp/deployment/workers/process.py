@@ -152,7 +152,7 @@ class WorkerProcess:
         self._finalizer()
 
     def ask(
-        self, command: str, blobs: Sequence[bytes] = (), **arguments: Any
+        self, command: str, blobs: Sequence[link.Blob] = (), **arguments: Any
     ) -> tuple[Any, list[Array]]:
         if settings := self._settings:
             self._settings = None

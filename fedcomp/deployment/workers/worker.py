@@ -23,7 +23,7 @@ from fedcomp.deployment.workers.engine import CACHED_PLANS
 from fedcomp.deployment.workers.process import Memory, Template, WorkerProcess
 from fedcomp.local.program import Program
 from fedcomp.plans.plan import Plan
-from fedcomp.wire import decode_leaf, encode_leaf, encode_plan, encode_type
+from fedcomp.wire.documents import decode_leaf, encode_plan, encode_type, leaf_pieces
 
 
 @attrs.frozen
@@ -96,19 +96,24 @@ class Worker:
     def run(self, plan: Plan, program: Program, inputs: Sequence[Leaf]) -> list[Leaf]:
         index, held = self._load(plan)[program], dict(self._leaves.items())
         number_of = {id(leaf): number for number, leaf in held.items()}
+        data = {id(leaf) for answer in self._answers.values() for leaf in answer.values()}
+        spent = [at for at in plan.spent_inputs.get(program, ()) if id(inputs[at]) not in data]
         result, buffers = self.start().ask(
             "run",
-            [encode_leaf(leaf) for leaf in inputs if id(leaf) not in number_of],
+            [leaf_pieces(leaf) for leaf in inputs if id(leaf) not in number_of],
             plan=plan.digest.hex(),
             index=index,
             inputs=[number_of.get(id(leaf)) for leaf in inputs],
             keep=[*held],
+            spent=spent,
         )
         for failure in result["failures"]:
             self._failures.put(failure)
         for number, leaf in zip(result["inputs"], inputs, strict=True):
             with contextlib.suppress(TypeError):  # A plain list is sent each time.
                 self._leaves[number] = leaf
+        for at in spent:
+            self._leaves.pop(result["inputs"][at], None)
         made = iter(self._decode(result["made"], buffers).values())
         outputs = [next(made) if at is None else inputs[at] for at in result["same_as"]]
         check_leaves(program.output_types, outputs, f"The result of {program.name}")

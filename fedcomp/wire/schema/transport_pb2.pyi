@@ -133,6 +133,7 @@ class Frame(_message.Message):
     ANSWER_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     claim: _builtins.bytes
     chunk: _builtins.bytes
     """The next bytes of the blobs, laid end to end."""
@@ -141,6 +142,10 @@ class Frame(_message.Message):
     def task(self) -> Global___Task: ...
     @_builtins.property
     def answer(self) -> Global___Answer: ...
+    @_builtins.property
+    def held(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With `claim`: the digests of blobs that need not be sent again."""
+
     def __init__(
         self,
         *,
@@ -149,10 +154,11 @@ class Frame(_message.Message):
         answer: Global___Answer | None = ...,
         chunk: _builtins.bytes = ...,
         proceed: _builtins.bool = ...,
+        held: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "chunk", b"chunk", "claim", b"claim", "frame", b"frame", "proceed", b"proceed", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "chunk", b"chunk", "claim", b"claim", "frame", b"frame", "proceed", b"proceed", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "chunk", b"chunk", "claim", b"claim", "frame", b"frame", "held", b"held", "proceed", b"proceed", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_frame: _TypeAlias = _typing.Literal["claim", "task", "answer", "chunk", "proceed"]  # noqa: Y015
     _WhichOneofArgType_frame: _TypeAlias = _typing.Literal["frame", b"frame"]  # noqa: Y015
@@ -433,6 +439,26 @@ class Task(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BLOB_SIZES_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
@@ -444,6 +470,7 @@ class Task(_message.Message):
     REUSE_KEYS_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
     call: _builtins.str
     round: _builtins.int
     plan: _builtins.int
@@ -466,6 +493,10 @@ class Task(_message.Message):
     def describe(self) -> Global___SiteData: ...
     @_builtins.property
     def run(self) -> Global___RunStep: ...
+    @_builtins.property
+    def digests(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """The digests of large values, by blob. One that the party's claim holds is sent as empty."""
+
     def __init__(
         self,
         *,
@@ -480,10 +511,11 @@ class Task(_message.Message):
         reuse_keys: _builtins.bool = ...,
         salt: _builtins.bytes = ...,
         run: Global___RunStep | None = ...,
+        digests: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "describe", b"describe", "plan", b"plan", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "blob_sizes", b"blob_sizes", "call", b"call", "describe", b"describe", "invited", b"invited", "plan", b"plan", "receipts", b"receipts", "reuse_keys", b"reuse_keys", "round", b"round", "run", b"run", "salt", b"salt", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "blob_sizes", b"blob_sizes", "call", b"call", "describe", b"describe", "digests", b"digests", "invited", b"invited", "plan", b"plan", "receipts", b"receipts", "reuse_keys", b"reuse_keys", "round", b"round", "run", b"run", "salt", b"salt", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__plan: _TypeAlias = _typing.Literal["plan"]  # noqa: Y015
     _WhichOneofArgType__plan: _TypeAlias = _typing.Literal["_plan", b"_plan"]  # noqa: Y015
