@@ -9,18 +9,16 @@ most 1.05 times the clear run's time.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import gzip
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 import fedcomp as fc
+from benchmarks.images import options_and_splits
 from benchmarks.measure import measured
 from benchmarks.pages import markdown, report
 from fedcomp.core.formatting import format_bytes
@@ -51,14 +49,6 @@ def cnn() -> Any:
     return model
 
 
-def read_split(folder: Path, split: str) -> tuple[Any, Any]:
-    def read(name: str, header_bytes: int) -> Any:
-        data = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(data, np.uint8, offset=header_bytes)
-
-    return read("images-idx3", 16).reshape(-1, 28, 28, 1), read("labels-idx1", 8)
-
-
 class Run:
     """One training run, and the time that it has taken so far."""
 
@@ -85,14 +75,7 @@ class Run:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--write", action="store_true", help="renew docs/learning-cost.md")
-    options = parser.parse_args()
-    if not options.data.is_dir():
-        parser.error(f"{options.data} is missing. Install Debian's dataset-fashion-mnist.")
-    examples, test = read_split(options.data, "train"), read_split(options.data, "t10k")
+    options, examples, test = options_and_splits(__doc__, rounds=10)
     clients = fc.learning.partition(
         examples, CLIENTS, labels=examples[1], concentration=CONCENTRATION
     )
@@ -124,7 +107,7 @@ def main() -> int:
     clear, masks, _ = runs
     wall, cpu = masks.wall_seconds / clear.wall_seconds, masks.cpu_seconds / clear.cpu_seconds
     lines = [*markdown(table), "", f"Masks over clear: {wall:.2f} in wall time, {cpu:.2f} in CPU."]
-    report(lines, "learning-cost.md", "fashion_mnist", write=options.write)
+    report(lines, "performance.md", "fashion_mnist", write=options.write)
     if min(accuracies) < LEAST_ACCURACY or len(set(accuracies)) > 1:
         print("The accuracy is short of its target.", file=sys.stderr)
         return 1

@@ -3,33 +3,38 @@
     python -m benchmarks.resnet_round [--write]
 
 Each run has a process of its own, and over gRPC so has each party. Fails unless masks give the
-clear run's model, for at most 1.5 times its CPU, 1.25 times its memory and 4.2 bytes a weight.
+clear run's model, for at most 1.5 times its CPU and 4.2 bytes a weight, and memory grows by at
+most six copies of the model at a site, and seven at the server.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import contextvars
 import hashlib
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 import fedcomp as fc
-from benchmarks.measure import in_new_process, measured, peak_megabytes
+from benchmarks.measure import in_new_process, measured
 from benchmarks.pages import markdown, report
 from tests.deployment.harness import Deployment
 
 SITES = ("A", "B", "C", "D")
 ROUNDS = {"simulation": 16, "gRPC": 5}
-LIMITS = {"cpu": 1.5, "memory": 1.25, "bytes": 4.2}
+LIMITS = {"cpu": 1.5, "server": 7, "site": 6, "bytes": 4.2}
 NOISE = np.random.default_rng(0).standard_normal(2**16 + 1, np.float32) / 1000
 
 
@@ -88,29 +93,67 @@ def parties(where: str, sums: str) -> Iterator[Any]:
             yield fc.SiteData("number")
 
 
+def resident_bytes(party: psutil.Process) -> int:
+    """A site's includes its workers. The other parties are children of the server."""
+    members = [party] if party.pid == os.getpid() else [party, *party.children(recursive=True)]
+    return sum(_status(member.pid, "VmRSS") for member in members)
+
+
+def _status(pid: int, field: str) -> int:
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def highest_while(work: Callable[[], Any], parties: list[psutil.Process]) -> list[int]:
+    """A party of one process has the kernel's figure. A site's processes are sampled together."""
+    members = [[party, *party.children(recursive=True)] for party in parties[1:]]
+    for party in parties:
+        Path(f"/proc/{party.pid}/clear_refs").write_text("5")  # Resets its peak.
+    highest = [0] * len(members)
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(contextvars.copy_context().run, work)
+        while not done.done():
+            now = (sum(_status(member.pid, "VmRSS") for member in each) for each in members)
+            highest = [*map(max, highest, now)]
+            time.sleep(0.001)
+        done.result()
+    return [*map(max, [0, *highest], (_status(party.pid, "VmHWM") for party in parties))]
+
+
 def measure(where: str, sums: str) -> dict[str, Any]:
     from benchmarks.resnet_round import train  # Under the name that a site can import.
 
-    weights = resnet18()
-    size = sum(array.size for array in weights.values())
-    metrics = {"train_seconds": fc.learning.Summed(dtype=float)}
-    process = fc.learning.federated_averaging(train, weights, metrics=metrics, data_type=np.int64)
-    del weights
-    state, seconds = process.initialize(), []
+    def process_of(weights: dict[str, Any]) -> Any:
+        metrics = {"train_seconds": fc.learning.Summed(dtype=float)}
+        return fc.learning.federated_averaging(train, weights, metrics=metrics, data_type=np.int64)
+
+    def one_round() -> None:
+        nonlocal state
+        state, _ = process.next(state, data)
+
     with parties(where, sums) as data:
+        process = process_of({"tiny": np.zeros(5000, np.float32)})
+        state = process.initialize()
+        one_round()
+        everyone = [psutil.Process(), *psutil.Process().children()]
+        idle = [*map(resident_bytes, everyone)]
+        process = process_of(resnet18())
+        state, seconds = process.initialize(), []
+        size = sum(array.size for array in state.variables.values())
         for _ in range(ROUNDS[where]):
             with measured() as usage:
-                state, reported = process.next(state, data)
-            seconds.append(usage.cpu_seconds - reported["train_seconds"])
-        memory = peak_megabytes()
+                one_round()
+            seconds.append(usage.cpu_seconds - state.metrics["train_seconds"])
+        peaks = np.max([highest_while(one_round, everyone) for _ in range(3)], axis=0)
+    copies = (peaks - idle) / (4 * size)
     model = hashlib.sha256(b"".join(array.tobytes() for array in state.weights.values()))
     return {
-        "first": seconds[0],
         "median": statistics.median(seconds[1:]),
         # The kernel's time for new pages varies severalfold, and only ever adds to a round's cost.
         "cpu": min(seconds[1:]),
-        "memory": memory,
-        "bytes": reported["upload_bytes"] / len(SITES) / size,
+        "idle": sum(idle) / 1e6,
+        "server": copies[0],
+        "site": max(copies[1:], default=0),
+        "bytes": state.metrics["upload_bytes"] / len(SITES) / size,
         "model": model.hexdigest(),
     }
 
@@ -118,31 +161,37 @@ def measure(where: str, sums: str) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs=2, metavar=("WHERE", "SUMS"), help="print one run as JSON")
-    parser.add_argument("--write", action="store_true", help="renew docs/learning-cost.md")
+    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     if options.only:
         print(json.dumps(measure(*options.only)))
         return 0
-    table = [("Run", "Least CPU, s", "Median", "First round", "Peak memory, MB", "Bytes a weight")]
-    ratios, faults = [], []
+    heads = (
+        "Least CPU, s",
+        "Median",
+        "Idle, MB",
+        "Copies, server",
+        "Copies, site",
+        "Bytes a weight",
+    )
+    table, ratios, faults = [("Run", *heads)], [], []
     for where in ROUNDS:
         runs = {}
         for sums in ("clear", "masks"):
             run = runs[sums] = in_new_process("benchmarks.resnet_round", "--only", where, sums)
-            figures = f"{run['memory']:.0f} {run['bytes']:.2f}"
-            times = (f"{run[name]:.2f}" for name in ("cpu", "median", "first"))
-            table.append((f"{where}, {sums}", *times, *figures.split()))
-        cost = {name: runs["masks"][name] / runs["clear"][name] for name in ("cpu", "memory")}
-        cost["bytes"] = runs["masks"]["bytes"]
-        ratios.append(
-            f"- Masks over clear, {where}: CPU {cost['cpu']:.2f}, memory {cost['memory']:.2f}."
-        )
+            cells = "{cpu:.2f} {median:.2f} {idle:.0f} {server:.1f} {site:.1f} {bytes:.2f}"
+            table.append((f"{where}, {sums}", *cells.format(**run).replace(" 0.0 ", " - ").split()))
+        masks = runs["masks"]
+        cost = {"cpu": masks["cpu"] / runs["clear"]["cpu"], "bytes": masks["bytes"]}
+        if where == "gRPC":  # In a simulation, one process is every party.
+            cost |= {party: masks[party] for party in ("server", "site")}
+        ratios.append(f"- Masks over clear, {where}: {cost['cpu']:.2f} times the CPU.")
         faults += [
             f"{where}: {name} is over its limit" for name in cost if cost[name] > LIMITS[name]
         ]
-        if runs["masks"]["model"] != runs["clear"]["model"]:
+        if masks["model"] != runs["clear"]["model"]:
             faults.append(f"{where}: the models differ")
-    report([*markdown(table), "", *ratios], "learning-cost.md", "resnet_round", write=options.write)
+    report([*markdown(table), "", *ratios], "performance.md", "resnet_round", write=options.write)
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0

@@ -2,7 +2,7 @@
 
     python -m examples.learning.fine_tune runs/messages [--kit kits/server] [--save-plans]
 
-docs/learning-frameworks.md shows how the sites approve the plan and start.
+docs/learning.md shows how the sites approve the plans and start.
 """
 
 import argparse

@@ -11,6 +11,7 @@ from fedcomp.learning.builders import federated_averaging, scaffold
 from fedcomp.learning.callbacks import StopTraining, TensorBoard
 from fedcomp.learning.checkpoints import load_checkpoint, save_checkpoint
 from fedcomp.learning.evaluation import Evaluation, cross_site_evaluate
+from fedcomp.learning.example_privacy import ExamplePrivacy
 from fedcomp.learning.history import plot_metrics, read_metrics
 from fedcomp.learning.keras_models import keras_trainer
 from fedcomp.learning.loop import fit
@@ -21,6 +22,7 @@ from fedcomp.learning.privacy import DifferentialPrivacy
 from fedcomp.learning.process import Process
 from fedcomp.learning.randomness import repeatable
 from fedcomp.learning.scores import Summed, pooled_auc, score_histogram
+from fedcomp.learning.site_budget import load_site_budget, set_site_budget
 from fedcomp.learning.site_store import load_site_weights
 from fedcomp.learning.state import State
 from fedcomp.learning.torch_models import torch_trainer
@@ -33,6 +35,7 @@ __all__ = [
     "ClippingWarning",
     "DifferentialPrivacy",
     "Evaluation",
+    "ExamplePrivacy",
     "Model",
     "ModelKind",
     "ModelLocator",
@@ -51,6 +54,7 @@ __all__ = [
     "fit",
     "keras_trainer",
     "load_checkpoint",
+    "load_site_budget",
     "load_site_weights",
     "partition",
     "plot_metrics",
@@ -63,6 +67,7 @@ __all__ = [
     "scaffold",
     "score_histogram",
     "secure_aggregator",
+    "set_site_budget",
     "templates",
     "torch_trainer",
 ]

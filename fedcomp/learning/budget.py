@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import fedcomp as fc
-from fedcomp.learning.files import VERSION, check_manifest, reading, replacing
+from fedcomp.learning.files import VERSION, check_manifest, locked, reading, replacing
 from fedcomp.learning.privacy import DifferentialPrivacy, check_budget
 from fedcomp.learning.state import State
 
@@ -67,17 +66,10 @@ class Budget:
         paths = (self._privacy.ledger, self._run_ledgers.get(state.run))
         return [Path(path) for path in paths if path is not None]
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
         """Runs that share a ledger take turns, a round at a time."""
-        if self._privacy.ledger is None:
-            yield
-            return
-        path = Path(self._privacy.ledger).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_name(f".{path.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        ledger = self._privacy.ledger
+        return contextlib.nullcontext() if ledger is None else locked(Path(ledger))
 
     def _read(self, path: Path) -> int:
         if not path.exists():

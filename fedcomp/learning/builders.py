@@ -16,6 +16,7 @@ from fedcomp.learning.control_variates import (
     Scaffold,
     check_takes_correction,
 )
+from fedcomp.learning.example_privacy import ExamplePrivacy, PrivateTraining
 from fedcomp.learning.groups import WEIGHTS, Role
 from fedcomp.learning.layout import Layout, assign_bounds, assign_roles
 from fedcomp.learning.local_training import LocalTraining
@@ -48,7 +49,7 @@ def federated_averaging(
     frozen: Iterable[str] = (),
     clients_per_round: int | None = None,
     seed: int = 0,
-    privacy: DifferentialPrivacy | None = None,
+    privacy: DifferentialPrivacy | ExamplePrivacy | None = None,
     hide_model: bool = False,
 ) -> Process:
     """Builds a process whose rounds run in the current context, encrypted if that encrypts.
@@ -71,11 +72,17 @@ def federated_averaging(
         frozen: Patterns of weights that never change.
         clients_per_round: How many clients to draw for each round. By default, all take part.
         seed: Fixes those draws.
-        privacy: Central differential privacy for each client's whole data.
+        privacy: Differential privacy, for each client's whole data or for each example.
         hide_model: Keeps the model at the sites. Needs `Encryption(hide_sums=True)`.
     """
-    if not isinstance(privacy, DifferentialPrivacy | None):
-        raise fc.TypeMismatchError("`privacy` is a fedcomp.learning.DifferentialPrivacy.")
+    if not isinstance(privacy, DifferentialPrivacy | ExamplePrivacy | None):
+        raise fc.TypeMismatchError("`privacy` is a DifferentialPrivacy or an ExamplePrivacy.")
+    training = LocalTraining(train)
+    if isinstance(privacy, ExamplePrivacy):
+        # The noise is in what each site sends, so that may be summed in any way.
+        training, privacy = PrivateTraining(train, privacy), None
+        assert isinstance(train, Trainer)
+        frozen = [*listed("frozen", frozen), *train.buffers()]
     if privacy and bounds is not None:
         raise fc.InvalidValueError("With `privacy`, clip_norm bounds an update. Drop `bounds`.")
     if aggregator is not None and (privacy or hide_model or bounds is not None):
@@ -102,10 +109,12 @@ def federated_averaging(
     elif privacy:
         averaging = NoisyMean(algorithm, privacy)
     else:
-        averaging = WeightedMean(algorithm, recipe.max_examples, recipe.hidden)
+        # A second try would spend the sites' budget again, so that must never be needed.
+        finds_ranges = not isinstance(training, PrivateTraining)
+        averaging = WeightedMean(algorithm, recipe.max_examples, recipe.hidden, finds_ranges)
     return Process(
         recipe,
-        LocalTraining(train),
+        training,
         averaging,
         budget=Budget(privacy) if privacy else None,
         data_type=data_type,

@@ -15,7 +15,7 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.core.codecs import BFLOAT16, ArraysCodec, Vector, flat_tree
-from fedcomp.learning.arrays import Arrays
+from fedcomp.learning.arrays import Array, Arrays
 
 WEIGHTS = "weights"
 _NAMED_IN_ERRORS = 3
@@ -131,9 +131,21 @@ class Variables:
         return ArraysCodec(self.vectors, flat_tree(list(self.initial)))
 
     def pack(self, arrays: Mapping[str, Any]) -> Arrays:
-        return {key: vector.join(arrays, "The state") for key, vector in self.vectors.items()}
+        return {key: _packed(vector, arrays) for key, vector in self.vectors.items()}
 
     def unpack(self, vectors: Mapping[str, Any]) -> Arrays:
         """Returns views of those of its vectors that are given."""
         parts = (self.vectors[key].split(flat) for key, flat in dict(vectors).items())
         return {name: array for part in parts for name, array in part.items()}
+
+
+def _packed(vector: Vector, arrays: Mapping[str, Any]) -> Array:
+    """Arrays that `unpack` gave are views of their vector, which then need not be copied."""
+    flat = getattr(arrays[next(iter(vector.shapes))], "base", None)
+    if isinstance(flat, np.ndarray) and flat.shape == (vector.size,):
+        parts = vector.split(flat).items()
+        if all(
+            part.__array_interface__ == arrays[name].__array_interface__ for name, part in parts
+        ):
+            return flat
+    return vector.join(arrays, "The state")

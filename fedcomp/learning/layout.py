@@ -115,6 +115,10 @@ class Layout:
                     f"`bounds` limit the change in {name!r}, not its value, so {bounds} must "
                     "include 0."
                 )
+        # So that a round can take each vector as it is, and the weights are held only once.
+        for group in self._groups.values():
+            vector = attrs.evolve(group.vector, finite=False)
+            self.initial.update(vector.split(vector.join(self.initial, "`initial_weights`")))
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name, role in self.roles.items() if role in roles]

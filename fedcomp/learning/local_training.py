@@ -52,8 +52,8 @@ class LocalTraining:
         """Traced: the arguments that `function` takes last, as types and values at CLIENTS."""
         return []
 
-    def begin(self, state: State, directory: Path | None, last_round: int) -> None:
-        """`fit` calls it before the first round that it runs."""
+    def keep_in(self, directory: Path, state: State) -> None:
+        """Is told the directory that `fit` has for the run of `state`."""
 
     def report(self) -> dict[str, Any]:
         return {}

@@ -73,10 +73,9 @@ def fit(
             stack.enter_context(_locked(Path(directory)))
             folder = _Folder(Path(directory), process._origin(clients, config))
             state, history = folder.resume(process, state, rounds, allow_changes=allow_changes)
-        if state.round < rounds:
-            process._training.begin(state, folder.path if folder else None, rounds)
-            if process._budget:
-                process._budget.check_room(state, rounds - state.round)
+            process._training.keep_in(folder.path, state)
+        if process._budget and state.round < rounds:
+            process._budget.check_room(state, rounds - state.round)
         for callback in callbacks:
             if hasattr(callback, "close"):
                 stack.callback(callback.close)

@@ -11,12 +11,10 @@ import fedcomp as fc
 from fedcomp.core.extras import require_extra
 from fedcomp.learning.arrays import check_positive, check_whole
 
-_RANGES = {
-    # Far beyond these, squares underflow or overflow, and the norm would be wrong.
-    "clip_norm": (1e-30, 1e30),
-    # With the grid, keeps a noisy sum far below 2**53 steps, where float64 would round it.
-    "noise_multiplier": (1e-30, 1e6),
-}
+# Far beyond these, squares underflow or overflow, and the norm would be wrong.
+_CLIP_NORMS = (1e-30, 1e30)
+# With the grid, keeps a noisy sum far below 2**53 steps, where float64 would round it.
+_MULTIPLIERS = (1e-30, 1e6)
 # Twelve times their noise's scale must be within 2**32 of the grid's steps.
 _MOST_FROM_KEYHOLDERS = 340
 
@@ -45,17 +43,11 @@ class DifferentialPrivacy:
             )
         if not isinstance(self.ledger, str | os.PathLike | None):
             raise fc.TypeMismatchError(f"`ledger` is the path of a file, not {self.ledger!r}.")
-        for name in ("clip_norm", "noise_multiplier", "delta"):
-            check_positive(name, getattr(self, name))
+        check_clip_norm(self.clip_norm)
+        _check_within("noise_multiplier", self.noise_multiplier, *_MULTIPLIERS)
+        _check_delta(self.delta)
         if self.max_epsilon is not None:
             check_positive("max_epsilon", self.max_epsilon)
-        if self.delta >= 1:
-            raise fc.InvalidValueError(f"`delta` is less than 1, not {self.delta!r}.")
-        for name, (least, most) in _RANGES.items():
-            if not least <= getattr(self, name) <= most:
-                raise fc.InvalidValueError(
-                    f"`{name}` is from {least:g} to {most:g}, not {getattr(self, name)!r}."
-                )
         if self.noise_by == "keyholders" and self.noise_multiplier > _MOST_FROM_KEYHOLDERS:
             raise fc.InvalidValueError(
                 f"Key holders add noise with a multiplier of at most {_MOST_FROM_KEYHOLDERS}, not "
@@ -79,7 +71,7 @@ class DifferentialPrivacy:
         checked = cls(clip_norm, 1.0, delta, epsilon, noise_by=noise_by, ledger=ledger)
         import dp_accounting
 
-        if cls(clip_norm, _RANGES["noise_multiplier"][1], delta).epsilon(rounds) > epsilon:
+        if cls(clip_norm, _MULTIPLIERS[1], delta).epsilon(rounds) > epsilon:
             raise fc.InvalidValueError(
                 f"No noise keeps {rounds} rounds within an epsilon of {epsilon:g} and a delta of "
                 f"{delta:g}. Raise either."
@@ -100,6 +92,27 @@ class DifferentialPrivacy:
         if rounds:
             accountant.compose(_event(self.noise_multiplier, rounds))
         return float(accountant.get_epsilon(self.delta))
+
+
+def _check_within(name: str, value: float, least: float, most: float) -> None:
+    check_positive(name, value)
+    if not least <= value <= most:
+        raise fc.InvalidValueError(f"`{name}` is from {least:g} to {most:g}, not {value!r}.")
+
+
+def _check_delta(delta: float) -> None:
+    check_positive("delta", delta)
+    if delta >= 1:
+        raise fc.InvalidValueError(f"`delta` is less than 1, not {delta!r}.")
+
+
+def check_clip_norm(clip_norm: float) -> None:
+    _check_within("clip_norm", clip_norm, *_CLIP_NORMS)
+
+
+def check_epsilon_and_delta(epsilon: float, delta: float) -> None:
+    check_positive("epsilon", epsilon)
+    _check_delta(delta)
 
 
 def check_budget(privacy: DifferentialPrivacy, rounds: int) -> None:

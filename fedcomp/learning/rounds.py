@@ -73,13 +73,12 @@ class Round:
             weight = count if algorithm.weighs_by_examples else one
             sums = averaging.add_up(Contributions(updates, weight, others, given, state))
             needed = self._needed(sums, given)
-            step = fc.numpy_computation(self._optimizer_step())
             if recipe.hidden:
                 # The sums are only sent back, so under hide_sums the server never opens them.
-                shared = fc.federated_map(step, (site.held["variables"], _sent_back(needed)))
+                shared = self._step(site.held["variables"], _sent_back(needed))
                 kept, model = _part(shared, algorithm.shared.vectors) | kept, ()
             else:
-                model = fc.federated_map(step, (_part(model, algorithm.shared.vectors), needed))
+                model = self._step(model, needed)
             result = {"model": model, "totals": sums.others["totals"], "state": (), "kept": ()}
             if kept:
                 variables = fc.federated_zip(_part(kept, recipe.at_sites.vectors))
@@ -178,22 +177,28 @@ class Round:
             needed |= {"clients": totals["clients"], "population": given["population"]}
         return needed | {"divisor": self.averaging.divisor(total_weight, given)}
 
-    def _optimizer_step(self) -> Callable[[Any, Any], Any]:
+    def _step(self, variables: Any, needed: Any) -> Any:
+        """Runs wherever its arguments are. It takes two maps, so that the sums are freed early."""
         algorithm = self.recipe.algorithm
 
-        def optimizer_step(variables: Any, needed: Any) -> Any:
+        @fc.numpy_computation
+        def mean_update(needed: Any) -> Any:
             def number(name: str) -> Any:
                 return needed[name].astype(np.float64)
 
             means = self.averaging.means(needed["updates"], number("divisor"))
             for key in algorithm.layout.by_variable(WEIGHTS, Role.AVERAGED):
                 means[key] = needed["buffers"][key] / number("examples")
-            turnout = (
-                number("clients") / number("population") if algorithm.has_fixed_sites else None
-            )
-            return algorithm.server_step(variables, means, needed["round"], turnout)
+            is_fixed = algorithm.has_fixed_sites
+            return means, number("clients") / number("population") if is_fixed else np.float64(1)
 
-        return optimizer_step
+        @fc.numpy_computation
+        def optimizer_step(variables: Any, means: Any, round: Any, turnout: Any) -> Any:
+            return algorithm.server_step(variables, means, round, turnout)
+
+        means, turnout = fc.federated_map(mean_update, needed)
+        shared = _part(variables, algorithm.shared.vectors)
+        return fc.federated_map(optimizer_step, (shared, means, needed["round"], turnout))
 
 
 def _part(values: Any, keys: Iterable[str]) -> dict[str, Any]:

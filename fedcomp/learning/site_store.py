@@ -78,13 +78,17 @@ def _oldest_first(folder: Path, pattern: str) -> list[Path]:
     return sorted(folder.glob(pattern), key=lambda path: path.stat().st_mtime_ns)
 
 
-def _folder_of(run: bytes) -> Path:
+def own_folder() -> Path:
     if not os.environ.get(VARIABLE):
         raise fc.InvalidValueError(
-            f"This run keeps weights at the site. Start the site with {VARIABLE} set to a folder "
-            "of its own."
+            f"This run keeps weights or a privacy budget at the site. Start the site with "
+            f"{VARIABLE} set to a folder of its own."
         )
-    return Path(os.environ[VARIABLE]) / _checked(run)
+    return Path(os.environ[VARIABLE])
+
+
+def _folder_of(run: bytes) -> Path:
+    return own_folder() / _checked(run)
 
 
 def _file_of(folder: Path, version: bytes) -> Path:

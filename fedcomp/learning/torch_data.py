@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -86,16 +87,36 @@ def batches(
         data = DataLoader(data, batch_size)
     elif isinstance(data, Dataset):
         data = DataLoader(data, batch_sampler=rows_of(len(data)))
-    is_batches = isinstance(data, list) and not any(hasattr(item, "shape") for item in data)
-    if is_batches or isinstance(data, DataLoader):
+    if _is_batches(data) or isinstance(data, DataLoader):
         loader: Iterable[Any] = data
         return loader
+    count, take = by_row(data)
+    return map(take, rows_of(count))
+
+
+def by_row(data: Any) -> tuple[int, Callable[[list[int]], Any]]:
+    """Returns the number of rows, and a function that makes a batch of some of them."""
+    from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+    loader = DataLoader(data) if isinstance(data, Dataset) else data
+    makes_batches = isinstance(loader, DataLoader) and loader.batch_sampler is not None
+    if makes_batches and not isinstance(dataset := loader.dataset, IterableDataset):
+        return len(dataset), lambda rows: loader.collate_fn([dataset[row] for row in rows])
+    if isinstance(loader, DataLoader) or _is_batches(data):
+        raise fc.TypeMismatchError(
+            "ExamplePrivacy draws each batch from all the rows, so it takes arrays or a Dataset "
+            "with a length, and not a stream or a list of batches."
+        )
     if not isinstance(data, (Mapping, tuple, list)):
         raise fc.TypeMismatchError(_FORMS)
     sizes = {len(part) for part in _parts(data)}
     if len(sizes) != 1:
         raise fc.InvalidValueError("A client's inputs and targets differ in their number of rows.")
-    return (_rows(data, rows) for rows in rows_of(sizes.pop()))
+    return sizes.pop(), functools.partial(_rows, data)
+
+
+def _is_batches(data: Any) -> bool:
+    return isinstance(data, list) and not any(hasattr(item, "shape") for item in data)
 
 
 def _rows(data: Any, rows: list[int]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -15,15 +16,25 @@ import numpy as np
 import fedcomp as fc
 from fedcomp.learning import torch_data
 from fedcomp.learning.arrays import Arrays
+from fedcomp.learning.files import PathLike
 from fedcomp.learning.handles import resolve
-from fedcomp.learning.randomness import seeding_torch
+from fedcomp.learning.randomness import generator_for, seeding_torch
+from fedcomp.learning.site_budget import Request, charge
+from fedcomp.learning.site_store import own_folder
 from fedcomp.learning.torch_accuracy import Accuracy, class_axes
 from fedcomp.learning.torch_data import Batch
 from fedcomp.learning.torch_descent import Descent, DescentOptions
 from fedcomp.learning.torch_modules import Network
+from fedcomp.learning.torch_privacy import (
+    NoisyGradient,
+    check_examples_stay_apart,
+    opacus_takes,
+    poisson_sample,
+)
 from fedcomp.learning.trainers import Settings, Trained, Trainer
 
 _BUILT_IN_METRICS = ("loss", "accuracy")
+_NO_EXAMPLES = "This client has no examples. Leave it out."
 
 
 def torch_trainer(
@@ -45,7 +56,8 @@ def torch_trainer(
 ) -> Any:
     """Decorates a function that returns a `torch.nn.Module`.
 
-    The result is a `train` function under the same import name, and has `.evaluate`.
+    The result is a `train` function under the same import name, and has `.evaluate`. For
+    ExamplePrivacy, sites call its `.private`.
 
     Args:
         build: Called once in each process, when the model is first needed.
@@ -104,6 +116,19 @@ class TorchTrainer(Trainer):
         super().__init__(build, settings, tuple(options.metrics))
         self._options = options
 
+        def private(weights: Any, data: Any, config: Any, terms: Any, progress: Any) -> Any:
+            return private_in_simulation(weights, data, config, terms, progress, own_folder())
+
+        def private_in_simulation(
+            weights: Any, data: Any, config: Any, terms: Any, progress: Any, folder: PathLike
+        ) -> Any:
+            settings, request = self._settings.changed_by(config), Request(**terms, **progress)
+            with self._lock:
+                return self._train_privately(weights, data, settings, request, folder)
+
+        self.private = self._named(private)
+        self.private_in_simulation = self._named(private_in_simulation)
+
     @functools.cached_property
     def _network(self) -> Network:
         network = Network(self._build, self._options.device)
@@ -117,11 +142,17 @@ class TorchTrainer(Trainer):
         own = {"loss": options.loss, "dataset": options.dataset, "precision": options.precision}
         return super().parts | own | attrs.asdict(options.descent, recurse=False)
 
+    @functools.cached_property
+    def _initial(self) -> Arrays:
+        """Made only when asked for, so that a site does not hold this copy too."""
+        network = self._network
+        return network.weights() if network.is_as_built else self.weights_of_another_build()
+
     def initial_weights(self) -> Arrays:
-        return {name: array.copy() for name, array in self._network.initial.items()}
+        return {name: array.copy() for name, array in self._initial.items()}
 
     def weights_of_another_build(self) -> Arrays:
-        return Network(self._build, "cpu").initial
+        return Network(self._build, "cpu").weights()
 
     def buffers(self) -> list[str]:
         return [name for name in self._network.tensors if name not in self._network.trainable]
@@ -188,6 +219,53 @@ class TorchTrainer(Trainer):
                 metrics, count = self._one_epoch(epoch(), descent)
         return Trained(network.weights(), count, descent.total_step_size, metrics)
 
+    def _train_privately(
+        self, weights: Any, data: Any, settings: Settings, request: Request, folder: PathLike
+    ) -> tuple[Arrays, int]:
+        import torch
+
+        network, options = self._network, self._options
+        network.assign(weights)
+        network.start_training()
+        check_examples_stay_apart(network)
+        if options.precision == "float16":
+            raise fc.InvalidValueError('With ExamplePrivacy, `precision` can only be "bfloat16".')
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(seeding_torch(generator_for(weights)))
+            stack.enter_context(torch.enable_grad())
+            count, take = torch_data.by_row(self._examples(data))
+            if not count:
+                raise fc.InvalidValueError(_NO_EXAMPLES)
+            per_epoch = math.ceil(count / (settings.batch_size * options.descent.accumulate))
+            steps = settings.epochs * per_epoch
+            # A model's own loss is a mean over its batch's labels, which ties examples together.
+            has_own_loss = options.loss is None and network.takes_labels
+            width = settings.batch_size if not has_own_loss and opacus_takes(network) else 1
+            gradient = NoisyGradient(network, request.clip_norm)
+            if width > 1:
+                stack.enter_context(gradient.recording())
+            descent = Descent(network.trainable, options.descent, settings, None, lambda: steps)
+            noise_multiplier = charge(folder, request, 1 / per_epoch, steps)
+            for _ in range(steps):
+                sample = poisson_sample(count, per_epoch)
+                for rows in (sample[at : at + width] for at in range(0, len(sample), width)):
+                    batch = Batch.of(take(rows), *network.placement)
+                    if width > 1:
+                        gradient.add_many(self._sum_of_losses(batch), len(rows))
+                    else:
+                        gradient.add_one(self._forward(batch)[1])
+                gradient.release(noise_multiplier, count / per_epoch)
+                descent.step()
+        return network.weights(), count
+
+    def _sum_of_losses(self, batch: Batch) -> Any:
+        """Each example's is worked out alone, so that no class weight ties it to the others."""
+        outputs, loss = self._outputs(batch)[0], self._options.loss
+        if loss is None and batch.targets.ndim == 1:
+            return _cross_entropy(outputs, batch.targets, reduction="sum")
+        alone = zip(outputs.split(1), batch.targets.split(1), strict=True)
+        return sum((loss or _cross_entropy)(*each) for each in alone)
+
     def _one_epoch(self, batches: Iterable[Any], descent: Descent) -> tuple[dict[str, float], int]:
         scores, rest = _Scores(self._options), iter(batches)
         while group := list(itertools.islice(rest, self._options.descent.accumulate)):
@@ -245,13 +323,13 @@ class _Scores:
 
     def means(self) -> tuple[dict[str, float], int]:
         if not self._examples:
-            raise fc.InvalidValueError("This client has no examples. Leave it out.")
+            raise fc.InvalidValueError(_NO_EXAMPLES)
         return {
             n: self._totals[n] / max(self._weights[n], 1) for n in self._metrics
         }, self._examples
 
 
-def _cross_entropy(outputs: Any, targets: Any) -> Any:
+def _cross_entropy(outputs: Any, targets: Any, reduction: str = "mean") -> Any:
     import torch
 
     axes = class_axes(outputs, targets)
@@ -260,7 +338,9 @@ def _cross_entropy(outputs: Any, targets: Any) -> Any:
             "The default loss is cross-entropy, for one output a class and whole-number "
             "labels. Give torch_trainer another, as in loss=torch.nn.functional.mse_loss."
         )
-    return torch.nn.functional.cross_entropy(outputs.movedim(axes[0], 1), targets)
+    return torch.nn.functional.cross_entropy(
+        outputs.movedim(axes[0], 1), targets, reduction=reduction
+    )
 
 
 def _length(batches: Iterable[Any]) -> int:

@@ -41,7 +41,7 @@ class Network:
         saved = module.state_dict().keys()
         buffers = [name for name, _ in module.named_buffers() if name in saved]
         self._names = [*dict(module.named_parameters()), *buffers]  # Tied weights come once.
-        self.initial = self.weights()
+        self.is_as_built = True
         self._frozen_layers = [*_frozen_layers(module)]
         fixed = {id(b) for layer in self._frozen_layers for b in layer.buffers(recurse=False)}
         self.frozen = [
@@ -65,7 +65,8 @@ class Network:
         return {name: _to_array(tensor) for name, tensor in self.tensors.items()}
 
     def assign(self, weights: Mapping[str, Any]) -> None:
-        check_names(self.initial, weights)
+        check_names(self.tensors, weights)
+        self.is_as_built = False
         for name, tensor in self.tensors.items():
             if np.shape(weights[name]) != tuple(tensor.shape):
                 raise fc.TypeMismatchError(f"The weight {name!r} does not have this model's shape.")

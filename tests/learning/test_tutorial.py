@@ -20,8 +20,8 @@ def test_the_tutorial_runs_and_prints_its_table(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "runs/linear/metrics.png").exists()
 
 
-def test_the_algorithms_page_runs(tmp_path):
-    page = (ROOT / "docs/learning-algorithms.md").read_text("utf-8")
+def test_the_references_examples_run(tmp_path):
+    page = (ROOT / "docs/learning-reference.md").read_text("utf-8")
     script = tmp_path / "algorithms.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), "utf-8")
     assert runpy.run_path(str(script))["state"].round == 10
