@@ -6,12 +6,16 @@ import datetime
 import secrets
 from typing import Any
 
+import attrs
+
 from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.program import main_set
 from fedcomp.analytics.engine.run import table_of
 from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.approval.checks import check_acceptable, data_name
-from fedcomp.core.errors import FedcompError, FormatError, PrivacyError
+from fedcomp.approval.flags import flags_of
+from fedcomp.core.errors import FedcompError, FormatError, InvalidValueError, PrivacyError
+from fedcomp.core.formatting import counted, printable
 from fedcomp.core.sources import DataSource
 from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
 from fedcomp.deployment.trust.certificates import now
@@ -24,15 +28,31 @@ from fedcomp.tables.source import TableSource
 from fedcomp.tables.spelling import matching_names
 
 
-def read_table(study: StudyPlan, source: DataSource, policy: SitePolicy) -> SiteTable:
-    """Raises with all that would stop a run here, where that itself would tell something."""
-    problems = ["Only a table can be studied, and this data set holds arrays."]
+@attrs.frozen(eq=False)
+class Examined:
+    """`table` is None if there are `problems`, which a run here would stop at."""
+
+    table: SiteTable | None
+    problems: list[str]
+    flags: list[str]
+
+
+def examine(study: StudyPlan, site: str, policy: SitePolicy, source: DataSource) -> Examined:
+    """A run that stopped at a fault in the data would itself tell the analyst something."""
+    table, problems = None, ["Only a table can be studied, and this data set holds arrays."]
     if isinstance(source, TableSource) and not (problems := _problems_in(source, study)):
         try:
-            return _read_as_a_run_does(study, table_of(study, source, policy.min_rows or 1))
+            table = _read_as_a_run_does(study, table_of(study, source, policy.min_rows or 1))
         except FedcompError as error:
             problems = [error.message]
-    raise FormatError("\n".join(["This site's data does not fit the study.", *problems]))
+    return Examined(table, problems, flags_of(study, site, source, table))
+
+
+def mistakes_in(study: StudyPlan) -> list[str]:
+    """Those that planning it lets through, and that need no data to be found."""
+    if len(study.sites) >= (least := study.limits.min_clients):
+        return []
+    return [f"It has {counted(len(study.sites), 'site')}, and its min_clients is {least}."]
 
 
 def _problems_in(source: TableSource, study: StudyPlan) -> list[str]:
@@ -80,10 +100,14 @@ def approve(
     source: DataSource,
     expires: datetime.datetime,
     *,
+    acknowledges: bool = False,
     allow_other_cohort: bool = False,
     overrides_history: bool = False,
-) -> StudyApproval:
+) -> list[str]:
+    """Returns the flags that were acknowledged."""
     check_acceptable(study, kit, policy)
+    if mistakes := mistakes_in(study):
+        raise InvalidValueError(f"The study could not run. {' '.join(mistakes)}")
     if (others := other_cohorts(study, kit)) and not allow_other_cohort:
         raise PrivacyError(
             f"Another study on {study.data!r} has the sites {', '.join(others[0])}. Totals over "
@@ -91,7 +115,18 @@ def approve(
             "accept that, pass --other-cohort."
         )
     data = source.fingerprint()
-    read_table(study, source, policy)
+    examined = examine(study, kit.name, policy, source)
+    if examined.problems:
+        raise FormatError(
+            "\n".join(["This site's data does not fit the study.", *examined.problems])
+        )
+    if examined.flags and not acknowledges:
+        lines = [
+            f"The study is not approved, as its review has {counted(len(examined.flags), 'flag')}.",
+            *(f"  * {printable(flag)}" for flag in examined.flags),
+            "If you accept what is flagged, approve it with --acknowledge.",
+        ]
+        raise PrivacyError("\n".join(lines))
     approvals = Approvals(kit.folder)
     # With one salt for a data set, a renewal or a second study does not look like new data.
     earlier = [
@@ -111,4 +146,4 @@ def approve(
         overrides_history=overrides_history,
     )
     approvals.add(approval)
-    return approval
+    return examined.flags

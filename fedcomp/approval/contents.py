@@ -53,17 +53,19 @@ def shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def settings_in(table: Mapping[str, Any]) -> list[str]:
+def settings_in(table: Mapping[str, Any], but: str = "") -> list[str]:
     return [
         f"{_SETTINGS.get(key, key)}: {shown(value)}"
         for key, value in table.items()
-        if key not in ("columns", "sites", "id")
+        if key not in ("columns", "sites", "id", but)
     ]
 
 
-def rule_of(name: str, schema: Mapping[str, Any]) -> list[str]:
+def rule_of(name: str, schema: Mapping[str, Any], but: str = "") -> list[str]:
     rules = schema.get("columns", {})
-    return [line for found in matching_names(name, rules) for line in settings_in(rules[found])]
+    return [
+        line for found in matching_names(name, rules) for line in settings_in(rules[found], but)
+    ]
 
 
 def what_it_reads(study: StudyPlan, site: str) -> Section:

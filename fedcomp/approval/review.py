@@ -8,9 +8,10 @@ from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.program import main_set
 from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.analytics.report import Document, Facts, Item, Section
-from fedcomp.approval import approving, contents
-from fedcomp.approval.checks import objections
-from fedcomp.core.errors import FormatError
+from fedcomp.approval import approving, changes, contents
+from fedcomp.approval.admission import approved_studies
+from fedcomp.approval.aiming import FEWEST_PATIENTS
+from fedcomp.approval.checks import data_name, objections
 from fedcomp.core.formatting import counted
 from fedcomp.core.sources import DataSource
 from fedcomp.core.values import Array
@@ -27,26 +28,45 @@ class Review:
 
 
 def review(study: StudyPlan, kit: Kit, policy: SitePolicy, source: DataSource) -> Review:
-    obstacles, table = objections(study, kit, policy), None
-    try:
-        table = approving.read_table(study, source, policy)
-    except FormatError as error:
-        obstacles += error.message.splitlines()[1:]
+    examined = approving.examine(study, kit.name, policy, source)
+    obstacles = [*objections(study, kit, policy), *approving.mistakes_in(study), *examined.problems]
     obstacles += [
         f"Another study on {study.data!r} has the sites {', '.join(cohort)}. Totals over two "
         "cohorts can be subtracted, to give the figures of the sites that differ. To accept that, "
         "approve with --other-cohort."
         for cohort in approving.other_cohorts(study, kit)
     ]
+    approved = approved_studies(kit, policy, data_name(study))
     sections = [
+        *changes.what_differs(study, approved, source),
+        _flags(examined),
         _verdict(obstacles),
         _summary(study, kit, policy),
         contents.what_the_analyst_gets(study),
-        _whom(study, table),
+        _whom(study, examined.table),
         contents.what_it_reads(study, kit.name),
         contents.what_the_sites_see(study),
     ]
     return Review(Document(sections, f"Review of a study, for {kit.name}"), not obstacles)
+
+
+def _flags(examined: approving.Examined) -> Section:
+    if examined.flags:
+        text = (
+            "Ask the analyst why each is needed, and do not pass on this site's numbers. To accept "
+            "them, approve with --acknowledge."
+        )
+        blocks: list[Item | str] = [*map(Item, examined.flags), text]
+        return Section(counted(len(examined.flags), "flag"), blocks, is_caution=True)
+    text = "Nothing in it picks out a few of this site's patients, and no limit is lowered."
+    if (table := examined.table) is None:
+        text = "Its conditions were not tried on this site's patients, as the data does not fit."
+    elif (patients := table.size(table.flow[-1])[1]) < FEWEST_PATIENTS:
+        text = (
+            f"With {counted(patients, 'patient')} here, any condition fits only a few, so it may "
+            "aim at one and draw no flag. Read its conditions yourself."
+        )
+    return Section("No flags", [text])
 
 
 def _summary(study: StudyPlan, kit: Kit, policy: SitePolicy) -> Section:

@@ -93,17 +93,22 @@ def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) 
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
     source = open_data(paths[str(study.data)], kit, policy)
     expires = now() + datetime.timedelta(arguments.days or _STUDY_DAYS)
-    approving.approve(
+    flags = approving.approve(
         study,
         kit,
         policy,
         source,
         expires,
+        acknowledges=arguments.acknowledge,
         allow_other_cohort=arguments.other_cohort,
         overrides_history=arguments.override_history,
     )
-    print(printable(f"Approved the study {study.title!r} until {expires:%Y-%m-%d}."))
+    for flag in flags:
+        print(f"Acknowledged: {printable(flag)}")
+    print(printable(f"Approved the study {study.title or ''!r} until {expires:%Y-%m-%d}."))
     print(f"Fingerprint: {study.digest}\nIt runs only while {study.data} stays as it is now.")
+    if arguments.override_history:
+        print("If every site overrides the history, the study is not held against earlier ones.")
 
 
 def _approve_plan(

@@ -1,4 +1,4 @@
-"""`fedcomp review KIT STUDY --data NAME=FILE [--report PAGE.html]`."""
+"""`fedcomp review KIT`, or `fedcomp review KIT STUDY --data NAME=FILE [--report PAGE.html]`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from fedcomp.analytics.report import as_html, as_text
 from fedcomp.approval import received
 from fedcomp.approval.review import review
+from fedcomp.approval.waiting import waiting
 from fedcomp.cli.analysis import write_whole
 from fedcomp.cli.site import add_data, named_paths, open_data
 from fedcomp.deployment.trust.certificates import SITE
@@ -20,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "study",
         metavar="STUDY",
-        help='a study file, the start of a received study\'s fingerprint, or "last"',
+        nargs="?",
+        help='a study file, the start of a received study\'s fingerprint, or "last" (default: list '
+        "the studies that wait for review)",
     )
     add_data(parser, "the table that the study reads, as the site registers it")
     parser.add_argument(
@@ -31,11 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     paths, page = named_paths(arguments), arguments.report
     if page is not None:
+        if arguments.study is None:
+            arguments.usage_error("--report is for the review of one study")
         inputs = [Path(name).resolve() for name in (arguments.study, *paths.values())]
         if page.suffix.lower() not in (".html", ".htm") or page.resolve() in inputs:
             arguments.usage_error("--report takes a name that ends in .html, and is no input's")
     kit = Kit.load(arguments.kit, SITE)
     policy = kit.policy(SitePolicy)
+    if arguments.study is None:
+        sources = {name: open_data(path, kit, policy) for name, path in paths.items()}
+        print(as_text(waiting(kit, policy, sources)))
+        return 0
     study = received.find_study(kit, policy, arguments.study)
     if study.data not in paths:
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")

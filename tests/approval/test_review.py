@@ -2,17 +2,17 @@
 
 import html
 import re
+import tomllib
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import fedcomp as fc
-from fedcomp.analytics import totals
-from fedcomp.approval import disclosures, received
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.approval import received
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.tables import Schema, open_source
-from fedcomp.tables.view import Block, Number, View
 from tests.approval.support import TUTORIAL, Hospitals, study_with
 
 COUNT = study_with(older={"kind": "count", "where": "age > 15"})
@@ -40,60 +40,123 @@ def test_the_tutorials_study(hospitals):
     text, table = review(hospitals, TUTORIAL), pd.read_csv(hospitals.files["US"])
     read = re.findall(r"\* ([a-z]+)", section(text, "What it reads"))
     assert " ".join(read) == "age days height infected inherit patient sex treat weight bmi"
+    assert text.startswith("Review of a study, for US No flags")
     assert f"in the file: {len(table)} rows" in text
     assert f"after age >= 2: {(table.age >= 2).sum()} rows" in text
-    assert "Small counts are opened" in text
-    assert "learns the same totals" in text
-    assert "No condition or setting treats one site differently" in text
-    assert "at each time, small ones included - infection," in section(text, "Fine grids")
-    assert totals.RISK_SETS[1:] not in text
+    assert "'infection' follows the time until an event" in section(text, "What the analyst gets")
+    seen = section(text, "What the sites see")
+    assert "The times of events and of censoring, by group (infection)" in seen
+    assert "each site's own estimates" not in seen.lower()
     assert hospitals.command("approve", hospitals.kit("US"), "--list") == "Nothing is approved.\n"
 
 
-def test_every_kind_of_total_is_explained():
-    kinds = {kind for name, kind in vars(totals).items() if name.isupper() and type(kind) is str}
-    assert kinds == set(disclosures.REVEALS)
+def test_flags_come_first_and_approving_needs_them_acknowledged(hospitals):
+    study = study_with(n={"kind": "count", "where": "age > 34 and sex == 'male'"})
+    flag = "In the analysis 'n', `age > 34` is true for 3 of 58 patients here."
+    assert review(hospitals, study).startswith(f"Review of a study, for US 1 flag ------ * {flag}")
+    refusal = hospitals.approve(study, "US", code=1)
+    assert flag in refusal and "--acknowledge" in refusal
+    assert hospitals.command("approve", hospitals.kit("US"), "--list") == "Nothing is approved.\n"
+    assert flag in hospitals.approve(study, "US", options=["--acknowledge"])
 
 
-def test_what_singles_out_a_site_is_named_whatever_the_analyst_calls_it(hospitals):
-    study = study_with(
-        routine={"kind": "stats", "columns": ["band"], "where": "eligible"},
-        model={
-            "kind": "regress",
-            "formula": "weight ~ age",
-            "by_site": True,
-            "site_estimates": True,
-        },
-    )
-    study["study"]["min_clients"] = 1
-    hospitals.set_policy("US", min_clients=1)
-    study["derive"] |= {"near": "SITE == 'US'", "eligible": "near or age > 99"}
-    study["derive"]["band"] = "cut(age, [20, 21])"
-    study["sites"] = {"NIH": {"rows": [2, 3], "columns": {"weight": {"scale": 0.001}}}}
-    text = review(hospitals, study)
-    found = section(text, "What differs between sites")
-    assert "routine takes only the rows where eligible, which depends on the site" in found
-    assert 'near is SITE == "US"' in found
-    assert "model opens each site's own estimates" in found
+def test_a_small_site_is_told_that_flags_cannot_serve_it(hospitals):
+    pd.read_csv(hospitals.files["US"])[:4].to_csv(hospitals.files["US"], index=False)
+    assert "Read its conditions yourself" in review(hospitals, COUNT)
+
+
+def test_what_holds_at_one_site_is_listed(hospitals):
+    study = {**COUNT, "sites": {"NIH": {"rows": [2, 3], "columns": {"age": {"scale": 0.5}}}}}
+    found = section(review(hospitals, study), "What it reads")
     assert "Only at NIH - only the file's lines from and to: [2, 3]" in found
-    assert "weight: values are multiplied by: 0.001" in found
-    assert "band" not in found
-    assert "cut(age, [20, 21])" in section(text, "Fine grids")
+    assert "age: values are multiplied by: 0.5" in found
 
 
-def test_an_identifier_that_the_study_does_not_declare_is_pointed_out(hospitals):
-    study = study_with(one={"kind": "count", "where": "number == 12"})
-    del study["id"]
-    study["sites"] = {"US": {"columns": {"number": {"from": "patient"}}}}
-    assert "the column 'patient', whose name suggests" in review(hospitals, study)
-    assert "whose name suggests" not in review(hospitals, COUNT)
+@pytest.mark.parametrize(
+    ("analysis", "header", "words"),
+    [
+        ({"kind": "count", "where": "sex == 'other'"}, {}, "has no level 'other'"),
+        ({"kind": "regress", "formula": "age ~ age"}, {}, "in the model twice"),
+        ({"kind": "stats", "by": "age"}, {}, "list its `levels`"),
+        ({"kind": "stats", "colums": ["age"]}, {}, "colums"),
+        ({"kind": "stats"}, {"sites": ["NIH", "US"]}, "2 sites, and its min_clients is 3"),
+    ],
+)
+def test_a_mistake_that_needs_no_data(hospitals, analysis, header, words):
+    study = study_with(a=analysis)
+    study["study"] |= header
+    assert words in review(hospitals, study, code=1)
+    assert words in hospitals.approve(study, "US", code=1)
+
+
+def changed(**tables):
+    study = tomllib.loads(TUTORIAL.read_text("utf-8"))
+    for name, values in tables.items():
+        study[name] = study.get(name, {}) | values if isinstance(values, dict) else values
+    return study
+
+
+@pytest.mark.parametrize(
+    ("study", "difference"),
+    [
+        (
+            changed(study={"min_cell": 6}),
+            "For the whole study - min_cell: 6 (it was 5)",
+        ),
+        (
+            changed(include=["age >= 3", "not missing(days)"]),
+            "For the whole study - added: includes only age >= 3 - removed: includes only age >= 2",
+        ),
+        (
+            changed(derive={"bmi": "weight / height"}),
+            "The analysis 'baseline' has changed - the column bmi = weight / height (it was = "
+            "weight / (height / 100) ** 2)",
+        ),
+        (
+            changed(sites={"NIH": {"columns": {"weight": {"scale": 2}}}}),
+            "The analysis 'baseline' has changed - added: for weight at NIH, values are multiplied "
+            "by: 2",
+        ),
+        (
+            changed(analyses={"n": {"kind": "count", "where": "age > 15"}}, study={"title": "B"}),
+            "New: The analysis 'n' counts the rows that meet a condition - from: age>15 - where: "
+            '"age > 15"',
+        ),
+    ],
+)
+def test_an_amendment_shows_first_what_differs_and_no_more(hospitals, study, difference):
+    hospitals.approve(TUTORIAL, "US")
+    text = review(hospitals, study)
+    assert text.startswith("Review of a study, for US What differs from the approved study")
+    assert f"only this differs: * {difference} No flags" in text
+
+
+def test_the_studies_that_wait(hospitals):
+    def waiting(*options):
+        return " ".join(hospitals.command("review", hospitals.kit("US"), *options).split())
+
+    assert waiting() == "No study waits for review at US."
+    kit, amendment = Kit.load(hospitals.kit("US"), "site"), changed(study={"min_cell": 6})
+    other = {**COUNT, "study": {**COUNT["study"], "title": "Other"}}
+    first, second, third = (plan_study(each) for each in (TUTORIAL, amendment, other))
+    for study in (first, second, third):
+        received.keep_study(kit, study)
+    hospitals.approve(TUTORIAL, "US")
+    listed = re.findall(r"\* (\w{12}), .*? - (.*?\.)", waiting())
+    assert listed == [
+        (third.digest[:12], "It is new."),
+        (second.digest[:12], f"It amends the study {first.digest[:12]}."),
+    ]
+    assert "It needs no new approval" in review(hospitals, TUTORIAL)
+    pd.read_csv(hospitals.files["US"])[1:].to_csv(hospitals.files["US"], index=False)
+    assert "is not as it was" in waiting("--data", f"cgd={hospitals.files['US']}")
+    assert "It needs approving again" in review(hospitals, TUTORIAL)
 
 
 def test_it_exits_with_1_where_approving_would_fail(hospitals):
     lacking = study_with(n={"kind": "count", "where": "crp > 5"})
     assert "has no column 'crp'" in review(hospitals, lacking, code=1)
     hospitals.approve(COUNT, "US")
-    assert "This site approved it on" in review(hospitals, COUNT)
     fewer = {**COUNT, "study": {**COUNT["study"], "sites": ["Europe", "NIH", "US"]}}
     assert "--other-cohort" in review(hospitals, fewer, code=1)
     hospitals.set_policy("US", min_cell=10)
@@ -111,9 +174,9 @@ def test_a_study_is_held_to_the_policys_columns_under_the_files_names(hospitals)
 
 def test_a_received_study_is_found_by_its_fingerprint_or_as_the_last(hospitals):
     kit = Kit.load(hospitals.kit("US"), "site")
-    received.keep_study(kit, study := received.find_study(kit, str(hospitals.file_of(COUNT))))
-    for name in ("last", study.fingerprint[:8]):
-        assert f"Fingerprint: {study.fingerprint}" in review(hospitals, name)
+    received.keep_study(kit, study := plan_study(COUNT))
+    for name in ("last", study.digest[:8]):
+        assert f"Fingerprint: {study.digest}" in review(hospitals, name)
 
 
 def test_the_analysts_text_stays_text(hospitals, tmp_path):
@@ -140,11 +203,6 @@ def with_twin(path):
     return {}
 
 
-def with_two_of_a_listed_name(path):
-    pd.read_csv(path).assign(Note=1, NOTE=2).to_csv(path, index=False)
-    return {}
-
-
 def with_a_total_that_the_schema_calls_missing(path):
     table = pd.read_csv(path)[["sex", "patient", "age", "days"]]
     ages = table["age"]
@@ -158,7 +216,6 @@ def with_a_total_that_the_schema_calls_missing(path):
     ("change", "words"),
     [
         (with_twin, "'age' is not in the policy's `columns`"),
-        (with_two_of_a_listed_name, "2 columns that could be 'note'"),
         (with_a_total_that_the_schema_calls_missing, "looks like a row of totals"),
     ],
 )
@@ -168,12 +225,11 @@ def test_what_a_run_would_decline_under_the_policys_columns_is_not_approved(
     # Nothing but the analysis reads `age`.
     study = {**COUNT, "include": [], **change(hospitals.files["US"])}
     review(hospitals, study)
-    columns = ["patient", "AGE", "days", "note"]
+    columns = ["patient", "AGE", "days"]
     hospitals.set_policy("US", columns=columns)
     as_run = open_source(hospitals.files["US"], columns=columns)
-    view = View(Schema({"missing": study.get("missing", [])}), (Block((Number("age"),)),))
     with pytest.raises(fc.FedcompError, match=words):
-        as_run.read(fc.TensorType(float, [None]), view.to_json())
+        as_run.reader(Schema({"missing": study.get("missing", [])})).numbers("age")
     assert words in review(hospitals, study, code=1)
     assert words in hospitals.approve(study, "US", code=1)
 

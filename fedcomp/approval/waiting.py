@@ -1,0 +1,54 @@
+"""The studies that a site has been sent, and that no approval in force covers."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+from collections.abc import Mapping, Sequence
+
+from fedcomp.analytics.engine.planning import StudyPlan
+from fedcomp.analytics.report import Document, Item
+from fedcomp.approval import changes, received
+from fedcomp.approval.admission import Approved, approved_studies
+from fedcomp.approval.checks import data_name
+from fedcomp.core.errors import FedcompError, PrivacyError
+from fedcomp.core.sources import DataSource
+from fedcomp.deployment.trust.kit import Kit
+from fedcomp.deployment.trust.policy import SitePolicy
+
+
+def waiting(kit: Kit, policy: SitePolicy, sources: Mapping[str, DataSource]) -> Document:
+    """The latest first. An approval is held against the data only if they are in `sources`."""
+    approved = functools.cache(functools.partial(approved_studies, kit, policy))
+    items = []
+    for path in received.kept_studies(kit).newest_first():
+        asked = datetime.datetime.fromtimestamp(path.stat().st_mtime, datetime.UTC)
+        start = f"{path.stem[:12]}, last sent on {asked:%Y-%m-%d}"
+        try:
+            study = received.find_study(kit, policy, str(path))
+            name = data_name(study)
+        except FedcompError as error:
+            items.append(Item(start, [f"It cannot be used here. {error.message}"]))
+            continue
+        if reason := _why_it_waits(study, approved(name), sources.get(name)):
+            items.append(Item(f"{start}: {study.title or ''!r}, on {name}", [reason]))
+    if not items:
+        return Document([f"No study waits for review at {kit.name}."])
+    advice = "To read one, run: fedcomp review KIT FINGERPRINT --data NAME=FILE"
+    return Document([*items, advice], f"Studies that wait for review at {kit.name}")
+
+
+def _why_it_waits(
+    study: StudyPlan, approved: Sequence[Approved], source: DataSource | None
+) -> str | None:
+    if (earlier := changes.covering(study, approved)) is None:
+        if amended := changes.amended(study, approved):
+            return f"It amends the study {amended.approval.fingerprint[:12]}."
+        return "It is new."
+    try:
+        earlier.approval.check_in_force()
+        if source is not None:
+            earlier.approval.check_data(source.fingerprint())
+    except PrivacyError as error:
+        return error.message
+    return None
