@@ -62,8 +62,10 @@ def read_delimited(
         choice = f"{origin} is {encoding} text, with {_SEPARATORS[text.separator]} between cells"
         choice += f" and decimal {'commas' if mark == ',' else 'points'}." if mark else "."
 
+        in_parts = most.rows > limits.WHOLE.rows
+
         def table_of(blocks: list[_Block], is_last: bool) -> Table:
-            read = _Parser(blocks, text.separator, layout.width).column
+            read = _Parser(blocks, text.separator, layout.width, in_parts).column
             columns = [
                 Column(name, functools.partial(read, index), expected)
                 for index, name in layout.names.items()
@@ -77,7 +79,7 @@ def read_delimited(
         for block in text.blocks(layout):
             blocks.append(block)
             # Two are held back, so that the last part is long enough to hold any footer.
-            if most.rows > limits.WHOLE.rows and len(blocks) == _PART_BLOCKS + 2:
+            if in_parts and len(blocks) == _PART_BLOCKS + 2:
                 yield table_of(blocks[:-2], is_last=False)
                 del blocks[:-2]
         yield table_of(blocks, is_last=True)
@@ -201,9 +203,13 @@ class _Text:
 
 
 class _Parser:
-    """Parses a column when it is asked for, along with as many neighbours as can be held."""
+    """Parses a column when it is asked for, along with as many neighbours as can be held.
 
-    def __init__(self, blocks: list[_Block], separator: str, width: int) -> None:
+    Of a part of a long table, just the columns that are used are parsed, and all of them are held.
+    """
+
+    def __init__(self, blocks: list[_Block], separator: str, width: int, is_part: bool) -> None:
+        self._is_part = is_part
         self._texts = [block.text for block in blocks if block.text]
         self._separator, self._width, self._passes = separator, width, 0
         self._rows = sum(len(block.lines) for block in blocks)
@@ -214,15 +220,16 @@ class _Parser:
             return pl.Series(dtype=pl.String)
         if (found := self._held.get(index)) is None:
             # Each pass holds more than the last, so the passes are few in any order of asking.
-            size = max(_HELD_CELLS // self._rows, 1) << self._passes // 8
-            start, self._held = index - index % size, {}
+            size = 1 if self._is_part else max(_HELD_CELLS // self._rows, 1) << self._passes // 8
+            start, self._held = index - index % size, self._held if self._is_part else {}
             wanted = range(start, min(start + size, self._width))
             parse = functools.partial(pl.read_csv, infer_schema=False, truncate_ragged_lines=True)
             frame = pl.concat(
                 parse(t, columns=wanted, separator=self._separator) for t in self._texts
             )
             assert len(frame) == self._rows
-            self._held, self._passes = dict(zip(wanted, frame, strict=True)), self._passes + 1
+            self._held |= zip(wanted, frame, strict=True)
+            self._passes += 1
             found = frame.to_series(index - start)
         return found
 
