@@ -44,6 +44,8 @@ def _checked_limits(**limits: int | None) -> dict[str, int]:
 class Study:
     """`sites` is a list of files or DataFrames, or a dict of them by site name.
 
+    A site with several tables is a folder, or a dict of them by their names.
+
     Every analysis runs encrypted, with all the parties simulated in this process. `schema` is a
     schema or a study file. A limit that is not given is the study file's, or else the default.
     `progress` is told how far the work has come.
@@ -67,7 +69,7 @@ class Study:
         sources = {}
         for site, data in named.items():
             if not isinstance(
-                source := open_source(data, site=site, min_rows=least_rows), TableSource
+                source := open_source(data, main=header.data, site=site, min_rows=least_rows), TableSource
             ):
                 raise fc.InvalidValueError(f"{data} holds arrays, and an analysis needs a table.")
             sources[site] = source

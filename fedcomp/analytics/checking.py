@@ -20,7 +20,7 @@ from fedcomp.analytics.study.file import load_study_file
 from fedcomp.core.formatting import counted, printable
 from fedcomp.tables.columns import EMPTY, TEXT
 from fedcomp.tables.inspection import inspect
-from fedcomp.tables.schema import CATEGORY, DATE, IGNORE, Schema
+from fedcomp.tables.schema import CATEGORY, DATE, IGNORE, Schema, schema_in
 from fedcomp.tables.spelling import matching_names, name_key
 from fedcomp.tables.view import View
 
@@ -84,7 +84,12 @@ def check(session: Session, schema: Schema) -> Checked:
 
 
 def _ignoring(schema: Schema, names: list[str]) -> Schema:
-    return schema.with_rules({name: {"type": IGNORE} for name in names})
+    """A column from another table goes, if it or anything that it reads is to be ignored."""
+    keys, document = set(map(name_key, names)), dict(schema.document)
+    gone = [name for name in schema.linked if keys & set(map(name_key, schema.behind([name])))]
+    if gone:
+        document["derive"] = {n: e for n, e in document["derive"].items() if n not in gone}
+    return schema_in(document, "The schema").with_rules({n: {"type": IGNORE} for n in [*names, *gone]})
 
 
 def _types(session: Session, schema: Schema) -> tuple[dict[str, Any], list[str], list[Finding]]:
@@ -104,7 +109,7 @@ def _types(session: Session, schema: Schema) -> tuple[dict[str, Any], list[str],
         rules[name] = {"type": DATE} if seen == {DATE} else {}
         if TEXT in seen and not is_mixed and not schema.is_id(name) and not schema.rule(name).type:
             rules[name] = {"type": IGNORE}
-        if is_mixed or seen & {TEXT, DATE}:
+        if (is_mixed or seen & {TEXT, DATE}) and schema.rule(name).type != DATE:
             unusable.append(name)
     return rules, [name for name in unusable if not schema.is_id(name)], findings
 

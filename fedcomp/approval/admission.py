@@ -95,9 +95,10 @@ def _choose_approval(
     approved = approved_studies(kit, policy, data_name(asked))
     covering = [each for each in approved if amendments.covers(each.study, asked)]
     if not covering:
+        files = " ".join(f"{name}=FILE" for name in (asked.data, *asked.schema.tables))
         raise RefusedError(
             f"The study {asked.title or 'with no title'!r} is not approved. To read it, run: "
-            f"fedcomp review KIT {asked.digest[:12]} --data {asked.data}=FILE",
+            f"fedcomp review KIT {asked.digest[:12]} --data {files}",
             Refusal.NOT_APPROVED,
         )
     live = [each for each in covering if not each.approval.has_expired] or covering
@@ -133,6 +134,10 @@ class AdmittedStudy:
     @property
     def data_name(self) -> str:
         return data_name(self._study)
+
+    @property
+    def tables(self) -> Sequence[str]:
+        return [*self._study.schema.tables]
 
     @property
     def _min_rows(self) -> int:

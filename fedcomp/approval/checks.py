@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
 from fedcomp.core.errors import PrivacyError
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import SitePolicy, check_data_name
+from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import matching_names
 
 
@@ -27,10 +28,24 @@ def data_name(study: StudyPlan) -> str:
 
 
 def columns_at(study: StudyPlan, site: str) -> dict[str, str]:
-    """Maps each column that is read at the site to its name in that site's file."""
+    """Maps each of the main table's columns that is read at the site to its name in the file."""
     schema = study.schema.at(site)
-    present = [name for name in study.columns if not matching_names(name, schema.absent)]
-    return {name: schema.rule(name).source or name for name in present}
+    present = [name for name in schema.behind(_present(study.columns, schema)) if not schema.link(name)]
+    return {name: schema.rule(name).source or name for name in _present(present, schema)}
+
+
+def other_columns_at(study: StudyPlan, site: str) -> list[str]:
+    """Those of the site's other tables, as a policy lists them: labs.result."""
+    schema = study.schema.at(site)
+    return [
+        f"{table}.{schema.tables[table].rule(name).source or name}"
+        for table, names in schema.read_in_tables(_present(study.columns, schema)).items()
+        for name in names
+    ]
+
+
+def _present(names: Iterable[str], schema: Schema) -> list[str]:
+    return [name for name in names if not matching_names(name, schema.absent)]
 
 
 def objections(study: StudyPlan, kit: Kit, policy: SitePolicy) -> list[str]:
@@ -42,12 +57,14 @@ def objections(study: StudyPlan, kit: Kit, policy: SitePolicy) -> list[str]:
         found.append(f"The study names {strangers[0]!r}, who is no site on the roster.")
     if policy.cohort is not None and set(policy.cohort) != set(study.sites):
         found.append(f"The policy's cohort is {', '.join(policy.cohort)}, and the study's differs.")
-    if not policy.allows_data(data_name(study)):
-        found.append(f"The study reads {study.data!r}, which is not in the policy's `data`.")
+    for name in (data_name(study), *study.schema.tables):
+        if not policy.allows_data(name):
+            found.append(f"The study reads {name!r}, which is not in the policy's `data`.")
     if policy.columns is not None:
+        read = [*columns_at(study, kit.name).values(), *other_columns_at(study, kit.name)]
         found += [
             f"The study reads the column {name!r}, which is not in the policy's `columns`."
-            for name in dict.fromkeys(columns_at(study, kit.name).values())
+            for name in dict.fromkeys(read)
             if not matching_names(name, policy.columns)
         ]
     for key in ("min_clients", "min_cell"):

@@ -11,7 +11,7 @@ from fedcomp.analytics.methods import registry
 from fedcomp.analytics.queries import agreement
 from fedcomp.analytics.report import Item, Section
 from fedcomp.analytics.rules import census, history, leverage, sets
-from fedcomp.approval.checks import columns_at
+from fedcomp.approval.checks import columns_at, other_columns_at
 from fedcomp.core.formatting import counted
 from fedcomp.expressions.nodes import to_text
 from fedcomp.tables.spelling import matching_names
@@ -57,7 +57,7 @@ def settings_in(table: Mapping[str, Any], but: str = "") -> list[str]:
     return [
         f"{_SETTINGS.get(key, key)}: {shown(value)}"
         for key, value in table.items()
-        if key not in ("columns", "sites", "id", but)
+        if key not in ("columns", "sites", "id", "tables", "derive", but)
     ]
 
 
@@ -71,9 +71,11 @@ def rule_of(name: str, schema: Mapping[str, Any], but: str = "") -> list[str]:
 def what_it_reads(study: StudyPlan, site: str) -> Section:
     schema, in_file = study.file.schema, columns_at(study, site)
     items = []
-    for name in study.columns:
+    for name in schema.behind(study.columns):
         text = name
-        if name not in in_file:
+        if link := schema.link(name):
+            text += f" is {link.describe()}"
+        elif name not in in_file:
             text += ", which is not read at this site"
         elif in_file[name] != name:
             text += f", which is this site's column {in_file[name]!r}"
@@ -86,12 +88,21 @@ def what_it_reads(study: StudyPlan, site: str) -> Section:
     ]
     if for_all := settings_in(schema.document):
         items.append(Item("How every site's file is read", for_all))
-    for other, override in schema.sites.items():
-        rules = override.get("columns", {}).items()
-        own = [f"{name}: {line}" for name, rule in rules for line in settings_in(rule)]
-        items.append(Item(f"Only at {other}", [*settings_in(override), *own]))
+    items += [Item(f"Only at {other}", _all_in(own)) for other, own in schema.sites.items()]
+    for name, table in schema.tables.items():
+        only = (f"only at {at}: {line}" for at, own in table.sites.items() for line in _all_in(own))
+        text = f"The table {name}, whose rows are matched to patients by {table.id}"
+        items.append(Item(text, [*_all_in(table.document), *only]))
     count = counted(len(set(in_file.values())), "column")
-    return Section("What it reads", [f"It reads {count} of {study.data}, and no others.", *items])
+    others = "".join(f", {name}" for name in other_columns_at(study, site))
+    text = f"It reads {count} of {study.data}{others}, and no others."
+    return Section("What it reads", [text, *items])
+
+
+def _all_in(table: Mapping[str, Any]) -> list[str]:
+    rules = table.get("columns", {}).items()
+    own = (f"{name}: {line}" for name, rule in rules for line in settings_in(rule))
+    return [*settings_in(table), *own]
 
 
 def described(planned: Planned) -> Item:

@@ -91,7 +91,7 @@ def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) 
     study, paths = received.find_study(kit, policy, arguments.study), named_paths(arguments)
     if study.data not in paths:
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
-    source = open_data(paths[str(study.data)], kit, policy)
+    source = open_data(str(study.data), paths, kit, policy, study.schema.tables)
     expires = now() + datetime.timedelta(arguments.days or _STUDY_DAYS)
     flags = approving.approve(
         study,

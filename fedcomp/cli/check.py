@@ -5,7 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+import attrs
+
 import fedcomp as fc
+from fedcomp.analytics.study.file import load_study_file
 from fedcomp.cli.analysis import add_data_arguments, carry_out, show, site_files, write_whole
 
 
@@ -24,6 +27,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise fc.InvalidValueError(
             f"Cannot write {target}: name a new file in a folder that exists."
         )
+    if sites and arguments.schema:
+        # A site's operator has the study file, and only their own tables.
+        file = load_study_file(arguments.schema)
+        if file.header and len(sites) < len(file.header.sites or ()):
+            header = attrs.evolve(file.header, sites=None, min_clients=None)
+            arguments.schema = attrs.evolve(file, header=header)
     if sites and arguments.min_clients is None and len(sites) < 3:
         arguments.min_clients = len(sites)  # Whoever has the files may look at one or two.
     result = carry_out(arguments, sites, lambda study: study.check())

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedcomp.cli import serving
-from fedcomp.core.errors import FedcompError, FormatError
+from fedcomp.core.errors import FedcompError, FormatError, InvalidValueError
 from fedcomp.core.formatting import counted, printable
 from fedcomp.core.sources import DataSource
 from fedcomp.deployment.parties import review, vetting
@@ -53,7 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     check_setup(kit, policy, paths)
     with serving.stopping_on_sigterm():
-        sources = {name: open_data(path, kit, policy) for name, path in paths.items()}
+        for name in paths:
+            open_data(name, paths, kit, policy)  # A wrong path is told at once.
         if arguments.check:
             serving.check_writable(kit.folder / AUDIT_LOG, kit.folder / PLANS)
             Approvals(kit.folder).all()
@@ -64,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
             _check_methods(policy)
             for name, path in paths.items():
                 print(f"Data: {name} is {printable(_shown(path))}")
-            _check_data(sources, arguments.schema, kit.name)
+            _check_data(paths, arguments.schema, kit, policy)
             return
         with Site(kit, policy, paths, serving.say, _admit_study) as site:
             site.audit.append(
@@ -97,11 +99,21 @@ def named_paths(arguments: argparse.Namespace) -> dict[str, str]:
     return paths
 
 
-def open_data(path: str, kit: Kit, policy: SitePolicy) -> DataSource:
+def open_data(
+    name: str, paths: Mapping[str, str], kit: Kit, policy: SitePolicy, tables: Iterable[str] = ()
+) -> DataSource:
+    """Opens one of the data sets that `--data` gives, with the other `tables` that it needs."""
     from fedcomp.tables import open_source
 
+    for each in (names := [name, *tables]):
+        if each not in paths:
+            raise InvalidValueError(f"The study reads {each}: add --data {each}=FILE")
     return open_source(
-        path, site=kit.name, min_rows=policy.min_rows_of_plans, columns=policy.columns
+        {"main": paths[name], **{each: paths[each] for each in names[1:]}},
+        main="main",
+        site=kit.name,
+        min_rows=policy.min_rows_of_plans,
+        columns=policy.columns,
     )
 
 
@@ -135,14 +147,14 @@ def _check_methods(policy: SitePolicy) -> None:
         print(f"Method: {name}, of kind {printable(load_method(name).kind)}")
 
 
-def _check_data(sources: dict[str, DataSource], schema_file: str | None, site: str) -> None:
+def _check_data(paths: dict[str, str], schema_file: str | None, kit: Kit, policy: SitePolicy) -> None:
     """With no schema a column's problem is only a warning, as a study's schema may settle it."""
     from fedcomp.tables import load_schema
     from fedcomp.tables.inspection import inspect
 
     schema, problems = load_schema(schema_file), []
-    for source in sources.values():
-        found = inspect(source, schema, site)
+    for name in (name for name in paths if name not in schema.tables):
+        found = inspect(open_data(name, paths, kit, policy, schema.tables), schema, kit.name)
         fatal = [each for each in found.problems if schema_file or each.column is None]
         doubts = [*found.warnings, *(each for each in found.problems if each not in fatal)]
         for line in [*found.choices, *(f"Warning: {each.text}" for each in doubts)]:

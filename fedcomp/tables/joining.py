@@ -267,11 +267,8 @@ class _Part:
                 f"{link.name} reads {name!r}, which {reader.table.origin} has too. Write "
                 f"{link.table}.{name} or {MAIN}.{name}."
             )
-        if isinstance(link.value, Name) and link.rule.type == NUMBER:
-            term = link.terms[link.value.name]
-            source = main if term.table == MAIN else reader
-            if term.use == links.VALUE and source.is_date(term.column):
-                raise InvalidValueError(f'{term.column} holds dates. Give it type = "date".')
+        if link.value and link.rule.type == NUMBER and reader.is_date(name := link.terms[link.value.name].column):
+            raise InvalidValueError(f'{name} holds dates. Give it type = "date" in its table.')
 
 
 class _Tally:

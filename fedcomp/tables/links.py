@@ -62,8 +62,8 @@ class Link:
     written: Mapping[str, str]
     terms: Mapping[str, Term]
     conditions: tuple[Node, ...]
-    value: Node | None
-    order: Node | None
+    value: Name | None
+    order: Name | None
     rule: ColumnRule
     unsure: frozenset[str]
 
@@ -105,7 +105,7 @@ def formulas_used(derive: Mapping[str, Any]) -> set[str]:
     while waiting:
         entry = derive[name := waiting.pop()]
         parts = entry if isinstance(entry, dict) else {"": entry}
-        for key in parts.keys() & {"", "value", "order", "where"}:
+        for key in parts.keys() & {"", "where"}:
             for node, _ in nodes.walk(_parse(parts[key], f"derive.{name}.{key}".rstrip("."))):
                 text = node.name.removeprefix(f"{MAIN}.") if isinstance(node, Name) else ""
                 if (found := names.get(name_key(text))) and found not in used:
@@ -130,7 +130,7 @@ def parse_link(
             raise InvalidValueError(f'{what}: take = "{take}" {verb} `{key}`.')
     trees = {key: _parse(entry[key], f"{what}.{key}") for key in entry.keys() - {"from", "take"}}
     binder = _Binder(name, table, sides, formulas)
-    value, rule = binder.bind(trees["value"]) if "value" in trees else (None, _FLAG)
+    value, rule = binder.own_column(trees["value"]) if "value" in trees else (None, _FLAG)
     if (rule.levels and take in ("mean", "sum")) or (rule.type == DATE and take == "sum"):
         raise error_at(trees["value"].at, f"A {rule.type} has no {take}.")
     if rule.levels:
@@ -142,7 +142,7 @@ def parse_link(
         rule = ColumnRule(rule.type or NUMBER, step=1.0 if take == "count" else None)
     else:
         rule = ColumnRule(rule.type or NUMBER, bounds=rule.bounds, step=rule.step)
-    order = binder.bind(trees["order"])[0] if "order" in trees else None
+    order = binder.own_column(trees["order"])[0] if "order" in trees else None
     conditions = _conjuncts(binder.condition(trees["where"])) if "where" in trees else []
     written = {key: nodes.to_text(tree) for key, tree in trees.items()}
     terms = {key: term for term, key in binder.keys.items()}
@@ -214,6 +214,16 @@ class _Binder:
         return (
             None if found and found[0] == MAIN and name_key(found[1]) in self._formulas else found
         )
+
+    def own_column(self, node: Node) -> tuple[Name, ColumnRule]:
+        """The rules on disclosure must see any arithmetic, so it belongs in a formula."""
+        if not isinstance(node, Name) or node.name.startswith(f"{MAIN}."):
+            cause = f"Name a column of {self._table}. Another entry of [derive] can work on it."
+            raise error_at(node.at, cause)
+        name = f"{self._table}.{node.name.removeprefix(f'{self._table}.')}"
+        bound, rule = self.bind(attrs.evolve(node, name=name))
+        assert isinstance(bound, Name)
+        return bound, rule
 
     def bind(self, node: Node) -> tuple[Node, ColumnRule]:
         self._parts += 1

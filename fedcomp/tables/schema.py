@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -200,6 +200,22 @@ class Schema:
     @functools.cached_property
     def _links(self) -> dict[str, Link]:
         return {name_key(name): link for name, link in self.linked.items()}
+
+    def behind(self, names: Iterable[str]) -> list[str]:
+        """The names, and the main table's columns that any linked ones among them read."""
+        found = {name_key(name): name for name in names}
+        for link in reversed(self.linked.values()):  # Each comes after those that it reads.
+            if name_key(link.name) in found:
+                found = {name_key(name): name for name in link.reads[MAIN]} | found
+        return list(found.values())
+
+    def read_in_tables(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """The columns of each other table that are behind these of the main one."""
+        found: dict[str, dict[str, None]] = {}
+        for link in filter(None, map(self.link, self.behind(names))):
+            columns = found.setdefault(link.table, {str(self.tables[link.table].id): None})
+            columns |= dict.fromkeys(link.reads[link.table])
+        return {table: list(columns) for table, columns in found.items()}
 
     def is_id(self, name: str) -> bool:
         """Also under another name, at any site."""

@@ -169,15 +169,15 @@ class TableSource(DataSource):
             self._keep_warnings()
             return list(self._answer[1])
 
-    def fingerprint(self, tables: Iterable[str] | None = None) -> bytes:
-        """Covers the main table, and the other `tables`: by default, all that the source has."""
+    def fingerprint(self) -> bytes:
+        """The main table's digest, followed by one for all the others if there are any."""
         with self._lock:
             self._notice_changes()
-            digest = self._store.digest()
-            for name in sorted(self._stores.names if tables is None else tables, key=name_key):
-                (store := self._stores.other(name)).stamp()
-                digest = structural.digest_of((digest, name_key(name), store.digest()))
-            return digest
+            others = {name: self._stores.other(name) for name in sorted(self._stores.names)}
+            for store in others.values():
+                store.stamp()
+            digests = tuple((name, store.digest()) for name, store in others.items())
+            return self._store.digest() + (structural.digest_of(digests) if digests else b"")
 
     def _keep_warnings(self) -> None:
         if self._last_reader is not None:

@@ -42,7 +42,7 @@ class Counting:
 
 class Admitted:
     digest, alternatives, sites = "ab" * 32, (), ("A", "B", "C")
-    data_name, entry = "x", f"{__name__}:Counting"
+    data_name, tables, entry = "x", (), f"{__name__}:Counting"
 
     def __init__(self, kit, policy, request, preferred):
         self._request = json.loads(request)

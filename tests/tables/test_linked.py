@@ -236,6 +236,8 @@ def test_a_footer_is_left_out_of_a_table_that_is_read_in_parts(tmp_path, monkeyp
         ({**CRP, "where": 'test < "b"'}, "Compare text with a column"),
         ({**CRP, "where": 7}, "in quotes"),
         ({**CRP, "value": "person_id"}, "identifies patients"),
+        ({**CRP, "value": "result + (main.age > 95) / 1000"}, "Name a column of labs"),
+        ({**CRP, "order": "main.age"}, "Name a column of labs"),
         ({**CRP, "value": "alias"}, "identifies patients"),
         ({**CRP, "where": "main.patient == 1008"}, "identifies patients"),
     ],
@@ -274,8 +276,8 @@ def test_a_change_in_any_table_is_noticed(tmp_path):
     before = source.fingerprint()
     written(tmp_path, RESULTS + "1,crp,8,2020-02-02\n", "labs.csv")
     assert values(source, schema)[0] == 8
-    assert before != source.fingerprint() == source.fingerprint(schema.tables)
-    assert source.fingerprint([]) == open_source(tmp_path / "patients.csv").fingerprint()
+    assert before != source.fingerprint()
+    assert source.fingerprint()[:32] == open_source(tmp_path / "patients.csv").fingerprint()
 
 
 def test_a_folder_says_which_table_it_lacks(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -111,8 +111,9 @@ class StudyPlan:
     @functools.cached_property
     def setting(self) -> str:
         """A digest of all but the analyses: the sites, the limits, and who is included."""
-        reading = self._reading(self.selecting_columns)
-        return _digest([DIGEST_VERSION, self.data, self.sites, self.limits, self.criteria, reading])
+        reading = _reading(self.schema, self.selecting_columns)
+        data = [self.data, *sorted(self.schema.tables)] if self.schema.tables else self.data
+        return _digest([DIGEST_VERSION, data, self.sites, self.limits, self.criteria, reading])
 
     @functools.cached_property
     def meanings(self) -> dict[str, str]:
@@ -143,24 +144,32 @@ class StudyPlan:
             )
         ]
         source = None if method.kind in registry.BUILT_IN else registry.import_name(type(method))
-        rest = [planned.where, declared.meaning, declared.clusters, self._reading(planned.columns)]
+        rest = [planned.where, declared.meaning, declared.clusters, _reading(self.schema, planned.columns)]
         return _digest([source, options, variables, *rest])
 
-    def _reading(self, columns: frozenset[str]) -> Any:
-        """The part of the schema that bears on some columns."""
-        keys = set(map(name_key, columns))
 
-        def narrowed(table: Mapping[str, Any]) -> dict[str, Any]:
-            rules = {
-                name: {key: _in_order(key, value) for key, value in rule.items() if key != "label"}
-                for name, rule in table.get("columns", {}).items()
-                if name_key(name) in keys
-            }
-            return {**table, "columns": {name: rule for name, rule in rules.items() if rule}}
+def _reading(schema: Schema, columns: Iterable[str]) -> Any:
+    """The part of the schema that bears on some columns."""
+    keys = set(map(name_key, columns := schema.behind(columns)))
 
-        sites = {site: narrowed(override) for site, override in self.schema.sites.items()}
-        sites = {site: own for site, own in sites.items() if own != {"columns": {}}}
-        return {**narrowed(self.schema.document), "sites": sites}
+    def narrowed(table: Mapping[str, Any]) -> dict[str, Any]:
+        rules = {
+            name: {key: _in_order(key, value) for key, value in rule.items() if key != "label"}
+            for name, rule in table.get("columns", {}).items()
+            if name_key(name) in keys
+        }
+        rest = {key: value for key, value in table.items() if key not in ("tables", "derive")}
+        return {**rest, "columns": {name: rule for name, rule in rules.items() if rule}}
+
+    sites = {site: narrowed(override) for site, override in schema.sites.items()}
+    sites = {site: own for site, own in sites.items() if own != {"columns": {}}}
+    found = {**narrowed(schema.document), "sites": sites}
+    for link in filter(None, map(schema.link, columns)):
+        meaning = [link.table, link.take, link.terms, link.conditions, link.value, link.order]
+        found[f"derive.{link.name}"] = meaning
+    for table, read in schema.read_in_tables(columns).items():
+        found[f"tables.{table}"] = _reading(schema.tables[table], read)
+    return found
 
 
 def _in_order(key: str, value: Any) -> Any:

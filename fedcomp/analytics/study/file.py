@@ -18,9 +18,9 @@ from fedcomp.tables.schema import (
     DATE,
     MAX_LEVELS,
     NUMBER,
-    STUDY_KEYS,
     Schema,
     read_document,
+    schema_in,
 )
 from fedcomp.tables.spelling import matching_names, name_key
 
@@ -137,7 +137,7 @@ def load_study_file(source: Any) -> StudyFile:
     if isinstance(source, Schema):
         source = source.document
     document, what = read_document(source)
-    schema = Schema({key: item for key, item in document.items() if key not in STUDY_KEYS}, what)
+    schema = schema_in(document, what)
     header = _header(document["study"], f"{what}: study") if "study" in document else None
     criteria = document.get("include", [])
     listed = [criteria] if isinstance(criteria, str) else criteria
@@ -147,9 +147,11 @@ def load_study_file(source: Any) -> StudyFile:
         if node in include.values():
             raise InvalidValueError(f"{what}: include has {text!r} twice.")
         include[text] = node
-    formulas = _table(document, "derive", what, MAX_DERIVED)
+    entries = _table(document, "derive", what, MAX_DERIVED)
+    # A column from another table is part of the schema, and counts as one of the files'.
+    formulas = {name: text for name, text in entries.items() if name not in schema.linked}
     derive = {name: _expression(text, f"derive.{name}") for name, text in formulas.items()}
-    if len(set(map(name_key, derive))) != len(derive):
+    if len(set(map(name_key, entries))) != len(entries):
         raise InvalidValueError(f"{what}: two derived columns differ only in case or spacing.")
     for name, rule in schema.document.get("columns", {}).items():
         if matching_names(name, derive):

@@ -48,6 +48,10 @@ class Admitted(Protocol):
     def data_name(self) -> str: ...
 
     @property
+    def tables(self) -> Sequence[str]:
+        """The site's other data sets that it reads."""
+
+    @property
     def entry(self) -> str:
         """The function that begins the program in a worker, as RunWorker describes it."""
 
@@ -93,7 +97,9 @@ class SiteRun:
         self._request, data = request.decode(), self._worker.fingerprint()
         self.admitted.check_in_force(data)
         digests = bytes.fromhex(self.admitted.digest), hashlib.sha256(request).digest()
-        terms = Terms(*digests, self.admitted.commit_to(data), requires_approval)
+        # Its first half is for the main table alone, so studies of different tables can compare it.
+        of_main, of_all = map(self.admitted.commit_to, (data[:32], data))
+        terms = Terms(*digests, of_main[:16] + of_all[16:], requires_approval)
         self._hello = Hello.of(self._identity, self._roster, self.name, terms)
         return RunReply((self._hello.to_bytes(), *map(bytes.fromhex, self.admitted.alternatives)))
 

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn, TypeAlias
 
+import attrs
+
 from fedcomp.core.errors import FormatError, PrivacyError
 from fedcomp.core.sources import Notice
 from fedcomp.deployment.messages import Refusal, RefusedError, RunReply, RunStep, refusing_as
@@ -91,7 +93,9 @@ class SiteRuns:
         admitted = self._admit(self._kit, self._policy, request, preferred)
         with refusing_as(Refusal.AGAINST_POLICY):
             _check_masks_every_upload(admitted)
-        worker = self._workers.for_run(self._file(admitted.data_name), admitted.entry)
+        others = tuple((table, self._file(table).path) for table in admitted.tables)
+        file = attrs.evolve(self._file(admitted.data_name), tables=others)
+        worker = self._workers.for_run(file, admitted.entry)
 
         def warn(notice: Notice) -> None:
             self._warnings.append((admitted.data_name, notice))

@@ -45,7 +45,10 @@ class Pins:
         for other in self._records_of(approval.data):
             pinned = datetime.datetime.fromisoformat(other.get("pinned", other["approved"]))
             if pinned > approval.approved:
-                _check_unchanged(other["commitments"], commitments, "another study ran on it")
+                # Of studies that read different tables, only the halves for the main one compare.
+                digits = 64 if other.get("tables", []) == _tables_of(approval) else 32
+                first, now = ({s: c[:digits] for s, c in each.items()} for each in (other["commitments"], commitments))
+                _check_unchanged(first, now, "another study ran on it")
         return False
 
     def pin(self, approval: approvals.StudyApproval, commitments: Mapping[str, str]) -> None:
@@ -55,7 +58,7 @@ class Pins:
                 return
             approved, pinned = approval.approved.isoformat(), certificates.now().isoformat()
             record = {"format": _FORMAT, "version": _VERSION, "approved": approved}
-            record |= {"pinned": pinned, "data": approval.data}
+            record |= {"pinned": pinned, "data": approval.data, "tables": _tables_of(approval)}
             text = json.dumps({**record, "commitments": commitments}, indent=2)
             self._folder.mkdir(exist_ok=True)
             files.write_file(self._path(approval.fingerprint), f"{text}\n".encode(), files.PRIVATE)
@@ -66,6 +69,10 @@ class Pins:
 
     def _path(self, fingerprint: str) -> Path:
         return self._folder / f"{fingerprint}.json"
+
+
+def _tables_of(approval: approvals.StudyApproval) -> list[str]:
+    return sorted(approval.document.get("tables", ()))
 
 
 def _check_unchanged(first: Mapping[str, str], now: Mapping[str, str], since: str) -> None:

@@ -34,6 +34,8 @@ class DataFile:
     site: str
     min_rows: int
     columns: tuple[str, ...] | None = None
+    # The name and path of each other table that a run derives columns from.
+    tables: tuple[tuple[str, str], ...] = attrs.field(default=(), repr=False)
 
 
 class _Sequence(list[Any]):
