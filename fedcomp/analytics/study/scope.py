@@ -14,6 +14,7 @@ from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.expressions import nodes
 from fedcomp.expressions.nodes import Call, Name, Node, Text, call, error_at
+from fedcomp.expressions.sources import columns_in
 from fedcomp.tables.schema import CATEGORY, DATE, IGNORE, NUMBER
 from fedcomp.tables.spelling import level_of, matching_names, name_key, to_number
 
@@ -218,13 +219,18 @@ class Scope:
 
     def describable(self) -> list[Variable]:
         """Every column that `stats` shows by default."""
+        earlier = set(self._made)
         derived = [self._find(Name(name)) for name in self.file.derive]
         for node in self.file.include.values():
             self.condition(node)
         named = [each.name for each in self.variables if each.value is None]
         names = [name for name in (*self._columns.describable(), *named) if not self.is_id(name)]
         found = dict.fromkeys([*(self._find(Name(name)) for name in names), *derived])
-        return [variable for variable in found if not variable.is_date]
+        shown = [variable for variable in found if not variable.is_date]
+        # A date that nothing shown is made of is not read at all.
+        read = earlier.union(name_key(name) for each in shown for name in columns_in(each.node))
+        self._made = {k: each for k, each in self._made.items() if k in read or not each.is_date}
+        return shown
 
     def has_levels(self, name: str) -> bool:
         """Whether a column is a category, or derived, without asking any site about it."""
