@@ -23,7 +23,9 @@ def make_tables(seed: int, patients: int = 500) -> dict[str, pd.DataFrame]:
     start = np.datetime64("2015-01-01") + rng.integers(0, 1500, patients)
     end = start + rng.integers(200, 2500, patients)
     is_glipizide, level = rng.random(patients) < 0.4, rng.normal(7.8, 1, patients)
-    hazard = np.where(is_glipizide, HAZARD_RATIO, 1) * np.exp(0.2 * (level - 8) + (1955 - born) / 30)
+    hazard = np.where(is_glipizide, HAZARD_RATIO, 1) * np.exp(
+        0.2 * (level - 8) + (1955 - born) / 30
+    )
     infarction = start + np.ceil(rng.exponential(5000 / hazard)).astype(int)
 
     def rows(share: float, **columns: object) -> pd.DataFrame:
@@ -41,11 +43,15 @@ def make_tables(seed: int, patients: int = 500) -> dict[str, pd.DataFrame]:
 
     def tests(share: float, test: int, mean: object, date: np.ndarray) -> pd.DataFrame:
         value = rng.normal(mean, 0.3, patients).round(1)
-        return rows(share, measurement_concept_id=test, measurement_date=date, value_as_number=value)
+        return rows(
+            share, measurement_concept_id=test, measurement_date=date, value_as_number=value
+        )
 
     first_drug = np.where(is_glipizide, GLIPIZIDE, METFORMIN)
     tables = {
-        "person": [rows(1, gender_concept_id=rng.choice([8507, 8532], patients), year_of_birth=born)],
+        "person": [
+            rows(1, gender_concept_id=rng.choice([8507, 8532], patients), year_of_birth=born)
+        ],
         "observation_period": [rows(1, observation_period_end_date=end)],
         "drug_exposure": [
             drugs(0.9, first_drug, start),

@@ -69,7 +69,8 @@ class Study:
         sources = {}
         for site, data in named.items():
             if not isinstance(
-                source := open_source(data, main=header.data, site=site, min_rows=least_rows), TableSource
+                source := open_source(data, main=header.data, site=site, min_rows=least_rows),
+                TableSource,
             ):
                 raise fc.InvalidValueError(f"{data} holds arrays, and an analysis needs a table.")
             sources[site] = source

@@ -89,7 +89,9 @@ def _ignoring(schema: Schema, names: list[str]) -> Schema:
     gone = [name for name in schema.linked if keys & set(map(name_key, schema.behind([name])))]
     if gone:
         document["derive"] = {n: e for n, e in document["derive"].items() if n not in gone}
-    return schema_in(document, "The schema").with_rules({n: {"type": IGNORE} for n in [*names, *gone]})
+    return schema_in(document, "The schema").with_rules(
+        {n: {"type": IGNORE} for n in [*names, *gone]}
+    )
 
 
 def _types(session: Session, schema: Schema) -> tuple[dict[str, Any], list[str], list[Finding]]:

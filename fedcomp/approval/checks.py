@@ -30,7 +30,9 @@ def data_name(study: StudyPlan) -> str:
 def columns_at(study: StudyPlan, site: str) -> dict[str, str]:
     """Maps each of the main table's columns that is read at the site to its name in the file."""
     schema = study.schema.at(site)
-    present = [name for name in schema.behind(_present(study.columns, schema)) if not schema.link(name)]
+    present = [
+        name for name in schema.behind(_present(study.columns, schema)) if not schema.link(name)
+    ]
     return {name: schema.rule(name).source or name for name in _present(present, schema)}
 
 

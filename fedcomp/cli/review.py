@@ -48,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     study = received.find_study(kit, policy, arguments.study)
     if study.data not in paths:
         arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
-    found = review(study, kit, policy, open_data(str(study.data), paths, kit, policy, study.schema.tables))
+    found = review(
+        study, kit, policy, open_data(str(study.data), paths, kit, policy, study.schema.tables)
+    )
     print(as_text(found.document))
     if page is not None:
         write_whole(page, as_html(found.document))

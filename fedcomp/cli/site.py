@@ -147,7 +147,9 @@ def _check_methods(policy: SitePolicy) -> None:
         print(f"Method: {name}, of kind {printable(load_method(name).kind)}")
 
 
-def _check_data(paths: dict[str, str], schema_file: str | None, kit: Kit, policy: SitePolicy) -> None:
+def _check_data(
+    paths: dict[str, str], schema_file: str | None, kit: Kit, policy: SitePolicy
+) -> None:
     """With no schema a column's problem is only a warning, as a study's schema may settle it."""
     from fedcomp.tables import load_schema
     from fedcomp.tables.inspection import inspect

@@ -267,7 +267,11 @@ class _Part:
                 f"{link.name} reads {name!r}, which {reader.table.origin} has too. Write "
                 f"{link.table}.{name} or {MAIN}.{name}."
             )
-        if link.value and link.rule.type == NUMBER and reader.is_date(name := link.terms[link.value.name].column):
+        if (
+            link.value
+            and link.rule.type == NUMBER
+            and reader.is_date(name := link.terms[link.value.name].column)
+        ):
             raise InvalidValueError(f'{name} holds dates. Give it type = "date" in its table.')
 
 

@@ -7,7 +7,7 @@ import os
 import threading
 import zipfile
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,7 @@ from fedcomp.tables.columns import TEXT, Reader
 from fedcomp.tables.joining import Joiner
 from fedcomp.tables.permitted import Permission, by_position, not_listed
 from fedcomp.tables.schema import Schema
-from fedcomp.tables.spelling import is_number, name_key, tidy
+from fedcomp.tables.spelling import is_number, tidy
 from fedcomp.tables.stores import FileStore, Stores, stamp_of
 from fedcomp.tables.strays import check_rows
 from fedcomp.tables.table import Table

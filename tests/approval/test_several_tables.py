@@ -113,6 +113,7 @@ def test_the_fingerprint_follows_what_a_linked_column_means():
     assert len({first, *(plan_study(study).digest for study in others)}) == 1 + len(others)
 
 
+@pytest.mark.slow
 def test_the_example_runs_approved_with_one_site_on_postgresql(tmp_path):
     with postgres() as url, Deployment(tmp_path / "network", SITES, 2) as network:
         data = {f.name: {t.stem: t for t in f.iterdir()} for f in write_tables(tmp_path / "data")}

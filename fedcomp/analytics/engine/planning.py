@@ -144,7 +144,12 @@ class StudyPlan:
             )
         ]
         source = None if method.kind in registry.BUILT_IN else registry.import_name(type(method))
-        rest = [planned.where, declared.meaning, declared.clusters, _reading(self.schema, planned.columns)]
+        rest = [
+            planned.where,
+            declared.meaning,
+            declared.clusters,
+            _reading(self.schema, planned.columns),
+        ]
         return _digest([source, options, variables, *rest])
 
 

@@ -47,7 +47,10 @@ class Pins:
             if pinned > approval.approved:
                 # Of studies that read different tables, only the halves for the main one compare.
                 digits = 64 if other.get("tables", []) == _tables_of(approval) else 32
-                first, now = ({s: c[:digits] for s, c in each.items()} for each in (other["commitments"], commitments))
+                first, now = (
+                    {s: c[:digits] for s, c in each.items()}
+                    for each in (other["commitments"], commitments)
+                )
                 _check_unchanged(first, now, "another study ran on it")
         return False
 

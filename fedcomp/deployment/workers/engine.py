@@ -188,7 +188,11 @@ class Engine:
 
         if (path := file["path"]) not in self._sources:
             self._sources[path] = open_source(
-                {"main": path, **dict(file["tables"])}, main="main", site=file["site"], min_rows=file["min_rows"], columns=file["columns"]
+                {"main": path, **dict(file["tables"])},
+                main="main",
+                site=file["site"],
+                min_rows=file["min_rows"],
+                columns=file["columns"],
             )
         return self._sources[path]
 
