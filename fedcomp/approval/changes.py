@@ -128,9 +128,13 @@ def _analysis(study: StudyPlan, planned: Planned) -> dict[str, str]:
 def _reading(study: StudyPlan, names: Iterable[str]) -> dict[str, str]:
     """Each column, and all that the study says of it but its label."""
     found = {}
-    for name in sorted({*names}):
+    for name in sorted(study.schema.behind(names)):
         derived = [study.file.derive[each] for each in matching_names(name, study.file.derive)]
         found[f"the column {name}"] = "".join(f"= {to_text(node)}" for node in derived)
+        if link := study.schema.link(name):
+            found[f"the column {name}"] = f"is {link.describe()}"
+            lines = contents.reading_of(study.schema.tables[link.table])
+            found |= {f"in {link.table}, {line}": "" for line in lines}
         schema = study.file.schema if derived else study.schema
         tables = {"": schema.document, **{f" at {s}": own for s, own in schema.sites.items()}}
         for place, table in tables.items():

@@ -14,6 +14,7 @@ from fedcomp.analytics.rules import census, history, leverage, sets
 from fedcomp.approval.checks import columns_at, other_columns_at
 from fedcomp.core.formatting import counted
 from fedcomp.expressions.nodes import to_text
+from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import matching_names
 
 # What the engine asks in every study, whatever its analyses declare.
@@ -90,13 +91,18 @@ def what_it_reads(study: StudyPlan, site: str) -> Section:
         items.append(Item("How every site's file is read", for_all))
     items += [Item(f"Only at {other}", _all_in(own)) for other, own in schema.sites.items()]
     for name, table in schema.tables.items():
-        only = (f"only at {at}: {line}" for at, own in table.sites.items() for line in _all_in(own))
         text = f"The table {name}, whose rows are matched to patients by {table.id}"
-        items.append(Item(text, [*_all_in(table.document), *only]))
+        items.append(Item(text, reading_of(table)))
     count = counted(len(set(in_file.values())), "column")
     others = "".join(f", {name}" for name in other_columns_at(study, site))
     text = f"It reads {count} of {study.data}{others}, and no others."
     return Section("What it reads", [text, *items])
+
+
+def reading_of(table: Schema) -> list[str]:
+    """All that the study says of one of the other tables."""
+    only = (f"only at {site}: {line}" for site, own in table.sites.items() for line in _all_in(own))
+    return [*_all_in(table.document), *only]
 
 
 def _all_in(table: Mapping[str, Any]) -> list[str]:

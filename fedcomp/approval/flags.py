@@ -15,7 +15,7 @@ from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.analytics.rules.limits import MIN_CELL, MIN_CLIENTS
 from fedcomp.analytics.rules.traces import numbers_as_written
 from fedcomp.approval.aiming import Sample, Search, differ
-from fedcomp.approval.checks import columns_at
+from fedcomp.approval.checks import columns_at, other_columns_at
 from fedcomp.core.errors import FedcompError
 from fedcomp.core.formatting import counted
 from fedcomp.core.sources import DataSource
@@ -24,6 +24,8 @@ from fedcomp.expressions.nodes import Node, number_text
 from fedcomp.expressions.sources import EVERYONE, columns_in, reads_site
 from fedcomp.tables.columns import Reader
 from fedcomp.tables.identifiers import is_key_header
+from fedcomp.tables.links import MAIN
+from fedcomp.tables.schema import DATE
 from fedcomp.tables.source import TableSource
 from fedcomp.tables.spelling import matching_names, name_key, to_number
 
@@ -37,7 +39,7 @@ _FIRST_ROWS = 200
 
 def flags_of(study: StudyPlan, site: str, source: DataSource, table: SiteTable | None) -> list[str]:
     """`table` is None if the site's data does not fit the study."""
-    found = [*_in_the_settings(study, site)]
+    found = [*_in_the_settings(study, site), *_in_other_tables(study, site)]
     if isinstance(source, TableSource):
         with contextlib.suppress(FedcompError):  # The review lists such a fault by itself.
             found += _in_the_reading(study, site, source.reader(study.schema))
@@ -85,6 +87,27 @@ def _in_the_settings(study: StudyPlan, site: str) -> Iterator[str]:
                 f"It computes with the column {source!r}, whose name suggests that it identifies "
                 "patients. A condition on it can ask about one person."
             )
+
+
+def _in_other_tables(study: StudyPlan, site: str) -> Iterator[str]:
+    """The rules take a column from another table for a recorded one, and do not look into it."""
+    schema = study.schema.at(site)
+    for link in filter(None, map(schema.link, schema.behind(study.columns))):
+        tables = ({link.terms[key].table for key in columns_in(c)} for c in link.conditions)
+        if {MAIN} in tables or any(schema.rule(name).type != DATE for name in link.reads[MAIN]):
+            yield (
+                f"The `where` of {link.name} tests the patient's own row, and not only a window "
+                "around their dates, so it could ask about one person."
+            )
+        if schema.tables[link.table].rows:
+            yield f"Its `rows` choose some lines of {link.table} by their place in the file."
+    ids = [
+        f"{name}.{table.rule(str(table.id)).source or table.id}"
+        for name, table in schema.tables.items()
+    ]
+    for name in other_columns_at(study, site):
+        if name not in ids and is_key_header(name.partition(".")[2]):
+            yield f"It reads the column {name!r}, whose name suggests that it identifies patients."
 
 
 def _in_the_reading(study: StudyPlan, site: str, reader: Reader) -> Iterator[str]:

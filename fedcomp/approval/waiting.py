@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.report import Document, Item
@@ -17,8 +17,10 @@ from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import SitePolicy
 
 
-def waiting(kit: Kit, policy: SitePolicy, sources: Mapping[str, DataSource]) -> Document:
-    """The latest first. An approval is held against the data only if they are in `sources`."""
+def waiting(
+    kit: Kit, policy: SitePolicy, open_data: Callable[[StudyPlan], DataSource | None]
+) -> Document:
+    """The latest first. An approval is held against the data only if `open_data` has them."""
     approved = functools.cache(functools.partial(approved_studies, kit, policy))
     items = []
     for path in received.kept_studies(kit).newest_first():
@@ -30,7 +32,7 @@ def waiting(kit: Kit, policy: SitePolicy, sources: Mapping[str, DataSource]) -> 
         except FedcompError as error:
             items.append(Item(start, [f"It cannot be used here. {error.message}"]))
             continue
-        if reason := _why_it_waits(study, approved(name), sources.get(name)):
+        if reason := _why_it_waits(study, approved(name), open_data(study)):
             items.append(Item(f"{start}: {study.title or ''!r}, on {name}", [reason]))
     if not items:
         return Document([f"No study waits for review at {kit.name}."])

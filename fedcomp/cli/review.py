@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.report import as_html, as_text
 from fedcomp.approval import received
 from fedcomp.approval.review import review
 from fedcomp.approval.waiting import waiting
 from fedcomp.cli.analysis import write_whole
 from fedcomp.cli.site import add_data, named_paths, open_data
+from fedcomp.core.sources import DataSource
 from fedcomp.deployment.trust.certificates import SITE
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import SitePolicy
@@ -42,8 +44,13 @@ def run(arguments: argparse.Namespace) -> int:
     kit = Kit.load(arguments.kit, SITE)
     policy = kit.policy(SitePolicy)
     if arguments.study is None:
-        sources = {name: open_data(path, kit, policy) for name, path in paths.items()}
-        print(as_text(waiting(kit, policy, sources)))
+
+        def if_given(study: StudyPlan) -> DataSource | None:
+            name, tables = str(study.data), study.schema.tables
+            is_given = paths.keys() >= {name, *tables}
+            return open_data(name, paths, kit, policy, tables) if is_given else None
+
+        print(as_text(waiting(kit, policy, if_given)))
         return 0
     study = received.find_study(kit, policy, arguments.study)
     if study.data not in paths:

@@ -16,6 +16,7 @@ import fedcomp as fc
 from examples.omop.write_tables import SITES, make_tables, write_tables
 from fedcomp.analytics import Study
 from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.approval.flags import flags_of
 from fedcomp.cli.main import main
 from tests.deployment.harness import ROOT, Deployment
 from tests.tables.postgres import postgres
@@ -111,6 +112,21 @@ def test_the_fingerprint_follows_what_a_linked_column_means():
         changed("tables", "notes", to={}),
     ]
     assert len({first, *(plan_study(study).digest for study in others)}) == 1 + len(others)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "flag"),
+    [
+        (("derive", "hba1c", "where"), "year_of_birth == 1935", "tests the patient's own row"),
+        (("derive", "hba1c", "where"), 'start == "2016-01-01"', "tests the patient's own row"),
+        (("derive", "hba1c", "value"), "mrn", "'measurement.mrn', whose name suggests"),
+        (("sites", "east", "tables", "measurement", "rows"), [5, 5], "some lines of measurement"),
+    ],
+)
+def test_the_review_flags_what_could_aim_at_one_patient(path, value, flag):
+    assert flags_of(plan_study(STUDY), "east", None, None) == []
+    [found] = flags_of(plan_study(changed(*path, to=value)), "east", None, None)
+    assert flag in found
 
 
 @pytest.mark.slow
