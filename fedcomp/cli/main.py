@@ -24,7 +24,7 @@ COMMANDS = {
     "demo": "run encrypted statistics and a hidden-threshold count on simulated hospitals",
     "check": "show how sites' tables are read, find where they disagree, and draft a schema",
     "stats": "describe the pooled columns of several sites' files, under encryption",
-    "regress": "fit a linear, logistic, Poisson or Cox model to several sites' files",
+    "regress": "fit a linear, logistic, Cox or other regression model to several sites' files",
     "survival": "give Kaplan-Meier curves and the log-rank test of several sites' files",
     "run": "run every analysis of a study file, and write the results",
     "report": "write the report, tables and figures of saved results again",

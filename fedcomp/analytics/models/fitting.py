@@ -22,6 +22,7 @@ from fedcomp.analytics.models.likelihood import (
 )
 from fedcomp.analytics.models.model import Model
 from fedcomp.analytics.models.newton import Fit, maximise
+from fedcomp.analytics.models.outcomes import outcome_levels
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import RULE, WithheldError
 from fedcomp.analytics.queries import algebra, times
@@ -29,7 +30,7 @@ from fedcomp.analytics.queries.basis import Basis, Products, find_basis
 from fedcomp.analytics.queries.counts import Count, Counts, Tabulation
 from fedcomp.analytics.queries.moments import Moments, Profile
 from fedcomp.analytics.queries.search import NearQuantiles
-from fedcomp.analytics.queries.steps import Query, Steps, ask, each, together
+from fedcomp.analytics.queries.steps import Query, Steps, ask, done, each, together
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.formatting import counted
@@ -79,14 +80,14 @@ class Fitted:
 
     @property
     def to_units(self) -> Array:
-        """From the parameters to the intercept and the columns' coefficients, less the start."""
+        """From the parameters to each equation's intercept and coefficients, less the start."""
         matrix = self.likelihood.reported.to_units * self.family.unit
-        return np.pad(matrix, ((0, 0), (0, self.family.extras)))
+        return self.likelihood.for_each_equation(matrix)
 
     @property
     def coefficients(self) -> Array:
         coefficients = algebra.product(self.to_units, self.fit.at)
-        coefficients[0] += self.family.start
+        coefficients[:: len(self.design.columns) + 1] += self.family.starts
         return coefficients
 
 
@@ -99,11 +100,12 @@ def fit_model(
     numbers = [own.node for own in model.factors.values() if own.levels is None]
     optional = [node for node in (offset, time) if node is not None]
     nodes = dict.fromkeys([outcome.node, *numbers, *optional])
-    profiles, categories, [outcomes] = yield from together(
+    profiles, categories, [outcomes], (fitted_as, levels) = yield from together(
         [
             each({node: ask(Moments(among, node)) for node in nodes}),
             _categories(setting, model),
             ask(Counts(among, [call("==", outcome.node, code) for code in (0, 1)])),
+            outcome_levels(setting, model) if model.has_levels else done((outcome.node, {})),
         ]
     )
     for node in (node for node in nodes if isinstance(node, Name)):
@@ -111,13 +113,14 @@ def fit_model(
     if model.time and profiles[time].negatives:
         raise InvalidValueError(f"{model.time.name} has negative values, so it is no time.")
     family = _family(setting, model, profiles[outcome.node], outcomes, profiles.get(offset))
+    family = attrs.evolve(family, levels=levels)
     found = yield from _design(setting, model, categories, profiles)
     basis = yield from _basis(setting, found, family)
     likelihood = Likelihood(
         family,
         among,
         basis,
-        outcome.node,
+        fitted_as,
         offset,
         weights,
         follow_up=_follow_up(model, time, categories, ties) if time else None,
@@ -125,15 +128,15 @@ def fit_model(
     )
     if not likelihood.coefficients:
         raise InvalidValueError("Every feature is the same in all the complete rows.")
-    own_intercepts = len(setting.sites) if likelihood.site_intercepts else 0
-    if (dof := setting.size - likelihood.coefficients - family.extras - own_intercepts) < 1:
+    own_intercepts = len(setting.sites) * len(family.equations) if likelihood.site_intercepts else 0
+    if (dof := setting.size - likelihood.parameters - own_intercepts) < 1:
         raise _too_few_rows(setting)
     _, (likelihood, fit) = yield from together(
         [_refuse_outlier(setting, found, basis), _maximise(setting, likelihood)]
     )
-    yield from doubts.refuse_extremes(
-        setting, _suspects(found, [*basis.collinear, *fit.separating])
-    )
+    dof -= likelihood.family.extras - family.extras
+    separating = [term % len(basis.standard) for term in fit.separating]
+    yield from doubts.refuse_extremes(setting, _suspects(found, [*basis.collinear, *separating]))
     if family.needs_binary:
         return Fitted(model, _as_condition(outcome), outcomes[1], found, likelihood, fit, dof)
     return Fitted(model, outcome, None, found, likelihood, fit, dof)
@@ -247,7 +250,9 @@ def _basis(setting: Setting, found: Design, family: Family) -> Steps[Basis]:
     columns = found.columns
     if setting.size <= len(columns):
         raise _too_few_rows(setting)
-    parameters = (not family.follows_up) + found.is_rare.count(False) + family.extras
+    if len(columns) * (equations := len(family.equations)) > MAX_TERMS:
+        raise InvalidValueError(f"The model has more than {MAX_TERMS} terms.")
+    parameters = ((not family.follows_up) + found.is_rare.count(False)) * equations + family.extras
     setting.limits.require_size(parameters, setting.size)
     plain = Basis.standardising([column.node for column in columns], found.profiles)
     plain = attrs.evolve(plain, standard=np.where([False, *found.is_rare], 0.0, plain.standard))
@@ -287,6 +292,15 @@ def _refuse_outlier(setting: Setting, found: Design, basis: Basis) -> Steps[None
 
 def _maximise(setting: Setting, plain: Likelihood) -> Steps[tuple[Likelihood, Fit]]:
     likelihood = yield from plain.family.prepare(plain, setting)
-    fit = yield from maximise(likelihood)
+    fit, count = (yield from maximise(likelihood)), likelihood.coefficients
+    family = likelihood.family
+    while stage := family.next_stage(fit.last.summaries * family.size, fit.at[count:]):
+        family, likelihood = stage, attrs.evolve(likelihood, family=stage)
+        later = yield from maximise(likelihood, np.pad(fit.at[:count], (0, family.extras)))
+        # Separation is told by how the coefficients ran away, which they did in the first stage.
+        steps = fit.steps + later.steps
+        fit = attrs.evolve(
+            fit, last=later.last, at=later.at, root=later.root, loss=later.loss, steps=steps
+        )
     yield from likelihood.check_fit(fit.last, fit.root)
     return likelihood, fit

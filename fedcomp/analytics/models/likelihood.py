@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import attrs
@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.queries.basis import Basis, blocks_of
+from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.moments import Profile
 from fedcomp.analytics.queries.rows import Patients, Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done
@@ -80,28 +81,57 @@ def of_one_predictor(
     return Derivatives(hessian, pull @ z, total, lambda: z * pull[:, None], curvature, summaries)
 
 
+def with_extras(
+    rows: ModelRows, found: Derivatives, pulls: Array, cross: Array, corner: Array
+) -> Derivatives:
+    """Adds the extra parameters to what `of_one_predictor` found. `corner` is their own Hessian.
+
+    For each row, `pulls` has their gradient, and `cross` their Hessian with the linear predictor.
+    """
+    pulls = rows.weights[:, None] * pulls
+    edge = rows.z.T @ (rows.weights[:, None] * cross)
+    return attrs.evolve(
+        found,
+        hessian=np.block([[found.hessian, edge], [edge.T, corner]]),
+        gradient=np.append(found.gradient, pulls.sum(axis=0)),
+        scores=lambda: np.hstack([found.scores(), pulls]),
+    )
+
+
 @attrs.frozen(eq=False)
 class Totals:
-    """What a finished fit's measures are made from. `dof` is the rows less the parameters."""
+    """What a finished fit's measures are made from. `dof` is the rows less the parameters.
+
+    `spread` has a row of the covariance's root for the `intercept`, and one for each of `extras`.
+    """
 
     loss: float
     summaries: Array
     extras: Array
     dof: int
+    intercept: float
+    spread: Array
 
 
 @attrs.frozen(eq=False)
 class Family(abc.ABC):
     """A subclass in a file of its own in `families/` is all that a new kind of model needs.
 
-    Its parameters are the design's coefficients, and then its `extras`. All start at zero.
+    Its parameters are the design's coefficients for each of its `equations`, and then its `extras`.
+    All start at zero. If it `has_levels`, each row's outcome is a place in `levels`, which counts
+    them.
     """
 
     name: ClassVar[str]
+    # What a paper calls it, if not its name.
+    title: ClassVar[str | None] = None
     # What the exponential of a coefficient is a ratio of, if anything.
     ratio_of: ClassVar[str | None] = None
-    extras: ClassVar[int] = 0
     needs_binary: ClassVar[bool] = False
+    has_levels: ClassVar[bool] = False
+    # Whether its levels are in an order, with `thresholds` in place of an intercept.
+    is_ordered: ClassVar[bool] = False
+    takes_offset: ClassVar[bool] = True
     follows_up: ClassVar[bool] = False
     # Whether its linear predictor is the log of the odds of the outcome.
     gives_odds: ClassVar[bool] = False
@@ -112,6 +142,7 @@ class Family(abc.ABC):
 
     outcome: Profile
     mean_offset: float | None
+    levels: Mapping[str, Count] = attrs.field(factory=dict)
 
     @classmethod
     def suits(cls, outcome: Profile) -> int:
@@ -122,6 +153,15 @@ class Family(abc.ABC):
         """Raises if the outcome is not of its kind."""
 
     @property
+    def equations(self) -> Sequence[str | None]:
+        """Names its linear predictors, if it has several."""
+        return [None]
+
+    @property
+    def extras(self) -> int:
+        return 0
+
+    @property
     def size(self) -> float:
         """What brings the Hessian near 1."""
         return self.outcome.count
@@ -130,6 +170,11 @@ class Family(abc.ABC):
     def start(self) -> float:
         """The intercept that coefficients of zero stand for."""
         return 0.0
+
+    @property
+    def starts(self) -> Array:
+        """`start`, for each of the equations."""
+        return np.array([self.start])
 
     @property
     def unit(self) -> float:
@@ -158,6 +203,14 @@ class Family(abc.ABC):
 
     def measures(self, totals: Totals, setting: Setting) -> dict[str, float | None]:
         return {"log_likelihood": -totals.loss}
+
+    def thresholds(self, totals: Totals) -> tuple[Array, Array]:
+        """With their errors, for a family that `is_ordered`."""
+        raise NotImplementedError
+
+    def next_stage(self, summaries: Array, extras: Array) -> Family | None:
+        """Given a finished fit, the family that is to go on from its coefficients, if any."""
+        return None
 
     def prepare(self, likelihood: Likelihood, setting: Setting) -> Steps[Likelihood]:
         """A family whose likelihood is not a sum over the sites' rows gives another."""
@@ -194,7 +247,16 @@ class Likelihood:
 
     @property
     def coefficients(self) -> int:
-        return self.basis.rank - (not self.has_intercept)
+        return (self.basis.rank - (not self.has_intercept)) * len(self.family.equations)
+
+    @property
+    def parameters(self) -> int:
+        return self.coefficients + self.family.extras
+
+    def for_each_equation(self, matrix: Array) -> Array:
+        """Widens a matrix that takes one equation's coefficients, to take all the parameters."""
+        blocks = np.kron(np.eye(len(self.family.equations)), matrix)
+        return np.pad(blocks, ((0, 0), (0, self.family.extras)))
 
     @property
     def reported(self) -> Basis:
@@ -232,24 +294,38 @@ class Point:
     likelihood: Likelihood
     at: Array
 
+    def _is_intercept(self, width: int) -> Array:
+        """Marks the intercepts among the parameters for a design of that `width`."""
+        family = self.likelihood.family
+        places = np.arange(width * len(family.equations) + family.extras)
+        return np.asarray((places % width == 0) & (places < width * len(family.equations)))
+
     def _with_own_intercept(self, rows: ModelRows) -> Array:
-        likelihood, count = self.likelihood, self.likelihood.coefficients
-        if not likelihood.site_intercepts:
+        family, count = self.likelihood.family, self.likelihood.coefficients
+        if not self.likelihood.site_intercepts:
             return self.at
-        rest = rows.z[:, 1:] @ self.at[:count]
-        narrow = attrs.evolve(rows, z=np.column_stack([rows.z[:, 0], rest]))
-        own = np.array([0.0, 1.0, *self.at[count:]])
+        equations, extras = len(family.equations), self.at[count:]
+        slopes = self.at[:count].reshape(equations, -1)
+        # Each equation's other terms become one column, with a coefficient of 1.
+        narrow = attrs.evolve(rows, z=np.column_stack([rows.z[:, 0], rows.z[:, 1:] @ slopes.T]))
+        free, own = self._is_intercept(equations + 1), np.zeros(equations)
+        move, least = np.zeros(equations), np.inf
         for _ in range(_OWN_STEPS):
-            found = likelihood.family.contributions(narrow, own)
+            trial = np.column_stack([own + move, np.eye(equations)])
+            found = family.contributions(narrow, np.append(trial, extras))
+            if found.loss > least + 1e-9 * (1 + abs(least)):
+                move = move / 2
+                continue
+            own, least, hessian = own + move, found.loss, found.hessian[np.ix_(free, free)]
             # If all the site's patients have one outcome, it tends to infinity and adds nothing.
-            if not found.hessian[0, 0] > 1e-14:
+            if not hessian.max() > 1e-14:
                 break
-            own[0] += (
-                move := np.clip(found.gradient[0] / found.hessian[0, 0], -_OWN_STRIDE, _OWN_STRIDE)
-            )
-            if abs(move) < 1e-9:
+            move = _inverse(hessian) @ found.gradient[free]
+            if (longest := np.abs(move).max()) < 1e-9:
+                own = own + move
                 break
-        return np.array([own[0], *self.at])
+            move = move * min(1.0, _OWN_STRIDE / longest)
+        return np.append(np.column_stack([own, slopes]), extras)
 
     def predictor(self, rows: Rows) -> Array:
         def work_out() -> Array:
@@ -266,20 +342,28 @@ class Point:
         found = self.likelihood.family.contributions(own, self._with_own_intercept(own))
         if not self.likelihood.site_intercepts:
             return found
-        hessian = found.hessian
+        hessian, mine = found.hessian, self._is_intercept(own.z.shape[1])
         # The profile likelihood: what the site's own intercept takes up is taken out of the rest.
-        shares = hessian[0, 1:] / hessian[0, 0] if hessian[0, 0] > 0 else hessian[0, 1:]
+        edge = hessian[np.ix_(mine, ~mine)]
+        shares = _inverse(hessian[np.ix_(mine, mine)]) @ edge
 
         def scores() -> Array:
             whole = found.scores()
-            return np.asarray(whole[:, 1:] - whole[:, :1] * shares)
+            return np.asarray(whole[:, ~mine] - whole[:, mine] @ shares)
 
         return attrs.evolve(
             found,
-            hessian=hessian[1:, 1:] - np.outer(hessian[0, 1:], shares),
-            gradient=found.gradient[1:] - found.gradient[0] * shares,
+            hessian=hessian[np.ix_(~mine, ~mine)] - edge.T @ shares,
+            gradient=found.gradient[~mine] - found.gradient[mine] @ shares,
             scores=scores,
         )
+
+
+def _inverse(hessian: Array) -> Array:
+    """Of a site's own intercepts. That of an outcome which the site lacks has no curvature."""
+    if not np.isfinite(hessian).all():
+        return hessian
+    return np.linalg.pinv(hessian, 1e-13, hermitian=True)
 
 
 @attrs.frozen(eq=False)

@@ -77,7 +77,23 @@ class Model:
             for name, level in reference.items()
         }
         self.references |= {n: self.factors[n].level(given[n]) for n in given if n in self.factors}
-        self.outcome = self.label.as_event(given.get(self.label.name))
+        self.has_levels = all(family.has_levels for family in self.families)
+        self.outcome_reference = given.get(self.label.name)
+        self.outcome = (
+            self.label if self.has_levels else self.label.as_event(self.outcome_reference)
+        )
+        if all(family.is_ordered for family in self.families):
+            self._check_order()
+
+    def _check_order(self) -> None:
+        label = self.label
+        if self.outcome_reference is not None:
+            raise InvalidValueError("The outcome of an ordinal model has no reference level.")
+        if label.is_open and not label.is_ordered:
+            raise InvalidValueError(
+                f"An ordinal model needs the order of {', '.join(label.levels or ())}. List the "
+                f"`levels` of {label.name} in a schema, from the lowest to the highest."
+            )
 
     def _absorb_sites(self, scope: Scope) -> None:
         del self.factors[SITE]
@@ -103,6 +119,8 @@ class Model:
                 "A model of a time to an event, which alone has strata, needs Surv(time, event) "
                 "before the ~."
             )
+        if formula.offsets and not any(family.takes_offset for family in possible):
+            raise InvalidValueError(f"A {name} model takes no offset.")
         return possible
 
     def _check_names(self, names: list[str], site_effects: bool) -> None:

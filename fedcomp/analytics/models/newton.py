@@ -28,6 +28,7 @@ _NO_GAIN = 1e-28
 class Fit:
     """`root @ root.T` is the inverse of the Hessian. Terms in `is_lost` have no estimate.
 
+    Terms are numbered through the equations, each of which begins with its intercept.
     `last` is the last step that was summed, and `at` and `loss` are one step further on.
     """
 
@@ -48,10 +49,10 @@ def _damped_root(hessian: Array, ridge: float) -> tuple[Array, float]:
     return root, ridge
 
 
-def maximise(likelihood: Likelihood) -> Steps[Fit]:
+def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
     family, is_exact = likelihood.family, likelihood.time_groups is None
-    count, size = likelihood.coefficients + family.extras, family.size
-    at, move, runaway = np.zeros(count), np.zeros(count), np.zeros(count)
+    count, size = likelihood.parameters, family.size
+    at, move, runaway = np.zeros(count) if start is None else start, *np.zeros((2, count))
     best, flat_since = math.inf, 0
     for steps in range(1, MAX_STEPS + 1):
         step = yield from likelihood.evaluate(at + move)
@@ -68,6 +69,8 @@ def maximise(likelihood: Likelihood) -> Steps[Fit]:
         if is_flat and not flat_since:
             flat_since, runaway = steps, move
         move = algebra.solve(root, step.gradient)
+        if ridge > _FLAT:  # Where the loss is not convex, the length of the step means nothing.
+            move = move / max(1.0, math.sqrt(algebra.dot(move, move)))
         enough = (_CONVERGED if is_exact else _NEARLY_CONVERGED) / min(size, _MOST_INFORMATION)
         # The flat directions never settle, so only the others are waited for.
         stiff = _damped_root(step.hessian, 1e4 * _FLAT)[0] if is_flat else root
@@ -76,7 +79,8 @@ def maximise(likelihood: Likelihood) -> Steps[Fit]:
         # Under separation a long step gains little, well before the curvature is gone.
         has_slowed = is_curved and (is_exact or algebra.dot(move, move) < 1e-4)
         if (is_flat or has_slowed) and gain < enough:
-            is_lost, causes = np.zeros(len(likelihood.basis.standard), np.bool_), tuple[int, ...]()
+            terms = len(likelihood.basis.standard) * len(family.equations)
+            is_lost, causes = np.zeros(terms, np.bool_), tuple[int, ...]()
             if is_flat:
                 is_lost, causes = _separation(likelihood, step.hessian, runaway)
             loss = max(best - gain / 2, min(best, 0.0)) * size
@@ -91,13 +95,15 @@ def _separation(
     likelihood: Likelihood, hessian: Array, move: Array
 ) -> tuple[Array, tuple[int, ...]]:
     """The likelihood is flat in some directions. Terms that have no part in those converge."""
-    basis, count = likelihood.reported, likelihood.coefficients
-    root = _damped_root(hessian[:count, :count] / (1e4 * _FLAT), 1.0)[0]
+    basis = likelihood.reported
+    to_units, whitening = map(likelihood.for_each_equation, (basis.to_units, basis.whitening))
+    root = _damped_root(hessian / (1e4 * _FLAT), 1.0)[0]
     # The inverse of that matrix keeps the flat directions, and all but removes the others.
-    flat = basis.to_units.T
+    flat = to_units.T
     for _ in range(3):
         flat = algebra.solve(root, flat)
-    is_lost = algebra.lengths(flat.T) > 1e-4 * algebra.lengths(basis.to_units)
-    growth = np.where(is_lost, np.abs(algebra.product(basis.whitening, move[:count])), 0.0)[1:]
-    is_cause = is_lost[1:] & (growth >= max(growth.tolist(), default=0) / 5)
-    return is_lost, tuple((np.flatnonzero(is_cause) + 1).tolist())
+    is_lost = algebra.lengths(flat.T) > 1e-4 * algebra.lengths(to_units)
+    is_suspect = is_lost & (np.arange(len(is_lost)) % len(basis.standard) > 0)
+    growth = np.where(is_suspect, np.abs(algebra.product(whitening, move)), 0.0)
+    is_cause = is_suspect & (growth >= max(growth.tolist()) / 5)
+    return is_lost, tuple(np.flatnonzero(is_cause).tolist())

@@ -61,7 +61,9 @@ class ScoreProducts(Query[tuple[Array, int]]):
             if likelihood.site_intercepts:
                 leverage = found.curvature / found.curvature.sum()
                 z = z[:, 1:] - leverage @ z[:, 1:]
-            leverage = leverage + found.curvature * np.sum((z @ self.root) ** 2, axis=1)
+            leverage = leverage + found.curvature * np.sum(
+                (z @ self.root[: z.shape[1]]) ** 2, axis=1
+            )
             scores = scores / np.where(leverage < 1 - 1e-9, 1 - leverage, np.nan)[:, None]
         if isinstance(self.clusters, str):
             scores = self._by_cluster(scores, rows.identifiers(self.clusters))

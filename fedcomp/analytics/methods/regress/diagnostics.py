@@ -92,7 +92,7 @@ def heterogeneity(compared: Heterogeneity, effects: Effects) -> Iterator[Table |
     rows, lines = [], []
     for name, spread in found.items():
         term = effects.result.terms[name]
-        label = effects.term_label(term) + effects.given(term)
+        label = effects.full_label(term)
         pooled = effect_text(spread.random, decimals)
         figures = [fixed(spread.q, 2), p_value(spread.p), fixed(100 * spread.i2, 0)]
         figures.append(fixed(spread.tau2, min(max(3, decimals_for(largest)), 6)))

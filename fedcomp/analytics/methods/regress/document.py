@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
+
 from fedcomp.analytics.encoding import to_json
 from fedcomp.analytics.methods.regress import diagnostics
 from fedcomp.analytics.methods.regress.effects import INTERCEPT, Effects, has_ratios, measure, span
 from fedcomp.analytics.methods.regress.results import Regression, Shape
 from fedcomp.analytics.methods.stats import document as described
+from fedcomp.analytics.models.families import families
 from fedcomp.analytics.report import Context, Document, Figure, Row, Table
 from fedcomp.analytics.report.charts import DASHED, forest, padded, ratio_ticks
-from fedcomp.analytics.report.numbers import HIDDEN, count, decimals_for, fixed, listed
+from fedcomp.analytics.report.numbers import HIDDEN, count, decimals_for, fixed, listed, p_value
 from fedcomp.analytics.report.pictures import BLUE, wrapped
 from fedcomp.core.formatting import counted
 
@@ -23,6 +26,8 @@ _MEASURES = {
     "log_likelihood": "Log-likelihood",
     "dof": "Residual degrees of freedom",
     "auc": "Area under the ROC curve",
+    "theta": "Dispersion θ",
+    "theta_se": "Standard error of θ",
 }
 # Fewer groups cannot show whether risks are well calibrated.
 _LEAST_RISK_GROUPS = 3
@@ -39,7 +44,7 @@ def document(result: Regression, context: Context) -> Document:
 
 def methods_sentence(result: Regression, context: Context) -> str:
     effects = Effects(result, context)
-    variables = dict.fromkeys(t.variable for name, t in result.terms.items() if name != INTERCEPT)
+    variables = dict.fromkeys(t.variable for t in result.terms.values() if t.variable != INTERCEPT)
     terms = [
         effects.variable_label(name)
         + (" (as a restricted cubic spline)" if effects.is_spline(name) else "")
@@ -55,16 +60,51 @@ def methods_sentence(result: Regression, context: Context) -> str:
 
 
 def _name(result: Regression) -> str:
-    return f"{result.model[:1].upper()}{result.model[1:]} regression"
+    family = families().get(result.model)
+    return f"{(family and family.title) or result.model.capitalize()} regression"
 
 
 def _blocks(effects: Effects) -> Iterator[Table | Figure]:
-    result, context, lines = effects.result, effects.context, effects.by_variable()
+    result, context = effects.result, effects.context
     outcome = context.label(result.label, result.outcome_label)
+    levels = [*dict.fromkeys(term.outcome for term in result.terms.values())]
+    reference = next(iter(result.outcome_levels or ()), None)
+    for level in levels:
+        if level is None:
+            yield from _coefficients(effects, outcome)
+            continue
+        terms = {
+            name.removeprefix(f"{level}:"): term
+            for name, term in result.terms.items()
+            if term.outcome == level
+        }
+        own = Effects(attrs.evolve(result, terms=terms, joint_tests={}), context)
+        yield from _coefficients(own, f"{outcome}, {level} against {reference}")
+    if any(levels) and any(result.joint_tests.values()):
+        rows = [
+            Row(effects.variable_label(name), [count(test.dof), p_value(test.p)])
+            for name, test in result.joint_tests.items()
+            if test
+        ]
+        header = ["Variable", "Degrees of freedom", "P"]
+        yield Table(f"Joint Wald tests over all levels of {outcome}", header, rows)
+    if result.iptw:
+        yield from diagnostics.balance(result.iptw, context)
+    if result.heterogeneity:
+        yield from diagnostics.heterogeneity(result.heterogeneity, effects)
+    calibration = result.performance.calibration if result.performance else None
+    if calibration and len(calibration.groups) >= _LEAST_RISK_GROUPS:
+        yield diagnostics.calibration(calibration, outcome)
+
+
+def _coefficients(effects: Effects, outcome: str) -> Iterator[Table | Figure]:
+    result, context, lines = effects.result, effects.context, effects.by_variable()
     title = f"{_name(result)}: {outcome}"
     sizes = f"n = {count(context.rows)}"
     if result.outcomes and result.outcomes.events is not None:
         sizes += f", with {counted(result.outcomes.events, 'event')}"
+    if result.outcome_levels:
+        sizes += f" ({'; '.join(f'{k}: {count(n)}' for k, n in result.outcome_levels.items())})"
     notes = [" ".join([f"{sizes}.", *_method_notes(result, context)])]
     if any(len(effects.factors(name)) > 1 for name in lines):
         change = "multiplies" if has_ratios(result) else "adds to"
@@ -87,13 +127,6 @@ def _blocks(effects: Effects) -> Iterator[Table | Figure]:
     for name, factor in result.variables.items():
         if factor.shape and any(map(span, factor.shape.effects)):
             yield _spline(effects, name, factor.shape, outcome)
-    if result.iptw:
-        yield from diagnostics.balance(result.iptw, context)
-    if result.heterogeneity:
-        yield from diagnostics.heterogeneity(result.heterogeneity, effects)
-    calibration = result.performance.calibration if result.performance else None
-    if calibration and len(calibration.groups) >= _LEAST_RISK_GROUPS:
-        yield diagnostics.calibration(calibration, outcome)
 
 
 def _method_notes(result: Regression, context: Context) -> Iterator[str]:
@@ -104,6 +137,9 @@ def _method_notes(result: Regression, context: Context) -> Iterator[str]:
         yield f"Ties were handled by {follow_up.ties.title()}'s method."
         if follow_up.approximate and follow_up.time_groups:
             yield f"Times were put in {follow_up.time_groups:,} groups, so the fit is approximate."
+    if result.outcome_levels and not any(term.outcome for term in result.terms.values()):
+        order = ", ".join(result.outcome_levels)
+        yield f"The odds were those of a higher level ({order}), and were taken to be proportional."
     if result.site_intercepts:
         yield "Each site had an intercept of its own."
     if result.clusters:
@@ -139,6 +175,8 @@ def _fit_notes(effects: Effects) -> Iterator[str]:
         coef, se = (fixed(v, decimals) for v in (intercept.estimate.coef, intercept.estimate.se))
         scale = ", on the log scale," if has_ratios(result) else ""
         texts.append(f"Intercept{scale} {coef} (standard error {se}).")
+    if result.thresholds:
+        texts.append(f"Thresholds {listed([fixed(each, 2) for each in result.thresholds])}.")
     if texts:
         # A line can break after a hyphen, but not after a minus sign.
         yield " ".join(texts).replace(" -", " −")

@@ -110,6 +110,11 @@ class Effects:
         per = "" if term.per == 1 else f", per {term.per:g}"
         return (text + rest).removeprefix(_TIMES) + per
 
+    def full_label(self, term: Term) -> str:
+        """For a term that stands by itself, away from the model's table."""
+        outcome = f"{term.outcome}: " if term.outcome else ""
+        return outcome + self.term_label(term) + self.given(term)
+
     def given(self, term: Term) -> str:
         """Where the term's effect holds, if its variable is also in an interaction."""
         given = term.given

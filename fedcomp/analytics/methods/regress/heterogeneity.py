@@ -43,19 +43,22 @@ class OwnFit:
         return rows.cached(self, lambda: self._fit(rows))
 
     def _fit(self, rows: Rows) -> tuple[Array, Array]:
+        """The extra parameters, such as theta, stay at their pooled values."""
         likelihood, at = self.pooled.likelihood, self.pooled.at
         family, own = likelihood.family, likelihood.rows(rows)
         nothing = np.zeros(len(self.terms)), np.full(len(self.terms), np.inf)
         if (len(rows) if rows.ids is None else len(np.unique(rows.ids))) < self.least_patients:
             return nothing
-        per_row = family.size / family.outcome.count
+        per_row, free = family.size / family.outcome.count, likelihood.coefficients
         for _ in range(_STEPS):
             found = family.contributions(own, at)
-            inverse = np.linalg.inv(found.hessian + _RIDGE * per_row * np.eye(len(at)))
+            own_part = found.hessian[:free, :free] + _RIDGE * per_row * np.eye(free)
+            inverse = np.pad(np.linalg.inv(own_part), (0, family.extras))
             move = inverse @ found.gradient
             if (gain := move @ found.gradient) < 1e-20:
                 break
-            at = at + move * _STRIDE / np.abs(own.z @ move[: own.z.shape[1]]).max(initial=_STRIDE)
+            changes = own.z @ move[:free].reshape(len(family.equations), -1).T
+            at = at + move * _STRIDE / np.abs(changes).max(initial=_STRIDE)
         variance = np.sum((self.terms @ inverse) * self.terms, axis=1)
         is_told = variance * per_row < _MOST_VARIANCE * np.sum(self.terms**2, axis=1)
         dof = len(rows) - np.rint(np.sum(inverse * found.hessian))
@@ -116,7 +119,8 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
     bound, fitted, columns = reporter.bound, reporter.fitted, reporter.columns
     if not 1 < len(columns) <= MAX_TERMS:
         raise InvalidValueError(f"--by-site takes a model of 1 to {MAX_TERMS} terms.")
-    chosen = [index for index in range(1, len(columns)) if not reporter.problems[index]]
+    chosen = [index for index in reporter.slopes if not reporter.problems[index]]
+    names = reporter.names
     terms, among = fitted.to_units[chosen], bound.patients
     errors = algebra.lengths(algebra.product(terms, fitted.fit.root))
     fit = OwnFit(
@@ -166,9 +170,9 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
             by_site=own,
         )
 
-    found: dict[str, Spread | None] = dict.fromkeys(column.name for column in columns[1:])
-    found |= {columns[chosen[place]].name: spread(place) for place in np.flatnonzero(is_open)}
+    found: dict[str, Spread | None] = dict.fromkeys(names[index] for index in reporter.slopes)
+    found |= {names[chosen[place]]: spread(place) for place in np.flatnonzero(is_open)}
     if lacking := [name for name, own in found.items() if own is None]:
         text = f"Too few sites have an estimate of their own to compare: {', '.join(lacking)}."
         bound.note(METHOD, text)
-    return Heterogeneity(term=columns[1].name, first=found[columns[1].name], terms=found)
+    return Heterogeneity(term=names[1], first=found[names[1]], terms=found)

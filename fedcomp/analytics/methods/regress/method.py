@@ -118,6 +118,8 @@ class Regress(Method[Regression]):
             raise InvalidValueError("`ties` is for a Cox model.")
         if formula.time and self.se == "HC3":
             raise InvalidValueError("A Cox model has no HC3 errors. Use HC0.")
+        if self.model and families()[self.model].has_levels and self.se == "HC3":
+            raise InvalidValueError(f"The {self.model} model has no HC3 errors. Use HC0.")
         scope.expect(
             [], [name for name in self.reference if not (self.site_effects and name == SITE)]
         )

@@ -34,13 +34,21 @@ _SHAPE_POINTS = 41
 
 
 class Reporter:
-    """Index 0 of `columns` and `problems` is the intercept's."""
+    """`columns`, `names` and `problems` run through the equations, each from its intercept."""
 
     def __init__(self, bound: Bound, fitted: Fitted, per: Mapping[str, float]) -> None:
         self.bound, self.fitted, self.per = bound, fitted, per
         intercept = Column(INTERCEPT, INTERCEPT, "Intercept", Constant(1))
-        self.columns = [intercept, *fitted.design.columns]
-        self.shown = range(0 if fitted.likelihood.has_intercept else 1, len(self.columns))
+        block, equations = [intercept, *fitted.design.columns], fitted.family.equations
+        self.columns = block * len(equations)
+        self.outcomes = [outcome for outcome in equations for _ in block]
+        self.names = [
+            column.name if outcome is None else f"{outcome}:{column.name}"
+            for outcome, column in zip(self.outcomes, self.columns, strict=True)
+        ]
+        self.slopes = [index for index in range(len(self.columns)) if index % len(block)]
+        has_intercept = fitted.likelihood.has_intercept and not fitted.family.is_ordered
+        self.shown = [*range(len(self.columns))] if has_intercept else self.slopes
         self.problems = self._problems()
         self._gives_away: list[Count] = []
 
@@ -51,8 +59,9 @@ class Reporter:
             self.fitted.design.references,
         )
         for variable in dict.fromkeys(cause.variable for cause in causes):
-            levels = [cause.name for cause in causes if cause.variable == variable]
-            is_whole = 1 < len(levels) == sum(each.variable == variable for each in self.columns)
+            levels = [cause.name for cause in dict.fromkeys(causes) if cause.variable == variable]
+            columns = self.fitted.design.columns
+            is_whole = 1 < len(levels) == sum(each.variable == variable for each in columns)
             if is_whole and variable in references:
                 # All the levels move together when it is their reference that separates.
                 levels = [f"{variable} (perhaps only its reference, {references[variable]})"]
@@ -81,14 +90,15 @@ class Reporter:
                 text = f"{self.columns[term].name} {cause}, so it is left out of the model."
                 self.bound.note(METHOD, text, column=self.columns[term].variable)
         named = [self.columns[term] for term in fit.separating]
-        if all(fit.is_lost[term] or term in collinear for term in self.shown):
-            raise InvalidValueError(" ".join(self._separation(named or self.columns[1:])).strip())
+        if all(fit.is_lost[term] or term % len(is_rare) in collinear for term in self.shown):
+            suspects = named or self.fitted.design.columns
+            raise InvalidValueError(" ".join(self._separation(suspects)).strip())
         if named:
             self.bound.note(METHOD, *self._separation(named))
         problems: list[str | None] = [None] * len(self.columns)
         for term in range(len(problems)):
-            if term in collinear:
-                problems[term] = results.SUPPRESSED if is_rare[term] else results.COLLINEAR
+            if (place := term % len(is_rare)) in collinear:
+                problems[term] = results.SUPPRESSED if is_rare[place] else results.COLLINEAR
             elif fit.is_lost[term]:
                 problems[term] = results.SEPARATION
         return problems
@@ -107,13 +117,13 @@ class Reporter:
         shapes = {
             name: self._shape(name, coefficients, spread, dof) for name in fitted.design.knots
         }
+        totals = self._totals(coefficients[0], spread[0], root)
         coefficients, spread = coefficients * units, spread * units[:, None]
-        lengths, shown = algebra.lengths(spread), spread[self.shown.start :]
+        lengths, shown = algebra.lengths(spread), spread[self.shown]
         estimates = [self.estimate(coefficients[i], lengths[i], dof) for i in self.shown]
-        extras = fitted.fit.at[fitted.likelihood.coefficients :]
-        totals = Totals(
-            fitted.fit.loss, fitted.fit.last.summaries * family.size, extras, fitted.dof
-        )
+        thresholds = thresholds_se = None
+        if family.is_ordered and fitted.likelihood.has_intercept and not fitted.fit.is_lost.any():
+            thresholds, thresholds_se = (each.tolist() for each in family.thresholds(totals))
         events = fitted.events if fitted.events is not None else family.events
         with np.errstate(over="ignore"):
             covariance = algebra.product(shown, shown.T).tolist()
@@ -124,7 +134,7 @@ class Reporter:
             outcome_label=fitted.outcome.label,
             outcomes=None if events is None else results.Events(events),
             terms={
-                self.columns[i].name: self._term(i, own)
+                self.names[i]: self._term(i, own)
                 for i, own in zip(self.shown, estimates, strict=True)
             },
             covariance=covariance,
@@ -139,8 +149,21 @@ class Reporter:
             steps=fitted.fit.steps,
             effect=family.effect,
             site_intercepts=fitted.likelihood.site_intercepts,
+            outcome_levels=dict(family.levels) or None,
+            thresholds=thresholds,
+            thresholds_se=thresholds_se,
             follow_up=self._follow_up(),
             measures=family.measures(totals, self.bound),
+        )
+
+    def _totals(self, intercept: float, its_spread: Array, root: Array) -> Totals:
+        fit, count = self.fitted.fit, self.fitted.likelihood.coefficients
+        summaries, spread = (
+            fit.last.summaries * self.fitted.family.size,
+            [its_spread, *root[count:]],
+        )
+        return Totals(
+            fit.loss, summaries, fit.at[count:], self.fitted.dof, intercept, np.array(spread)
         )
 
     def _covariance(self, errors: robust.Errors) -> Steps[tuple[Array, int | None, int | None]]:
@@ -174,14 +197,17 @@ class Reporter:
             {n: count({at: v.has_level(at) for at in v.levels or ()}) for n, v in shown.items()}
         )
 
+    def outcome_conditions(self) -> list[Node]:
+        """Those whose counts, in a group of patients, are all that the model sees of them."""
+        family = self.fitted.family
+        if family.levels:
+            return [own for count in family.levels.values() for own in count.conditions]
+        return [call("==", self.fitted.outcome.node, 1)] if family.outcome.is_binary else []
+
     def _cells(self) -> Steps[list[Count]]:
-        """A model with a parameter for each cell of a table gives back each cell's events."""
+        """A model with a parameter for each cell of a table gives back each cell's outcomes."""
         fitted, likelihood = self.fitted, self.fitted.likelihood
-        if (
-            not fitted.family.outcome.is_binary
-            or likelihood.weights
-            or not likelihood.has_intercept
-        ):
+        if not likelihood.has_intercept:
             return []
         by_name = {
             c.name: (c.node, p)
@@ -196,11 +222,17 @@ class Reporter:
                     options.append([call("==", by_name[name][0], code) for code in (0, 1)])
             else:
                 return []
-        if likelihood.offset or math.prod(map(len, options)) > likelihood.coefficients:
+        if (count := math.prod(map(len, options))) > likelihood.basis.rank:
             return []
-        cells = [*map(all_of, itertools.product(*options))]
-        query = Counts(self.bound.patients, [EVERYONE, call("==", fitted.outcome.node, 1)], cells)
-        return [*itertools.chain(*(yield from ask(query)))]
+        outcomes = max(len(fitted.family.levels) - 1, 1)
+        is_told = not likelihood.offset and count * outcomes <= likelihood.parameters
+        conditions = [EVERYONE, *(self.outcome_conditions() if is_told else [])]
+        query = Counts(self.bound.patients, conditions, [*map(all_of, itertools.product(*options))])
+        counts = [*itertools.chain(*(yield from ask(query)))]
+        if len(conditions) > 1 and not likelihood.weights:
+            return counts
+        # No count follows exactly from a mean, but that of a thin cell describes its patients.
+        return [*filter(self.bound.limits.is_thin, counts)]
 
     def guarded(self, regression: Regression) -> Regression:
         """Says which patients its figures are about, and which counts they give away."""
@@ -220,6 +252,8 @@ class Reporter:
             terms={name: guard_term(term) for name, term in regression.terms.items()},
             covariance=[[*map(guard, row)] for row in regression.covariance],
             joint_tests={name: guard(test) for name, test in regression.joint_tests.items()},
+            thresholds=regression.thresholds and guard(regression.thresholds),
+            thresholds_se=regression.thresholds_se and guard(regression.thresholds_se),
             performance=assessed
             and results.Performance(*map(guard, attrs.astuple(assessed, recurse=False))),
             heterogeneity=guard(regression.heterogeneity),
@@ -241,6 +275,7 @@ class Reporter:
             variable=column.variable,
             level=column.level,
             given={n: references.get(n, "0") for n in others if own and n not in own} or None,
+            outcome=self.outcomes[index],
             estimate=estimate,
         )
 
@@ -253,7 +288,7 @@ class Reporter:
         self, coefficients: Array, spread: Array, dof: int | None
     ) -> dict[str, Test | None]:
         tests = {}
-        for variable in dict.fromkeys(column.variable for column in self.columns[1:]):
+        for variable in dict.fromkeys(column.variable for column in self.fitted.design.columns):
             if len(members := self._members(variable)) > 1:
                 tests[variable] = _wald(coefficients[members], spread[members], dof)
         return tests

@@ -27,6 +27,8 @@ class Term:
     variable: str
     level: str | None
     given: dict[str, str] | None = optional()
+    # In a multinomial model, the level of the outcome that it is for.
+    outcome: str | None = optional()
     estimate: Estimate = inline()
 
     def derive(self) -> Self:
@@ -177,6 +179,10 @@ class Regression:
     effect: str | None = optional()
     # Whether each site has an intercept of its own, which is not reported.
     site_intercepts: bool = optional(False)
+    # The rows at each level of an outcome that has several, from the lowest or the reference.
+    outcome_levels: dict[str, int | None] | None = optional()
+    thresholds: list[float] | None = optional()
+    thresholds_se: list[float] | None = optional()
     follow_up: FollowUp | None = inline()
     performance: Performance | None = inline()
     iptw: Weighting | None = optional()

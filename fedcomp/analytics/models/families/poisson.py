@@ -28,7 +28,7 @@ class Poisson(Family):
     def check(self, outcome_name: str) -> None:
         if self.outcome.negatives:
             raise InvalidValueError(
-                f"A Poisson model needs counts, and {outcome_name} can be negative."
+                f"A {self.name} model needs counts, and {outcome_name} can be negative."
             )
 
     @property
@@ -41,7 +41,7 @@ class Poisson(Family):
 
     @property
     def events(self) -> int:
-        return round(self.size)
+        return round(self.outcome.count * self.outcome.mean)
 
     @property
     def effect(self) -> str | None:
