@@ -212,7 +212,7 @@ def test_propensity_weights_and_balance():
     spread = np.sqrt(np.mean([rows.age[arm].var() for arm in arms]))
     found = result["iptw"]["balance"]["age"]["after"]
     assert found["smd"] == pytest.approx(abs(means[1] - means[0]) / spread)
-    assert "Balance of hormon" in result.to_text()
+    assert "Balance before and after" in result.to_text()
 
 
 def test_weighted_cox_with_ties_maximises_efrons_likelihood():

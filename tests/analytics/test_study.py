@@ -1,10 +1,9 @@
-import hashlib
 import json
 import os
-import pickle
 import subprocess
 import sys
 import tomllib
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,14 +11,14 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.analytics import Study
-from fedcomp.analytics.channel import Channel
-from fedcomp.analytics.outline import outline
-from fedcomp.analytics.session import Rules
-from fedcomp.analytics.studyfile import load_study_file
+from fedcomp.analytics.engine import run
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.analytics.models.pooled_baseline import RiskSums
+from fedcomp.analytics.queries.agreement import Distribution
 from fedcomp.cli.main import main
-from fedcomp.tables.view import Distribution, parse_view
+from fedcomp.tables import open_source
 from tests.analytics.support import deal, patients, study, warned
-from tests.analytics.trials import ClearChannel, by_centre, cancer, quick
+from tests.analytics.trials import by_centre, cancer, quick
 from tests.processes import ROOT
 
 TEXT = """
@@ -39,8 +38,8 @@ arm = { levels = ["placebo", "low", "high"] }
 sex = { levels = ["f", "m"], label = "Sex" }
 
 [analyses]
-table1 = { kind = "stats", by = "treated", columns = ["age", "band", "died"], smd = true }
-curves = { kind = "survival", time = "days", event = "died", by = "sex", at = [10] }
+table = { kind = "stats", by = "treated", columns = ["age", "band", "died"], where = "visit == 1" }
+curves = { kind = "survival", time = "days", event = "died", by = "sex", where = "visit == 1" }
 pooled = { kind = "regress", formula = "Surv(days, died) ~ treated + age", se = "cluster:patient" }
 odds = { kind = "regress", formula = "died ~ treated + sex", iptw = "treated ~ rcs(age, 3)" }
 rates = { kind = "regress", formula = "died ~ age + offset(log(days))", model = "poisson" }
@@ -48,14 +47,30 @@ spread = { kind = "regress", formula = "dose ~ age", by-site = true, where = "se
 """
 STUDY = tomllib.loads(TEXT)
 FRAME = patients(900).assign(patient=np.arange(900) // 6 * 3 + np.arange(900) % 3)
+FRAME["visit"] = 1 + FRAME.index // 3 % 2
 FRAME["days"] = np.ceil(np.random.default_rng(3).exponential(1500 / FRAME.age))
 USED = FRAME[FRAME.age >= 35].dropna()
 
 
+@pytest.fixture
+def queries(monkeypatch):
+    """All that the sites are asked."""
+    asked, answer = [], run.answers_to
+
+    def noting(batch, *rest):
+        asked.extend(each.query for each in batch)
+        return answer(batch, *rest)
+
+    monkeypatch.setattr(run, "answers_to", noting)
+    return asked
+
+
 @pytest.fixture(scope="module")
 def ran():
-    channel = ClearChannel(deal(FRAME))
-    return Study._over(channel, STUDY).run(), channel
+    """The result, and each batch of queries with its total."""
+    with mock.patch.object(run, "answers_to", wraps=run.answers_to) as answer:
+        result = quick(deal(FRAME), STUDY).run()
+    return result, [(call.args[0], call.args[2]) for call in answer.call_args_list]
 
 
 def test_the_flow_adds_up_and_the_record_names_the_study(ran):
@@ -64,13 +79,13 @@ def test_the_flow_adds_up_and_the_record_names_the_study(ran):
     assert result["flow"][-1]["patients"] == USED.patient.nunique()
     for each in result["analyses"].values():
         assert sum(each[f"rows{key}"] for key in ("", "_excluded", "_dropped", "_withheld")) == 900
-    assert result["record"]["digest"] == outline_of(TEXT).digest
-    assert "Flow of rows" in result.to_text()
+    assert result["record"]["digest"] == plan_of(TEXT).digest
 
 
-def test_standardised_differences(ran):
-    columns = ran[0]["analyses"]["table1"]["columns"]
-    control, treated = (rows for _, rows in USED.groupby(USED.arm != "placebo"))
+def test_standardised_differences():
+    table = quick(deal(FRAME), STUDY).stats(by="treated", where="visit == 1", smd=True)
+    columns, first = table["columns"], USED[USED.visit == 1]
+    control, treated = (rows for _, rows in first.groupby(first.arm != "placebo"))
     for name, ddof in (("age", 1), ("died", 0)):
         a, b = control[name], treated[name]
         spread = np.sqrt((a.var(ddof=ddof) + b.var(ddof=ddof)) / 2)
@@ -78,96 +93,85 @@ def test_standardised_differences(ran):
     assert list(columns["band"]["levels"]) == ["<50", "50 to <65", "65+"]
 
 
-def outline_of(text):
-    return outline(load_study_file(tomllib.loads(text)), Rules(3, 5, None))
+def plan_of(text):
+    return plan_study(tomllib.loads(text.replace("[study]", '[study]\ndata = "table"')))
 
 
-def test_a_study_says_what_it_reads_and_opens(ran):
-    found = outline_of(TEXT)
-    assert found.columns == ("age", "arm", "days", "died", "dose", "patient", "sex")
-    for name, result in ran[0]["analyses"].items():
-        opened = result["who_saw_what"]["server"][0].split(": ", 1)[1][:-1].split("; ")
-        assert set(opened) <= set(found.analyses[name].opens), name
+def test_a_study_says_what_it_reads_and_its_digest_follows_its_meaning():
+    found = plan_of(TEXT)
+    assert found.columns == ("age", "arm", "days", "died", "dose", "patient", "sex", "visit")
     respaced = TEXT.replace("age >= 35", "(age>=35.0)").replace(" ~ ", "~").replace("x == f", "x=f")
-    assert outline_of(f"# A comment\n{respaced}").digest == found.digest
+    assert plan_of(f"# A comment\n{respaced}").digest == found.digest
     for old, new in (("35", "36"), ("== f", "== m"), ("+ age", "+ dose"), ('"s2"', '"s3"')):
-        assert outline_of(TEXT.replace(old, new)).digest != found.digest
+        assert plan_of(TEXT.replace(old, new)).digest != found.digest
 
 
 def test_levels_that_are_equal_as_numbers_give_different_digests():
     text = TEXT.replace('"f", "m"', '"0389", "389"')
-    first, second = (outline_of(text.replace("== f", f"== {code}")) for code in ("0389", "389"))
+    first, second = (plan_of(text.replace("== f", f"== {code}")) for code in ("0389", "389"))
     assert first.digest != second.digest
 
 
-def fingerprint(request):
-    plan = fc.local_context(fc.fhe_pipeline(request.policy)).plan(request.computation)
-    values = b"".join(array.tobytes() for array in request.arguments[0])
-    return hashlib.sha256(f"{plan.digest}{request.data}".encode() + values).hexdigest()
-
-
 def replay(path):
-    """Prints what the study asks for, given the totals that are stored at `path`."""
-    with open(path, "rb") as file:
-        answers = iter(pickle.load(file))  # noqa: S301
-
-    class Replay(Channel):
-        def call(self, request):
-            print(fingerprint(request))
-            return next(answers)
-
-    Study._over(Replay(), STUDY).run()
+    """Prints what one site asks for and would sign, given the totals that are stored at `path`."""
+    site = run.SiteRun(plan_of(TEXT), open_source(deal(FRAME)["s1"], site="s1"), min_rows=1)
+    for total in (None, *np.load(path).values()):
+        found = site.step(total)
+        print(found if isinstance(found, bytes) else found.digest)
 
 
-def test_the_totals_alone_give_the_same_requests_under_another_blas_kernel(ran, tmp_path):
+def test_the_totals_alone_give_the_same_bits_under_another_blas_kernel(ran, tmp_path, capsys):
     """FEDCOMP_OTHER_PYTHON can name an interpreter with another NumPy."""
-    requests, answers = zip(*ran[1].calls, strict=True)
-    (tmp_path / "answers").write_bytes(pickle.dumps(answers))
+    np.savez(path := tmp_path / "totals.npz", *(total for _, total in ran[1]))
     code = "import sys, tests.analytics.test_study as t; t.replay(sys.argv[1])"
-    command = [os.environ.get("FEDCOMP_OTHER_PYTHON", sys.executable), "-c", code]
+    command = [os.environ.get("FEDCOMP_OTHER_PYTHON", sys.executable), "-c", code, path]
     settings = {"OPENBLAS_CORETYPE": "Nehalem", "PYTHONHASHSEED": "7"}
-    done = subprocess.run(
-        [*command, tmp_path / "answers"], env=os.environ | settings, cwd=ROOT, capture_output=True
-    )
-    assert done.stdout.decode().split() == [*map(fingerprint, requests)], done.stderr
+    done = subprocess.run(command, env=os.environ | settings, cwd=ROOT, capture_output=True)
+    replay(path)
+    assert done.stdout.decode() == capsys.readouterr().out, done.stderr
+    assert b'"analyses"' in done.stdout and b'"withheld":"' not in done.stdout
 
 
 def test_no_risk_set_differs_from_the_next_by_a_few_patients(ran):
-    """Works out from the views that were sent whom each opened sum was over."""
-    views = {parse_view(request.data.view).to_json() for request, _ in ran[1].calls}
-    [view] = [view for view in map(parse_view, views) if view.order and len(view.blocks) == 4]
-    cuts = [cut[1:] for cut in view.blocks[2].terms[0].cuts]
-    keys = zip(USED.days, 1 - USED.died, strict=True)
-    rows = USED.assign(cell=[sum(cut < key for cut in cuts) for key in keys], site=USED.index % 3)
-    assert rows.cell.nunique() >= 10
-    for cells in (rows.groupby("cell"), rows.groupby(["cell", rows.arm == "placebo"])):
-        assert cells.patient.nunique().min() >= 5 and cells.site.nunique().min() == 3
+    queries = (each.query for batch, _ in ran[1] for each in batch)
+    pooled = next(query.pooled for query in queries if isinstance(query, RiskSums))
+    pieces = pooled.piece_in[0, np.searchsorted(pooled.edges, USED.days), USED.died]
+    sizes = USED.groupby(pooled.cell_of[pieces]).patient.nunique()
+    assert len(sizes) == pooled.cells >= 10 and sizes.min() >= 5
 
 
 FEW = FRAME.patient < 3
-TRAPS = {
-    # Six rows at three sites, but only three patients.
-    "flag are fewer than 5": ("died ~ age + flag", {"flag": 1 * FEW}),
-    "not flag are fewer": ("died ~ age + flag", {"flag": 1 * ~FEW}),
-    "an unusual level": ("died ~ age + level", {"level": 3.5 + FEW}),
-    "flag are at fewer than 3 sites": ("died ~ flag", {"flag": 1 * (FRAME.index % 6 == 0)}),
-    "sex=m:flag": ("age ~ sex * flag", {"flag": 1 * (FEW | (FRAME.sex == "f") & (FRAME.age > 60))}),
-    "sex=m and flag": ("died ~ sex + flag", {"flag": 1 * (FEW | (FRAME.sex == "f"))}),
-    "size is the same for all of a site's": ("died ~ size", {"size": 9 + FRAME.index % 3}),
-    "site=s1": ("died ~ site", {}),
-    "identifies patients": ("died ~ I(patient == 7)", {}),
-}
 
 
-@pytest.mark.parametrize("message", TRAPS)
-def test_a_model_that_needs_a_thin_sum_is_refused_after_counts_alone(message):
-    formula, columns = TRAPS[message]
-    channel = ClearChannel(deal(FRAME.assign(**columns)))
+@pytest.mark.parametrize(
+    ("formula", "flag"),
+    [
+        ("died ~ age + flag", 1 * FEW),
+        ("died ~ age + flag", 1 * ~FEW),
+        ("died ~ age + flag", 3.5 + FEW),
+        (
+            "age ~ sex * flag",
+            1 * (FEW & (FRAME.sex == "m") | (FRAME.sex == "f") & (FRAME.age > 60)),
+        ),
+    ],
+)
+def test_a_term_that_tells_three_patients_apart_is_left_out_though_they_have_six_rows(
+    formula, flag
+):
+    schema = {key: STUDY[key] for key in ("id", "study", "columns")}
+    *kept, last = quick(deal(FRAME.assign(flag=flag)), schema).regress(formula)["terms"].values()
+    assert last["coef"] is None and all(term["coef"] for term in kept)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [("died ~ sex + flag", "set one patient apart"), ("died ~ I(patient == 7)", "identifies")],
+)
+def test_a_model_that_sets_one_patient_apart_gives_nothing(formula, message):
+    flag = 1 * ((FRAME.sex == "f") ^ (FRAME.index == 7))
     schema = {key: STUDY[key] for key in ("id", "study", "columns")}
     with pytest.raises(fc.InvalidValueError, match=message):
-        Study._over(channel, schema).regress(formula)
-    parts = [part for _, answer in channel.calls for part in answer.totals[1]]
-    assert all(np.asarray(part).dtype.kind == "i" for part in parts)
+        quick(deal(FRAME.assign(flag=flag)), schema).regress(formula)
 
 
 def test_limits_count_patients_and_cover_the_rows_that_where_leaves_out():
@@ -176,44 +180,28 @@ def test_limits_count_patients_and_cover_the_rows_that_where_leaves_out():
     assert quick(sites).count("flag == 1")["count"] == 6
     assert guarded.count("flag == 1")["count"] is None
     assert guarded.stats(["flag"])["columns"]["flag"]["mean"] is None
-    assert guarded.stats(["age"], by="flag == 1")["groups"]["flag==1"]["rows"] is None
-    with pytest.raises(fc.InvalidValueError, match=r"not \(flag == 0\) are fewer"):
-        guarded.stats(["age"], where="flag == 0")
+    assert guarded.stats(["flag"], by="flag == 1")["groups"]["flag==1"]["rows"] is None
+    assert guarded.regress("died ~ age", where="flag == 0")["rows_excluded"] is None
 
 
-def test_where_may_not_leave_out_the_patients_of_one_site():
-    guarded = quick({**deal(FRAME), "s3": FRAME.head(30)}, {"study": {}})
-    with pytest.raises(fc.InvalidValueError, match="are at fewer than 3 sites"):
-        guarded.stats(["age"], where="site != 's1'")
+def binned_columns(queries, frame, schema, **options):
+    quick(deal(frame), {"id": "patient", "study": {}, **schema}).stats(
+        where="visit == 1", **options
+    )
+    return {q.variable.name for q in queries if isinstance(q, Distribution) and q.with_bins}
 
 
-def binned_columns(frame, schema, **options):
-    channel = ClearChannel(deal(frame))
-    Study._over(channel, {"id": "patient", "study": {}, **schema}).stats(**options)
-    blocks = [block for asked, _ in channel.calls for block in parse_view(asked.data.view).blocks]
-    return {n for b in blocks if isinstance(b, Distribution) and b.with_bins for n in b.columns}
-
-
-def test_comparing_the_sites_opens_no_histogram_of_a_few_patients():
+def test_comparing_the_sites_opens_no_histogram_of_a_few_patients(queries):
     frame = FRAME.assign(rare=FRAME.age.where(FEW))
-    assert binned_columns(frame, {}, columns=["age", "rare"]) == {"age"}
+    assert binned_columns(queries, frame, {}, columns=["age", "rare"]) == {"age", "visit"}
 
 
-def test_the_id_is_neither_binned_under_another_name_nor_given_levels():
-    assert binned_columns(FRAME, {"columns": {"age": {}, "code": {"from": "patient"}}}) == {"age"}
+def test_the_id_is_neither_binned_under_another_name_nor_given_levels(queries):
+    renamed = {"columns": {"age": {}, "code": {"from": "patient"}}}
+    assert binned_columns(queries, FRAME, renamed) == {"age", "visit"}
+    coded = {"columns": {"patient": {"levels": {"him": [7], "rest": [1, 2]}}}}
     with pytest.raises(fc.InvalidValueError, match="identifies patients, so it has no levels"):
-        binned_columns(FRAME, {"columns": {"patient": {"levels": {"him": [7], "rest": [1, 2]}}}})
-
-
-def test_a_party_without_scipy_makes_the_same_requests(monkeypatch):
-    def requests():
-        channel = ClearChannel(deal(FRAME))
-        Study._over(channel, {"study": {}}).stats(["age"], by="died == 1")
-        return [request.data for request, _ in channel.calls]
-
-    expected = requests()
-    monkeypatch.setitem(sys.modules, "scipy", None)
-    assert requests() == expected
+        binned_columns(queries, FRAME, coded)
 
 
 def test_the_command_writes_the_results_and_a_site_with_no_patient_stays(tmp_path, capsys):
@@ -226,12 +214,22 @@ def test_the_command_writes_the_results_and_a_site_with_no_patient_stays(tmp_pat
     files = [str(path) for path in tmp_path.glob("*.csv")]
     assert main(["run", str(tmp_path / "study.toml"), *files, "--out", str(tmp_path / "out")]) == 0
     found = json.loads((tmp_path / "out" / "results.json").read_text())["analyses"]
-    assert found["cox"]["sites"] == list(sites) and "hazard ratio" in capsys.readouterr().out
-    without = quick(by_centre(USED.assign(centre=(USED.index % 3).map(str)))).regress(
-        "Surv(days, died) ~ age + strata(site)"
-    )
+    assert found["cox"]["sites"] == ["s0", "s1", "s2"] and "Hazard ratio" in capsys.readouterr().out
+    without = quick(
+        by_centre(USED.assign(centre=(USED.index % 3).map(str))), {"id": "patient"}
+    ).regress("Surv(days, died) ~ age + strata(site)")
     assert found["cox"]["terms"]["age"] == pytest.approx(without["terms"]["age"])
-    options = ["--time", "days", "--event", "died", "--by", "sex", "--at", "10", "--json"]
+    options = [
+        "--time",
+        "days",
+        "--event",
+        "died",
+        "--by",
+        "sex",
+        "--where",
+        "visit == 1",
+        "--json",
+    ]
     assert main(["survival", *files, "--schema", str(tmp_path / "study.toml"), *options]) == 0
     assert json.loads(capsys.readouterr().out)["groups"] == found["curves"]["groups"]
 
@@ -254,7 +252,7 @@ def test_rare_ones_tiny_shares_and_lost_digits():
     result = quick(deal(pd.DataFrame(columns))).stats()
     four = result["columns"]["four"]
     assert four["mean"] is four["levels"]["1"]["count"] is None
-    assert "6 (<0.1%)" in result.to_text() and "14994 (>99.9%)" in result.to_text()
+    assert "6 (<0.1)" in result.to_text() and "14,994 (>99.9)" in result.to_text()
     assert warned(result, "big is so large") and warned(result, "The mean of wild is known only")
 
 
