@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from scipy import linalg
 
+from tests.analytics.support import warned
 from tests.analytics.trials import quick
 from tests.approval.support import SITES, Hospitals
 
@@ -60,15 +61,20 @@ def dealt(rows):
 
 
 def published_counts(study, results):
-    """Each as a condition and its count."""
+    """Each as a condition and its count. The rules say if they left out those with no stage."""
     for name, options in study["analyses"].items():
-        result, where = results[name], options.get("where", "arm == arm")
-        if "withheld" in result:
+        if "withheld" in (result := results[name]):
             continue
+
+        def without_few(condition, subject="the analysis", result=result):
+            are_out = warned(result, f"patients are left out of {subject},")
+            return f"{condition} and stage.notna()" if are_out else condition
+
+        where = without_few(options.get("where", "arm == arm"))
         if options["kind"] == "count":
             yield where, result["count"]
         if options["kind"] == "regress":
-            yield from [(where, result["rows"]), ('died == "yes"', result["events"])]
+            yield from [(where, result["rows"]), (f'{where} and died == "yes"', result["events"])]
         if options["kind"] != "stats":
             continue
         by = options["by"]
@@ -78,7 +84,7 @@ def published_counts(study, results):
         yield from ((groups[level], own["rows"]) for level, own in result["groups"].items())
         for column, entry in result["columns"].items():
             lines = [(everyone, entry), *((groups[g], own) for g, own in entry["groups"].items())]
-            for among, line in lines:
+            for among, line in ((without_few(among, column), line) for among, line in lines):
                 yield among if column == "age" else f"{among} and {column}.notna()", line["count"]
                 for level, own in (line.get("levels") or {}).items():
                     yield f'{among} and {column} == "{level}"', own["count"]
@@ -96,13 +102,11 @@ def test_no_thin_count_is_published_or_follows_by_subtraction(seed):
         .n.sum()
         .to_numpy()
     )
-    has_stage, known = CELLS.stage.notna().to_numpy(), []
+    known = []
     for condition, count in published_counts(study, results):
         if count is not None:
             assert not 0 < count < 5, condition
-            # The rules may have left out the few who lack a stage.
-            cells = CELLS.eval(condition, engine="python").to_numpy()
-            known.append(cells if sizes @ cells == count else cells & has_stage)
+            known.append(CELLS.eval(condition, engine="python").to_numpy())
             assert sizes @ known[-1] == count, condition
     assert len(known) > 10
     basis = linalg.orth(np.array(known, float).T)

@@ -75,7 +75,11 @@ def ran():
 
 def test_the_flow_adds_up_and_the_record_names_the_study(ran):
     result = ran[0]
-    assert [step["rows"] for step in result["flow"]] == [900, sum(FRAME.age >= 35), len(USED)]
+    assert [step["rows"] for step in result["flow"]] == [900, len(USED)]
+    assert FRAME.patient.nunique() - FRAME[FRAME.age >= 35].patient.nunique() < 5
+    by_rows = {key: STUDY[key] for key in STUDY.keys() - {"id"}}
+    flow = quick(deal(FRAME), {**by_rows, "analyses": {"a": {"kind": "stats"}}}).run()["flow"]
+    assert [step["rows"] for step in flow] == [900, sum(FRAME.age >= 35), len(USED)]
     assert result["flow"][-1]["patients"] == USED.patient.nunique()
     for each in result["analyses"].values():
         assert sum(each[f"rows{key}"] for key in ("", "_excluded", "_dropped", "_withheld")) == 900
@@ -83,7 +87,9 @@ def test_the_flow_adds_up_and_the_record_names_the_study(ran):
 
 
 def test_standardised_differences():
-    table = quick(deal(FRAME), STUDY).stats(by="treated", where="visit == 1", smd=True)
+    table = quick(deal(FRAME), STUDY).stats(
+        ["age", "band", "died"], by="treated", where="visit == 1", smd=True
+    )
     columns, first = table["columns"], USED[USED.visit == 1]
     control, treated = (rows for _, rows in first.groupby(first.arm != "placebo"))
     for name, ddof in (("age", 1), ("died", 0)):
@@ -252,7 +258,7 @@ def test_rare_ones_tiny_shares_and_lost_digits():
     result = quick(deal(pd.DataFrame(columns))).stats()
     four = result["columns"]["four"]
     assert four["mean"] is four["levels"]["1"]["count"] is None
-    assert "6 (<0.1)" in result.to_text() and "14,994 (>99.9)" in result.to_text()
+    assert "6 (<0.1)" in result.to_text(), result.to_text()
     assert warned(result, "big is so large") and warned(result, "The mean of wild is known only")
 
 

@@ -25,7 +25,7 @@ from fedcomp.analytics.rules.sets import Conflicts, History, Use
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, InvalidValueError
 from fedcomp.core.formatting import counted
-from fedcomp.expressions.sources import columns_in
+from fedcomp.expressions.sources import columns_in, sources_of
 
 
 def main_set(planned: Planned) -> Patients:
@@ -39,11 +39,22 @@ def _with(planned: Planned, variable: Variable) -> Patients:
     return Patients((main, Selection(main.where, (*main.needs, variable.node))))
 
 
+def _compared(planned: Planned) -> Patients:
+    """A condition can be known without all its columns, as `a and b` is where `a` is false.
+
+    Those rows add nothing to its count, so no other analysis should lose patients for their sake.
+    """
+    if not planned.method.reads_where:
+        return main_set(planned)
+    sources = (each for own in planned.declaration.needs for each in sources_of(own.node))
+    return Patients((Selection(planned.where, tuple(dict.fromkeys(sources))),))
+
+
 def uses_of(planned: Planned) -> Iterator[Use]:
     """The sets of patients over which an analysis would sum each column."""
     declared, is_primary = planned.declaration, planned.method.primary
     if columns := frozenset().union(*(columns_in(each.node) for each in declared.needs)):
-        yield Use(planned.name, None, columns, main_set(planned), is_primary)
+        yield Use(planned.name, None, columns, _compared(planned), is_primary)
     for own in declared.describes:
         yield Use(planned.name, own.name, columns_in(own.node), _with(planned, own), is_primary)
 
@@ -175,23 +186,31 @@ class Program:
         """A column that no row lacks is described over the analysis's own set."""
         main = main_set(planned)
         is_whole = self._extents[use.among].size == self._extents[main].size
-        return attrs.evolve(use, among=main) if is_whole else use
+        return attrs.evolve(use, among=main) if is_whole and use.subject else use
+
+    def _summed_over(self, use: Use, settled: Patients) -> Patients:
+        if use.subject:
+            return settled
+        added = (each for each in settled.selections if each not in use.among.selections)
+        return main_set(self._plan.analyses[use.analysis]) & Patients(tuple(added))
 
     def _settle(self) -> Steps[Conflicts]:
         going = self._going
         uses = [self._narrowest(own, use) for own in going.values() for use in uses_of(own)]
         settled = yield from sets.settle(uses, self._limits)
         now = [attrs.evolve(use, among=among) for use, among in settled.among.items()]
-        changed = [use.among for use in now if use.among not in self._extents]
+        summed = {use: self._summed_over(use, among) for use, among in settled.among.items()}
+        changed = [among for among in summed.values() if among not in self._extents]
         kept = (own for name, own in going.items() if name not in settled.withheld)
         all_uses = [*now, *(use for own in kept for use in grouping_of(own))]
         check = self._history.check(all_uses, self._limits) if self._history else done(Conflicts())
         conflicts: Conflicts = (yield from together([self._learn([], changed), check]))[1]
         for reasons in (settled.withheld, conflicts.withheld):
             self.errors |= {name: WithheldError(reason) for name, reason in reasons.items()}
-        self._among = {(use.analysis, use.subject): use.among for use in now}
+        self._among = {(use.analysis, use.subject): among for use, among in summed.items()}
         for use, others in settled.because.items():
-            if self._extents[settled.among[use]].size < self._extents[use.among].size:
+            before = self._extents[self._summed_over(use, use.among)]
+            if self._extents[summed[use]].size < before.size:
                 going[use.analysis].scope.notices[self._why_left_out(use, others)] = None
         return conflicts
 

@@ -72,7 +72,9 @@ class Gate:
         if limits.are_off:
             return
         conditions = [self._conditions(count) for count in counts]
-        self._space = Space(dict.fromkeys(c for own in conditions for c in own), facts.domains)
+        implied = [self._has_values(count.among) for count in counts]
+        every = dict.fromkeys(c for own in (*conditions, *implied) for c in own)
+        self._space = Space(every, facts.domains)
         self._regions = {
             id(count): self._region(count, own)
             for count, own in zip(counts, conditions, strict=True)
@@ -85,18 +87,22 @@ class Gate:
             # A zero would tell that the patient at whom a condition aims does not meet it.
             if limits.is_thin(count) or (not count and _is_pointed(count)):
                 hidden.append(self._regions[id(count)])
-        self._auditor = Auditor(self._space, sizes, hidden, limits)
+        same = dict.fromkeys(
+            (self._regions[id(count)], self._region(count, [*own, *more]))
+            for count, own, more in zip(counts, conditions, implied, strict=True)
+            if count.among in facts.complete
+        )
+        self._auditor = Auditor(self._space, sizes, hidden, same, limits)
+
+    def _has_values(self, among: Patients) -> list[Node]:
+        needs = (node for selection in among.selections for node in selection.needs)
+        return [replaced(has(node), self._facts.rewrites) for node in needs]
 
     def _conditions(self, count: Count) -> list[Node]:
-        selections = count.among.selections
-        needs = () if count.among in self._facts.complete else selections
-        conditions = [
-            *(selection.where for selection in selections),
-            *(has(node) for selection in needs for node in selection.needs),
-            *count.conditions,
-            *count.ranges,
-        ]
-        return [replaced(condition, self._facts.rewrites) for condition in conditions]
+        among, rewrites = count.among, self._facts.rewrites
+        chosen = [*(each.where for each in among.selections), *count.conditions, *count.ranges]
+        needs = [] if among in self._facts.complete else self._has_values(among)
+        return [*(replaced(condition, rewrites) for condition in chosen), *needs]
 
     def _region(self, count: Count, conditions: Sequence[Node]) -> Region:
         region, among = self._space.region(conditions), count.among

@@ -82,15 +82,26 @@ class _Span:
 
 
 class Auditor:
-    """`sizes` are those of every set that the study counted. `hidden` ones are never published."""
+    """`sizes` are those of every set that the study counted. `hidden` ones are never published.
+
+    A reader knows that the two sets of each pair in `same` have the same patients.
+    """
 
     def __init__(
-        self, space: Space, sizes: Mapping[Region, Size], hidden: Iterable[Region], limits: Limits
+        self,
+        space: Space,
+        sizes: Mapping[Region, Size],
+        hidden: Iterable[Region],
+        same: Iterable[tuple[Region, Region]],
+        limits: Limits,
     ) -> None:
         self._space, self._limits = space, limits
         self._terms: dict[frozenset[tuple[int, int]], int] = {}
         self._vectors: dict[Region, _Vector] = {}
         self._sizes, self._everything, self._published = dict(sizes), _Span(), _Span()
+        for first, second in same:
+            for span in (self._everything, self._published):
+                span.add(span.reduce(_less(self._vector(first), self._vector(second))))
         for region, size in sizes.items():
             carried = {**self._vector(region), _ROWS: size.rows, _PATIENTS: size.patients}
             self._everything.add(self._everything.reduce(carried))
@@ -101,7 +112,7 @@ class Auditor:
         secrets += map(self._vector, self._hidden)
         # Each secret, less all that is published. It is known once nothing is left of it.
         self._secrets: dict[int, list[_Vector]] = collections.defaultdict(list)
-        for vector in filter(None, secrets):
+        for vector in filter(None, map(self._published.reduce, secrets)):
             self._secrets[_lead(vector)].append(vector)
 
     def publish(self, region: Region) -> bool:

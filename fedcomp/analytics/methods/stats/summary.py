@@ -29,7 +29,7 @@ from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.expressions.nodes import Node, call
-from fedcomp.expressions.sources import EVERYONE
+from fedcomp.expressions.sources import EVERYONE, has
 
 OTHER = "(other)"
 
@@ -129,6 +129,8 @@ class _Table:
         else:
             counting.append(numbers.overall(self.bound, among, variable, size))
         [counts], blanks, found = yield from together(counting)
+        # If no row lacks a value, the set does not say so, and the levels would not add up to it.
+        counts = [Count(n, n.patients, among, n.conditions, [has(variable.node)]) for n in counts]
         entries = [*map(_entry, self.sizes, counts, blanks)]
         tabulated, names = found, [*(variable.levels or ("0", "1"))]
         if is_number:
