@@ -160,14 +160,32 @@ def test_differences_are_summed_over_the_sites(sites, document):
     assert not sites.withheld(document)
 
 
-def test_a_patient_who_is_not_eligible_does_not_show_in_the_flow_chart(sites):
-    first = sites.run(MEANS)
-    sites.add("Bern", 1, height=140)
-    second = sites.run(MEANS)
-    assert first["flow"][0]["rows"] == 360
-    assert {step["rows"] for step in second["flow"]} == {None}
-    assert second["analyses"]["a"]["rows_excluded"] is None
-    assert second["analyses"]["a"]["rows"] == first["analyses"]["a"]["rows"]
+def test_what_is_withheld_does_not_show_a_new_patients_subgroup(sites):
+    by_sex = study(*(stats("sbp", where=f"sex == {sex}") for sex in "FM"), include=["height > 152"])
+    sites.run(by_sex)
+    before, outcomes = sites.frames["Bern"], []
+    for values in ({"sex": "F"}, {"sex": "M"}, {"height": 140}):
+        sites.frames["Bern"] = before
+        sites.add("Bern", 1, **values)
+        outcomes.append(sites.run(by_sex))
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    assert "added or removed" in sites.withheld(study(stats("days", where="sex == F")))
+
+
+def test_a_corrected_criterion_does_not_show_in_the_flow_chart(sites):
+    document = study(stats("sbp"), include=["height > 152", "weight > 65"])
+    sites.frames["Bern"].loc[1, ["height", "weight"]] = 140, 50
+    assert sites.run(document)["flow"][0]["rows"] == 360
+    sites.change("Bern", "height", 170)
+    assert {step["rows"] for step in sites.run(document)["flow"]} == {None}
+
+
+def test_after_many_are_added_only_a_subgroup_that_gained_a_few_is_withheld(sites):
+    by_sex = study(*(stats("sbp", where=f"sex == {sex}") for sex in "FM"))
+    sites.run(by_sex)
+    sites.add("Bern", 20, sex="F")
+    sites.add("Graz", 2, sex="M")
+    assert ["withheld" in each for each in sites.run(by_sex)["analyses"].values()] == [False, True]
 
 
 @pytest.mark.parametrize("document", [MEANS, NO_ID], ids=["id", "no id"])

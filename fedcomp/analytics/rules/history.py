@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -59,6 +59,9 @@ class Claim:
     column: str
     among: Patients | None
     is_summed: bool
+
+
+_ALL_ROWS = Claim(ANY_ROW, None, is_summed=True)
 
 
 def _claims_of(use: Use) -> list[Claim]:
@@ -140,28 +143,31 @@ class SiteHistory:
             self._earlier = sorted({f"{a:0{DIGITS}x}{b:0{DIGITS}x}" for a, b in halves})
 
     def check(self, uses: Sequence[Use], limits: Limits) -> Steps[Conflicts]:
-        flow = [*self._claims_of_flow()]
-        tags = self._tags_of(uses, flow)
+        tags = self._tags_of(uses)
         traces = {claim: self._trace(claim) for claim in tags}
-        reasons: dict[Claim, str] = {}
+        found: dict[Claim, dict[str, Compared]] = {}
         if self._earlier and not (self._overrides or limits.are_off):
             words = np.stack([self._compare(traces, tag) for tag in self._earlier], axis=1)
             totals = yield from ask(FromHistory(INCLUDED, words))
-            for (claim, own_tag), rows in zip(tags.items(), totals, strict=True):
-                by_tag = zip(self._earlier, rows.tolist(), strict=True)
-                found = {tag: Compared(*row) for tag, row in by_tag if row[0]}
-                if reason := self._conflict(claim, own_tag, found, limits):
-                    reasons[claim] = reason
+            for claim, rows in zip(tags, totals.tolist(), strict=True):
+                by_tag = zip(self._earlier, rows, strict=True)
+                found[claim] = {tag: Compared(*row) for tag, row in by_tag if row[0]}
+        unsettled = {c: own for c, own in found.items() if not self._is_known(c, tags[c], own)}
+        reasons = {c: why for c, own in unsettled.items() if (why := _conflict(c, own, limits))}
         withheld: dict[str, str] = {}
+        # Which of the analyses were withheld would show the subgroups of a patient who was added.
+        if any(own for claim, own in found.items() if claim != _ALL_ROWS) and (
+            reason := _few_rows_changed(unsettled.get(_ALL_ROWS, {}), limits)
+        ):
+            withheld = {use.analysis: reason for use in uses}
         for use in uses:
             for claim in filter(reasons.__contains__, _claims_of(use)):
                 withheld.setdefault(use.analysis, reasons[claim])
-        hides_flow = bool(reasons)
         passed = [c for use in uses if use.analysis not in withheld for c in _claims_of(use)]
-        self._record(
-            tags, {claim: traces[claim] for claim in passed + ([] if hides_flow else flow)}
-        )
-        return Conflicts(withheld, hides_flow)
+        if not reasons:
+            passed += [claim for claim in tags if claim.among is None]
+        self._record(tags, {claim: traces[claim] for claim in passed})
+        return Conflicts(withheld, hides_flow=bool(reasons))
 
     def finish(self) -> None:
         with self._files.changing():
@@ -170,16 +176,15 @@ class SiteHistory:
 
     def seed(self, uses: Sequence[Use]) -> None:
         """Records a study that ran before there was a history, on the same data."""
-        tags = self._tags_of(uses, self._claims_of_flow())
+        tags = self._tags_of(uses)
         self._record(tags, {claim: self._trace(claim) for claim in tags})
         self.finish()
 
-    def _claims_of_flow(self) -> Iterator[Claim]:
-        yield Claim(ANY_ROW, None, is_summed=True)
-        for column in sorted(frozenset().union(*map(columns_in, self._table.criteria))):
-            yield Claim(column, None, is_summed=False)
-
-    def _tags_of(self, uses: Sequence[Use], flow: Iterable[Claim]) -> dict[Claim, str]:
+    def _tags_of(self, uses: Sequence[Use]) -> dict[Claim, str]:
+        """The flow chart counts all the rows, by the columns that choose among them."""
+        wheres = (selection.where for use in uses for selection in use.among.selections)
+        choosing = frozenset().union(*map(columns_in, (*self._table.criteria, *wheres)))
+        flow = [_ALL_ROWS, *(Claim(column, None, is_summed=False) for column in sorted(choosing))]
         claims = [*(claim for use in uses for claim in _claims_of(use)), *flow]
         return _tagged(claims, self._study, self._all_data)
 
@@ -220,19 +225,14 @@ class SiteHistory:
                 )
         return words
 
-    def _conflict(
-        self, claim: Claim, own_tag: str, found: dict[str, Compared], limits: Limits
-    ) -> str | None:
-        # A set that has been let through before shows nothing new, whatever has come since.
+    def _is_known(self, claim: Claim, own_tag: str, found: dict[str, Compared]) -> bool:
+        """A set that has been let through before shows nothing new, whatever has come since."""
         for tag, each in found.items():
             is_rerun = tag == own_tag and each.expected > 0
             is_repeat = each.with_same_cohort == len(self._sites) and not each.unsure
             if each.is_equal and (is_rerun or is_repeat) and (each.summed or not claim.is_summed):
-                return None
-        for tag, each in found.items():
-            if reason := _reason(claim, each, limits):
-                return f"The study {tag[:DIGITS]} has used {claim.column} {reason} {_OVERRIDE}"
-        return None
+                return True
+        return False
 
     def _record(self, tags: dict[Claim, str], traces: dict[Claim, Trace]) -> None:
         reader, roll, files = self._table.reader, self._tracer.roll, self._files
@@ -256,6 +256,24 @@ class SiteHistory:
                 is_finished = tag in files.entries and files.entries[tag].is_finished
                 entry = Entry(sites=self._sites, data=roll.data, id=roll.id, columns=columns)
                 files.add(tag, attrs.evolve(entry, is_finished=is_finished), [*own.values()])
+
+
+def _few_rows_changed(found: dict[str, Compared], limits: Limits) -> str | None:
+    for tag, each in found.items():
+        if limits.is_thin(each.members):
+            return (
+                f"The study {tag[:DIGITS]} has used these data, and {limits.few} have been added "
+                "or removed since. The difference would describe them. Wait until more of the data "
+                f"have changed. {_OVERRIDE}"
+            )
+    return None
+
+
+def _conflict(claim: Claim, found: dict[str, Compared], limits: Limits) -> str | None:
+    for tag, each in found.items():
+        if reason := _reason(claim, each, limits):
+            return f"The study {tag[:DIGITS]} has used {claim.column} {reason} {_OVERRIDE}"
+    return None
 
 
 def _reason(claim: Claim, found: Compared, limits: Limits) -> str | None:
