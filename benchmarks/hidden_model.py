@@ -116,14 +116,14 @@ def costs() -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[*MODELS, "costs"], help="run one part, and print it")
-    parser.add_argument("--write", action="store_true", help="renew docs/validation.md")
+    parser.add_argument("--write", action="store_true", help="renew docs/prediction.md")
     options = parser.parse_args()
     write = options.write and not options.only
     if options.only != "costs":
         names = [options.only] if options.only else list(MODELS)
-        report(validations(names), "validation.md", "hidden_models", write=write)
+        report(validations(names), "prediction.md", "hidden_models", write=write)
     if options.only in (None, "costs"):
-        report(costs(), "validation.md", "cost_of_a_row", write=write)
+        report(costs(), "prediction.md", "cost_of_a_row", write=write)
 
 
 if __name__ == "__main__":

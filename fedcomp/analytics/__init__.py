@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from fedcomp.analytics.api import Study
+from fedcomp.analytics.estimators.converting import save_onnx
 from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound, Declaration, Method
 from fedcomp.analytics.queries.counts import Count, Counts
@@ -28,6 +29,7 @@ __all__ = [
     "about",
     "ask",
     "options",
+    "save_onnx",
     "together",
 ]
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import datetime
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import attrs
@@ -16,7 +18,11 @@ from fedcomp.analytics.engine.local import name_sites
 from fedcomp.analytics.engine.planning import SINGLE
 from fedcomp.analytics.engine.results import Outcome
 from fedcomp.analytics.engine.session import Published, Session, Settings, visiting
+from fedcomp.analytics.estimators.converting import to_onnx
+from fedcomp.analytics.estimators.fitted import Fitted
 from fedcomp.analytics.hidden import threshold
+from fedcomp.analytics.hidden.quantising import QuantisedModel
+from fedcomp.analytics.hidden.validation import HiddenValidation
 from fedcomp.analytics.hidden.visit import Concealed
 from fedcomp.analytics.methods import registry
 from fedcomp.analytics.methods.count.method import CountRows
@@ -24,12 +30,13 @@ from fedcomp.analytics.methods.interface import Method
 from fedcomp.analytics.methods.options import option_of
 from fedcomp.analytics.result import Result
 from fedcomp.analytics.rules.limits import MIN_CLIENTS
+from fedcomp.analytics.study import attachments
 from fedcomp.analytics.study.file import Header, load_study_file
 from fedcomp.core.formatting import counted
 from fedcomp.tables import open_source
 from fedcomp.tables.source import TableSource
 
-_DATA = "table"
+_DATA, _MODEL = "table", "model.onnx"
 # A level's name is shared only if so many of a site's patients have it.
 _ROWS_TO_NAME_A_LEVEL = 2
 
@@ -39,6 +46,12 @@ def _checked_limits(**limits: int | None) -> dict[str, int]:
         if value is not None and (type(value) is not int or value < 1):
             raise fc.InvalidValueError(f"{name} is a whole number, at least 1.")
     return {name: value for name, value in limits.items() if value is not None}
+
+
+class ValidationResult(Result):
+    """`quantised` is kept out of the mapping, so that no report holds the hidden model."""
+
+    quantised: QuantisedModel | None = None
 
 
 class Study:
@@ -148,6 +161,40 @@ class Study:
     def count(self, where: str, **options: Any) -> Result:
         """Counts the rows that meet a condition."""
         return self._built_in("count", where=where, **options)
+
+    def validate(
+        self,
+        model: Any,
+        label: str,
+        features: Sequence[str] | None = None,
+        *,
+        hide_model: bool = False,
+        auc_cuts: int = 0,
+        sample: Any = None,
+        **options: Any,
+    ) -> Result:
+        """Scores a fitted model, or an ONNX file, on the sites' rows. See docs/prediction.md."""
+        if auc_cuts and not hide_model:
+            raise fc.InvalidValueError("auc_cuts is only for hide_model=True.")
+        if hide_model:
+            where = options.pop("where", None)
+            if options or isinstance(model, (str, os.PathLike)):
+                raise fc.InvalidValueError(f"hide_model takes no {min(options, default='file')}.")
+            hidden = HiddenValidation(Fitted(model, features), auc_cuts, sample)
+            result = ValidationResult(self._hiding(hidden.run, label, where))
+            result.quantised = hidden.quantised
+            return result
+        if isinstance(model, (str, os.PathLike)):
+            name = os.path.basename(model)
+            packed = attachments.read(Path(model))
+            options["features"] = () if features is None else features
+        else:
+            name, content = _MODEL, to_onnx(Fitted(model, features), sample)
+            packed = attachments.pack(content, "The model")
+        document = {**self._file.document, attachments.KEY: {name: packed}}
+        study = copy.copy(self)
+        study._file = attrs.evolve(self._file, document=document)
+        return study._built_in("validate", model=name, label=label, **options)
 
     def check(self) -> Result:
         """Finds where the sites' tables disagree, and drafts a schema."""

@@ -15,7 +15,6 @@ import numpy as np
 import fedcomp as fc
 from fedcomp.analytics import Result, Study
 from fedcomp.analytics.paper.provenance import traffic
-from fedcomp.circuits.installation import require_concrete
 from fedcomp.core.extras import require_extra
 from fedcomp.core.formatting import format_table
 
@@ -69,7 +68,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.write_files:
         _write(_deal(_patients()), arguments.write_files)
         return 0
-    require_concrete()
     progress("loading the data")
     patients = _patients()
     hospitals = _deal(patients)
@@ -83,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     with fc.record() as transcript:
         counted = study.count(f"radius>{_THRESHOLD}", hide_threshold=True, grid=(0, 40, 0.5))
     pooled = int((patients["radius"] > _THRESHOLD).sum())
-    print(f"\n3. Patients with radius > {_THRESHOLD}, a threshold that no hospital learns (TFHE)\n")
+    print(f"\n3. Patients with radius > {_THRESHOLD}, a threshold that no hospital learns (BFV)\n")
     print(f"encrypted {counted['count']}, pooled {pooled}")
     _show_what_was_seen(counted)
     print(f"\n{transcript}\n")

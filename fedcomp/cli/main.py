@@ -29,6 +29,7 @@ COMMANDS = {
     "run": "run every analysis of a study file, and write the results",
     "report": "write the report, tables and figures of saved results again",
     "verify": "check that every site of a study signed the figures in its results",
+    "validate": "say how well a fitted model predicts on several sites' files",
     "count": "count the rows that meet a condition, which can stay hidden from the sites",
     "explain": "say who learns what from a computation, at what cost and error",
     "provision": "make every party's kit, for a trial of a deployment",

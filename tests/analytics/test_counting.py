@@ -51,7 +51,7 @@ def test_a_hidden_threshold_between_grid_points_is_refused_rather_than_rounded()
     with pytest.raises(fc.InvalidValueError, match="--grid LOW:HIGH:STEP with 1.25"):
         study(FRAME).count("dose>1.25", hide_threshold=True, grid=(0, 5, 0.5))
     for grid in [(0, 1e9, 1), (1, 0, 1), (0, np.nan, 1)]:
-        with pytest.raises(fc.InvalidValueError, match="at most 1,024 points"):
+        with pytest.raises(fc.InvalidValueError, match="at most 1,048,576 points"):
             study(FRAME).count("dose>1", hide_threshold=True, grid=grid)
     with pytest.raises(fc.InvalidValueError, match="one column of numbers"):
         study(FRAME).count("dose>1 and age>3", hide_threshold=True)

@@ -1,201 +1,287 @@
-"""scikit-learn on the pooled rows is the reference."""
+"""A model that the sites run. Its own predictions on the pooled rows are the reference."""
+
+import functools
+import json
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
-from sklearn import datasets, ensemble, linear_model, metrics, neighbors, preprocessing, svm
+import statsmodels.api as sm
+from skl2onnx import to_onnx
+from sklearn import ensemble, linear_model, metrics, neighbors, svm
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
+from threadpoolctl import threadpool_limits
+from xgboost import XGBClassifier, XGBRegressor
 
 import fedcomp as fc
-from fedcomp.analytics import Study
-from fedcomp.analytics.validation import hidden, quantising
-from fedcomp.analytics.validation.grid import Spread, to_points
-from fedcomp.analytics.validation.models import predicted
-from fedcomp.analytics.validation.reading import read_model
-from fedcomp.compiler.chains import chains_of
-from fedcomp.language.flattening import flatten
-from tests.crypto.tfhe.support import run_without_noise
+from fedcomp.analytics import Result, save_onnx
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.analytics.study import attachments
+from fedcomp.cli.main import main
+from tests.analytics import support
+from tests.analytics.predictors import GAPS, MINE, MIXED, THEIRS, WHOLE, encoded, scaled
+from tests.analytics.support import deal, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-CANCER = datasets.load_breast_cancer(as_frame=True).frame.sample(frac=1, random_state=0)
-X, Y = CANCER.drop(columns="target"), CANCER["target"]
-IRIS = datasets.load_iris(as_frame=True).frame.sample(frac=1, random_state=0)
+study = functools.partial(support.study, sums="masks")
 
 
-def scaled(model, scaler=None):
-    return make_pipeline(scaler or preprocessing.StandardScaler(), model)
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On a busy machine, OpenMP's threads spend seconds waiting for each other."""
+    with threadpool_limits(1):
+        yield
 
 
-def deal(frame):
-    first, second = len(frame) // 2, len(frame) * 5 // 6
-    return {"a": frame[:first], "b": frame[first:second], "c": frame[second:]}
+def fit(model, features, label="died"):
+    return model.fit(MINE[features], MINE[label])
 
 
-def study(frame, **options):
-    return Study(deal(frame), sums="masks", **options)
+LOGISTIC = fit(scaled(LogisticRegression()), WHOLE)
+CLASSIFIERS = {
+    "one-hot": (encoded(LogisticRegression(), drop="first"), [*MIXED, "weight"]),
+    "one-hot forest": (encoded(ensemble.RandomForestClassifier(10, random_state=0)), MIXED),
+    "imputer": (make_pipeline(SimpleImputer(), LogisticRegression()), GAPS),
+    "pca": (scaled(PCA(1), LogisticRegression()), WHOLE),
+    "calibrated": (CalibratedClassifierCV(scaled(svm.LinearSVC()), cv=3), WHOLE),
+    "threshold": (FixedThresholdClassifier(scaled(LogisticRegression()), threshold=0.3), WHOLE),
+    "svc": (scaled(svm.SVC()), WHOLE),
+    "ridge": (scaled(linear_model.RidgeClassifier()), WHOLE),
+    "forest": (ensemble.RandomForestClassifier(random_state=0), WHOLE),
+    "boosted": (ensemble.GradientBoostingClassifier(random_state=0), WHOLE),
+    "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=30), GAPS),
+    "xgboost": (XGBClassifier(n_estimators=30, n_jobs=1), GAPS),
+    "mlp": (scaled(MLPClassifier(8, max_iter=40, random_state=0)), WHOLE),
+}
 
 
-def mlp(*layers, **options):
-    return scaled(
-        MLPClassifier(layers, max_iter=60, learning_rate_init=0.02, random_state=0, **options)
-    )
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_classifier_gives_its_own_confusion_matrix_and_auc(name):
+    model, features = CLASSIFIERS[name]
+    result = study(THEIRS).validate(fit(model, features), "died")
+    x, y = THEIRS[features], THEIRS.died
+    assert result["rows"] == 600
+    assert result["confusion"] == metrics.confusion_matrix(y, model.predict(x)).tolist()
+    assert result["sensitivity"] == metrics.recall_score(y, model.predict(x))
+    if hasattr(model, "predict_proba"):
+        scores = model.predict_proba(x)[:, 1]
+        assert result["brier"] == pytest.approx(metrics.brier_score_loss(y, scores), abs=1e-6)
+        assert sum(group["events"] for group in result["calibration"]["groups"]) == y.sum()
+    else:
+        scores = model.decision_function(x)
+        assert result["calibration"] is None and warned(result, "gives no risks")
+    miss = abs(result["auc"] - metrics.roc_auc_score(y, scores))
+    assert miss <= result["auc_error"] + 1e-12 and miss < 0.002
 
 
-def forest(trees, depth):
-    return ensemble.RandomForestClassifier(trees, max_depth=depth, random_state=0)
+def delong(y, scores):
+    wins = np.sign(np.subtract.outer(scores[y == 1], scores[y == 0])) / 2 + 0.5
+    return np.sqrt(sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)))
 
 
-def tree(depth):
-    return DecisionTreeClassifier(max_depth=depth, random_state=0)
-
-
-LOGISTIC = scaled(linear_model.LogisticRegression()).fit(X, Y)
+def test_what_tripod_asks_for_equals_the_pooled_figures(tmp_path):
+    result = study(THEIRS, min_cell=1).validate(LOGISTIC, "died", by_site=True)
+    y, scores = THEIRS.died.to_numpy(), LOGISTIC.decision_function(THEIRS[WHOLE])
+    risks, line = 1 / (1 + np.exp(-scores)), result["calibration"]
+    assert result["auc"] == pytest.approx(metrics.roc_auc_score(y, scores), abs=1e-12)
+    assert result["auc_se"] == pytest.approx(delong(y, scores))
+    assert result["auc_low"] < result["auc"] - 1.8 * result["auc_se"]
+    slope = sm.GLM(y, sm.add_constant(scores), sm.families.Binomial()).fit()
+    level = sm.GLM(y, np.ones(600), sm.families.Binomial(), offset=scores).fit()
+    assert [line["slope"], line["intercept"]] == pytest.approx([slope.params[1], level.params[0]])
+    errors = [line["slope_se"], line["intercept_se"]]
+    assert errors == pytest.approx([slope.bse[1], level.bse[0]], rel=1e-4)
+    assert len(result["decision_curve"]) >= 10
+    for point in result["decision_curve"]:
+        treated, odds = risks >= point["threshold"], point["threshold"] / (1 - point["threshold"])
+        assert point["model"] == pytest.approx(np.mean(treated * (y - (1 - y) * odds)))
+    for site, own in result["by_site"].items():
+        rows = deal(THEIRS)[site].index
+        assert own["auc"] == pytest.approx(metrics.roc_auc_score(y[rows], scores[rows]))
+        assert own["auc_se"] == pytest.approx(delong(y[rows], scores[rows]))
+        assert own["observed_to_expected"] == pytest.approx(y[rows].sum() / risks[rows].sum())
+    (tmp_path / "results.json").write_text(result.to_json())
+    page = Result.load(tmp_path).to_html()
+    assert all(words in page for words in ("Decision curve", "Calibration: died", "I² of the AUCs"))
 
 
 @pytest.mark.parametrize(
     "model",
-    [
-        LOGISTIC,
-        scaled(linear_model.RidgeClassifier(), preprocessing.MinMaxScaler()),
-        scaled(linear_model.SGDClassifier(random_state=0), preprocessing.RobustScaler()),
-        tree(None),
-        forest(4, 4),
-        mlp(5, 3, activation="tanh"),
-    ],
-    ids=["logistic", "ridge", "sgd", "tree", "forest", "mlp"],
+    [encoded(linear_model.Ridge()), encoded(XGBRegressor(n_estimators=5, n_jobs=1))],
+    ids=["ridge", "xgboost"],
 )
-def test_a_shared_model_scores_as_scikit_learn_does(model):
-    model = model.fit(X[:300], Y[:300]) if model is not LOGISTIC else model
-    result = study(CANCER).validate(model, "target", list(X))
-    assert result["rows"] == 569
-    assert result["confusion"] == metrics.confusion_matrix(Y, model.predict(X)).tolist()
-    assert result["accuracy"] == model.score(X, Y)
-    assert result["sensitivity"] == metrics.recall_score(Y, model.predict(X))
-    has_margin = hasattr(model, "decision_function")
-    scores = model.decision_function(X) if has_margin else model.predict_proba(X)[:, 1]
-    miss = abs(result["auc"] - metrics.roc_auc_score(Y, scores))
-    assert miss <= result["auc_error"] + 1e-12 and miss < 0.005
+def test_a_regressor_gives_its_own_errors(model):
+    result = study(THEIRS).validate(fit(model, MIXED, "weight"), "weight", by_site=True)
+    y, predicted = THEIRS.weight, model.predict(THEIRS[MIXED]).astype(float)
+    line = sm.OLS(y, sm.add_constant(predicted)).fit()
+    wanted = {
+        "rmse": metrics.root_mean_squared_error(y, predicted),
+        "mae": metrics.mean_absolute_error(y, predicted),
+        "r_squared": metrics.r2_score(y, predicted),
+    }
+    assert {key: result[key] for key in wanted} == pytest.approx(wanted, abs=1e-5)
+    found = [result["calibration"][key] for key in ("slope", "slope_se")]
+    assert found == pytest.approx([line.params.iloc[1], line.bse.iloc[1]], rel=1e-4)
+    own = metrics.root_mean_squared_error(y[::3], predicted[::3])
+    assert result["by_site"]["s0"]["rmse"] == pytest.approx(own, abs=1e-5)
+    assert "Root mean squared error" in str(result)
 
 
 def test_named_classes_gaps_a_selection_and_another_order_of_columns():
-    frame = IRIS.assign(target=np.array(["setosa", "versicolor", "virginica"])[IRIS["target"]])
-    frame = frame.set_axis(["a", "b", "c", "d", "kind"], axis=1)
-    model = linear_model.LogisticRegression().fit(frame[["a", "b"]], frame["kind"])
-    frame.iloc[:7, 0] = np.nan
-    result = study(frame).validate(model, "kind", ["b", "a"], where="d > 0.1")
-    used = frame.dropna().query("d > 0.1")
-    expected = metrics.confusion_matrix(used["kind"], model.predict(used[["a", "b"]]))
+    mine = MINE.dropna()
+    model = neighbors.KNeighborsClassifier(3).fit(mine[["dose", "weight"]], mine.arm)
+    result = study(THEIRS).validate(model, "arm", ["weight", "dose"], where="age > 40")
+    used = THEIRS.dropna().query("age > 40")
+    expected = metrics.confusion_matrix(used.arm, model.predict(used[["dose", "weight"]]))
     assert (result["rows"], result["confusion"]) == (len(used), expected.tolist())
-    assert result["auc"] is None and "predicted virginica" in str(result)
-    assert "Validation of LogisticRegression" in result.to_html()
+    assert result["auc"] is None and "predicted placebo" in str(result)
+
+
+def test_categories_are_matched_as_the_sites_spell_them_and_filled_in():
+    model = fit(encoded(LogisticRegression()), MIXED)
+    frame = THEIRS.assign(arm=THEIRS.arm.mask(THEIRS.age % 7 == 0))
+    result = study(frame.assign(sex=frame.sex.str.upper())).validate(model, "died")
+    expected = metrics.confusion_matrix(frame.died, model.predict(frame[MIXED]))
+    assert result["confusion"] == expected.tolist()
+    with pytest.raises(fc.InvalidValueError, match="category that the model was not fitted on"):
+        study(frame.replace("low", "lower")).validate(model, "died")
 
 
 def test_a_label_that_the_model_does_not_know_is_refused_and_a_condition_mends_it():
-    frame = CANCER.assign(stage=Y * (1 + np.arange(len(Y)) % 2))
+    frame = THEIRS.assign(stage=THEIRS.died * (1 + np.arange(600) % 2))
     with pytest.raises(fc.InvalidValueError, match="not among the model's classes"):
         study(frame).validate(LOGISTIC, "stage")
-    assert study(frame).validate(LOGISTIC, "stage > 0")["accuracy"] == LOGISTIC.score(X, Y)
-    with pytest.raises(fc.CohortError, match="a class has fewer than 5 rows"):
-        study(pd.concat([CANCER[Y == 0], CANCER[Y == 1][:2]])).validate(LOGISTIC, "target")
+    accuracy = LOGISTIC.score(frame[WHOLE], frame.died)
+    assert study(frame).validate(LOGISTIC, "stage > 0")["accuracy"] == accuracy
+    with pytest.raises(fc.InvalidValueError, match="outcomes has fewer than 5 patients"):
+        study(pd.concat([frame[frame.died == 0], frame[frame.died == 1][:2]])).validate(
+            LOGISTIC, "died"
+        )
 
 
-class Cautious(linear_model.LogisticRegression):
+def test_no_thin_count_is_published_or_follows_from_the_other_figures():
+    frame = THEIRS.assign(died=(THEIRS.age > 60) * 1)
+    frame.loc[frame.query("age < 50").index[:2], "died"] = 1
+    frame.loc[frame.query("age > 70").index[:9], "died"] = 0
+    stump = DecisionTreeClassifier(max_depth=1).fit(frame[WHOLE], frame.died)
+    result = study(frame).validate(stump, "died")
+    assert result["confusion"][1][0] is None
+    assert [result[key] for key in ("accuracy", "sensitivity", "auc", "brier")] == [None] * 4
+    groups = study(THEIRS).validate(LOGISTIC, "died")["calibration"]["groups"]
+    sizes = [n for group in groups for n in (group["events"], group["rows"] - group["events"])]
+    assert len(groups) > 5 and not any(0 < size < 5 for size in sizes)
+
+
+def test_a_model_that_singles_out_one_patient_is_withheld():
+    aimed = THEIRS.assign(one=(THEIRS.weight == THEIRS.weight.max()) * THEIRS.age)
+    model = ensemble.RandomForestRegressor(1, bootstrap=False).fit(aimed[WHOLE], aimed.one)
+    with pytest.raises(fc.InvalidValueError, match="sets one patient apart"):
+        study(THEIRS).validate(model, "weight")
+
+
+class Cautious(LogisticRegression):
     def predict(self, x):
-        return (self.decision_function(x) > 1).astype(int)
+        return (self.predict_proba(x)[:, 1] > 0.3).astype(int)
+
+
+def nudged():
+    """Its threshold is so near the usual one that few rows would ever fall between."""
+    model = fit(scaled(LogisticRegression()), WHOLE)
+    model.predict = lambda x: (model.predict_proba(x)[:, 1] > 0.5001).astype(int)
+    return model
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "reason"),
+    ("make", "options", "reason"),
     [
-        (linear_model.LinearRegression(), {}, "not a fitted classifier"),
-        (neighbors.KNeighborsClassifier(), {}, "is not supported"),
-        (scaled(svm.SVC()), {}, "is not supported"),
-        (scaled(tree(2), preprocessing.Normalizer()), {}, "Normalizer in a Pipeline"),
-        (scaled(Cautious()), {}, "does not predict as its parameters say"),
-        (tree(2), {"features": ["mean radius"]}, "takes 30 features"),
-        (tree(2), {"features": ["other", *X.columns[:-1]]}, "in another position"),
-        (tree(2), {"auc_cuts": 3}, "only for hide_model"),
-        (tree(2), {"hide_model": True, "sample": np.ones((4, 2))}, "with 30 columns"),
-        (forest(30, 3), {"hide_model": True}, "30 trees of depth 2 or 18 trees of depth 3 would"),
-        (mlp(40), {"hide_model": True}, "32 would fit"),
-        (mlp(4, activation="tanh"), {"hide_model": True}, "relu"),
+        (LogisticRegression, {}, "not a fitted classifier"),
+        (lambda: fit(Cautious(), WHOLE), {}, "Cautious cannot be converted"),
+        (nudged, {}, "rows near its boundary"),
+        (lambda: LOGISTIC, {"features": ["age"]}, "takes 2 features"),
+        (lambda: LOGISTIC, {"features": ["other", "age"]}, "in another position"),
+        (lambda: LOGISTIC, {"auc_cuts": 3}, "only for hide_model"),
     ],
 )
-def test_what_cannot_be_validated_is_refused_before_any_site_is_asked(model, options, reason):
+def test_what_cannot_be_validated_is_refused_before_any_site_is_asked(make, options, reason):
     steps = []
     with pytest.raises(fc.FedcompError, match=reason):
-        study(CANCER, progress=steps.append).validate(model.fit(X, Y), "target", **options)
+        study(THEIRS, progress=steps.append).validate(make(), "died", **options)
     assert steps == []
 
 
-def quantised_for(model, x, *, keep_scores=False):
-    low, high = np.quantile(x, [0.005, 0.995], axis=0)
-    spread = Spread(None, None, low, high, 0.0)
-    return quantising.quantise(read_model(model), spread, keep_scores=keep_scores)
+def test_a_study_file_names_a_model_beside_it_and_its_digest_binds_the_bytes(tmp_path):
+    analyses = {"external": {"kind": "validate", "model": "model.onnx", "label": "died"}}
+    (tmp_path / "study.json").write_text(json.dumps({"study": {}, "analyses": analyses}))
+    digests = []
+    for model in (LOGISTIC, LOGISTIC, fit(scaled(LogisticRegression(C=0.01)), WHOLE)):
+        save_onnx(model, tmp_path / "model.onnx")
+        result = study(THEIRS, schema=tmp_path / "study.json").run()
+        assert result["analyses"]["external"]["accuracy"] == model.score(THEIRS[WHOLE], THEIRS.died)
+        digests.append(result["record"]["digest"])
+    assert digests[0] == digests[1] != digests[2]
+    assert "DeLong" in result.to_html()
+    # A site plans what it is sent, and must not look for the file on its own disk.
+    analyses["external"]["model"] = str(tmp_path / "model.onnx")
+    with pytest.raises(fc.InvalidValueError, match="is not attached"):
+        plan_study({"study": {}, "analyses": analyses})
 
 
-def circuit_for(quantised, cuts=0):
-    policy = fc.Encryption(hide_from_clients=["model"], max_rows=600, sums="masks")
-    compiled = fc.fhe_pipeline(policy).compile(hidden.computation_for(quantised, cuts))
-    [chain] = [chain for chain in chains_of(flatten(compiled)) if chain.each]
-    return compiled, chain.spec.circuit(3)
+def test_the_command_takes_a_file_that_skl2onnx_wrote(tmp_path, capsys):
+    x = THEIRS[WHOLE].to_numpy(np.float32)
+    onnx.save(to_onnx(LOGISTIC, x[:1]), tmp_path / "own.onnx")
+    for name, rows in deal(THEIRS).items():
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    options = ["--model", str(tmp_path / "own.onnx"), "--label", "died", "--features", "age,weight"]
+    assert main(["validate", *map(str, tmp_path.glob("*.csv")), *options, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["accuracy"] == LOGISTIC.score(THEIRS[WHOLE], THEIRS.died) and found["brier"] < 0.25
+
+
+def outside(model):
+    tensor = model.graph.initializer[0]
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="weights.bin")
+
+
+def with_operator(name, domain=""):
+    return lambda model: model.graph.node.add(op_type=name, domain=domain)
 
 
 @pytest.mark.parametrize(
-    ("model", "frame", "bootstraps"),
+    ("spoil", "reason"),
     [
-        (scaled(linear_model.LogisticRegression()), CANCER, 5),
-        (tree(3), CANCER, 18),
-        (forest(3, 2), CANCER, 24),
-        (mlp(3, 2), CANCER, 104),
-        (scaled(linear_model.LogisticRegression()), IRIS, 24),
-        (tree(2), IRIS, 24),
+        (outside, "names outside files"),
+        (with_operator("PyOp", "ai.onnx.contrib"), "operator PyOp"),
+        (with_operator("Loop"), "operator Loop"),
+        (lambda model: model.graph.node.pop(0), "is damaged"),
+        (lambda model: setattr(model.metadata_props[0], "value", '{"classes": 3}'), "is damaged"),
+        (lambda model: model.SerializeToString()[:-200], "is damaged"),
+        (lambda model: b"", "is damaged"),
+        (lambda model: np.random.default_rng(0).bytes(attachments.MAX_PACKED + 1), "is too large"),
     ],
-    ids=["logistic", "tree", "forest", "mlp", "three classes", "tree of three"],
 )
-def test_the_circuit_is_the_quantised_model_which_is_near_the_original(model, frame, bootstraps):
-    x, y = frame.drop(columns="target").to_numpy(), frame["target"].to_numpy()
-    quantised = quantised_for(model.fit(x, y), x)
-    assert abs(np.mean(quantised.predict(x) == y) - model.score(x, y)) < 0.015
-    circuit, grid = circuit_for(quantised)[1], quantised.grid
-    x, y = x[:100], y[:100]
-    points = to_points(x, grid.centre, grid.step, grid.reach)
-    clients = [[points[part], y[part]] for part in (slice(0), slice(30), slice(30, None))]
-    [found] = run_without_noise(circuit, clients, quantised.parameters)
-    assert found.tolist() == metrics.confusion_matrix(y, quantised.predict(x)).tolist()
-    cost = circuit.layout.each.bootstraps
-    assert cost == bootstraps
+def test_a_bad_model_file_is_refused_before_any_site_is_asked(tmp_path, spoil, reason):
+    save_onnx(LOGISTIC, path := tmp_path / "model.onnx")
+    spoiled = spoil(model := onnx.load(path))
+    path.write_bytes(spoiled if isinstance(spoiled, bytes) else model.SerializeToString())
+    steps = []
+    with pytest.raises(fc.FedcompError, match=reason):
+        study(THEIRS, progress=steps.append).validate(path, "died")
+    assert steps == []
 
 
-@pytest.mark.parametrize("make", [lambda: tree(3), lambda: forest(2, 2), lambda: mlp(3)])
-def test_two_models_of_one_shape_give_the_sites_the_same_program(make):
-    x = X.to_numpy()
-    models = make().fit(x, Y), make().fit(x[::-1] * 3, 1 - Y.to_numpy()[::-1] * (x[::-1, 0] < 13))
-    first, second = (quantised_for(model, x) for model in models)
-    assert not np.array_equal(first.parameters[0], second.parameters[0])
-    assert np.array_equal(first.grid.step, second.grid.step)
-    assert hidden.computation_for(first, 0) == hidden.computation_for(second, 0)
-
-
-@pytest.mark.slow
-def test_a_hidden_model_with_real_keys():
-    frame = CANCER[["worst radius", "worst texture", "target"]][:30].set_axis([*"rty"], axis=1)
-    # One patient's rare flag is 5 standard deviations out, and must not be clipped away.
-    frame["rare"] = (np.arange(30) == 4) * 1.0
-    x, y = frame.drop(columns="y"), frame["y"]
-    model = scaled(linear_model.LogisticRegression()).fit(x, y)
-    result = study(frame).validate(model, "y", hide_model=True, auc_cuts=1, sample=x)
-    quantised, report = result.quantised, result["quantisation"]
-    assert result["confusion"] == metrics.confusion_matrix(y, quantised.predict(x)).tolist()
-    assert result["accuracy"] == model.score(x, y)
-    scores = quantised.whole_scores(x.to_numpy())
-    assert abs(result["auc"] - metrics.roc_auc_score(y, scores[:, 0])) <= result["auc_error"] < 0.1
-    shifts = np.abs(scores[:, 0] * quantised.unit - model.decision_function(x))
-    assert report["largest_score_shift"] == pytest.approx(shifts.max()) and shifts.max() < 0.1
-    assert report["changed_predictions"] == np.mean(predicted(scores) != model.predict(x))
-    assert (report["sites_learn"], report["clipped_values"]) == ("a linear model", 0)
-    assert result["who_saw_what"]["uploads_in_the_clear"] == 0
-    assert "colludes with no site" in result.to_html()
+def test_a_site_unpacks_no_more_than_the_limit(monkeypatch):
+    packed = attachments.pack(bytes(5000), "m.onnx")
+    monkeypatch.setattr(attachments, "MAX_BYTES", 4000)
+    for text, reason in ((packed, "too large"), (packed[:12], "damaged")):
+        with pytest.raises(fc.FedcompError, match=reason):
+            attachments.content_of({attachments.KEY: {"m.onnx": text}}, "m.onnx")

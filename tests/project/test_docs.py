@@ -40,7 +40,7 @@ def test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete(tmp_path
         "encryption.md",
         "extending.md#Compiler passes",
         "extending.md#Circuits as objects",
-        pytest.param("validation.md", marks=pytest.mark.slow),
+        pytest.param("prediction.md", marks=pytest.mark.slow),
     ],
 )
 def test_a_pages_code_runs(page, tmp_path):

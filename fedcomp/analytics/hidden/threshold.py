@@ -25,14 +25,14 @@ from fedcomp.expressions.functions import is_true
 from fedcomp.expressions.nodes import Call, Constant, Node, Text, walk
 from fedcomp.tables.spelling import LARGEST, name_key, to_number
 
-MAX_POINTS = 1024
-_DEFAULT_POINTS = 1024
+MAX_POINTS, _DEFAULT_POINTS = 2**20, 2**14
 _SEEN = {
     "server": [
         "The count, even if it is suppressed, and the number of values that are off the grid.",
         "Unless the grid was given: the column's mean and SD, roughly.",
     ],
     "sites": ["The column and a grid of possible thresholds, but not the threshold or operator."],
+    "assumptions": ["A server that cheats can learn the column's pooled histogram on the grid."],
 }
 
 

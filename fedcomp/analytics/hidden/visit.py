@@ -19,6 +19,8 @@ from fedcomp.analytics.study.file import StudyFile
 from fedcomp.expressions.nodes import Node
 from fedcomp.tables.view import View
 
+_ROWS_STEP = 100
+
 
 @attrs.frozen(eq=False)
 class Concealed:
@@ -54,6 +56,8 @@ class Visit:
         self._published = session.run(self.plan)
         self.outcome, self._ran = self._published.single(), self._published.ran
         self.rows = self.outcome.sample.rows
+        # The sites see a limit on the rows, so it is rounded.
+        self.most_rows = -(-self.rows // _ROWS_STEP) * _ROWS_STEP
 
     def call(self, computation: Any, terms: Sequence[Node], *arguments: Any, **policy: Any) -> Any:
         """The computation's first argument is each site's matrix of the `terms`."""
@@ -82,7 +86,11 @@ class Visit:
 
     def is_thin(self, rows: int) -> bool:
         """Whether so many rows could be those of too few patients."""
-        return bool(0 < rows < self.outcome.body.enough_rows)
+        return self.plan.limits.is_thin(int(self.patients_in(rows)))
+
+    def patients_in(self, rows: Any) -> Any:
+        """The fewest that so many rows can have."""
+        return -(-rows // self.outcome.body.most_rows)
 
     def finish(
         self, seen: Mapping[str, Sequence[str]], notices: Sequence[Notice], **changes: Any

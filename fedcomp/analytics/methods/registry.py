@@ -18,7 +18,9 @@ BUILT_IN = {
     "regress": "fedcomp.analytics.methods.regress.method:Regress",
     "survival": "fedcomp.analytics.methods.survival.method:Survival",
     "count": "fedcomp.analytics.methods.count.method:CountRows",
+    "validate": "fedcomp.analytics.methods.validate.method:Validate",
     "survey": "fedcomp.analytics.methods.survey:Survey",
+    "model_survey": "fedcomp.analytics.methods.validate.survey:ModelSurvey",
     "check": "fedcomp.analytics.methods.check:Check",
 }
 

@@ -5,6 +5,7 @@ It finds how many rows there are, and where each column's values lie, so that a 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -31,18 +32,25 @@ _POWERS = 2 ** np.arange(40)
 
 @attrs.frozen
 class Spread:
-    """Round numbers: `scale` is the SD or up to 2.5 times that, and `centre` is near the mean."""
+    """Round numbers: `scale` is the SD or a little more, and `centre` is near the mean.
+
+    A flag has only 0 and 1. `quantiles` are at the `shares`.
+    """
 
     centre: float
     scale: float
+    is_flag: bool = False
+    shares: list[float] = attrs.field(factory=list)
+    quantiles: list[float] = attrs.field(factory=list)
 
 
 @attrs.frozen
 class Surveyed:
-    """Any `enough_rows` rows are those of at least min_cell patients."""
+    """No patient has over `most_rows` rows. `correlations` are among the columns that it names."""
 
-    enough_rows: int
+    most_rows: int
     columns: dict[str, Spread]
+    correlations: dict[str, list[float]] = attrs.field(factory=dict)
 
 
 @attrs.frozen(eq=False)
@@ -63,13 +71,13 @@ def spread_of(profile: Profile, limits: Limits) -> Spread:
     # The SD of a column that is nearly all one code would count the exceptions.
     if limits.is_thin(profile.exceptions) or not profile.std > 0:
         return Spread(float(round(profile.mean)), 1.0)
-    scale = round_step(profile.std, 1)
-    return Spread(float(round(profile.mean / scale) * scale), float(scale))
+    step = round_step(profile.std, 10, (1, 2))
+    scale = math.ceil(profile.std / step) * step
+    return Spread(float(round(4 * profile.mean / scale) * scale / 4), float(scale))
 
 
-def enough_rows(bound: Bound) -> Steps[int]:
-    most = yield from (ask(MostRows(bound.patients)) if bound.has_repeats else done(1))
-    return (bound.limits.min_cell - 1) * most + 1
+def most_rows(bound: Bound) -> Steps[int]:
+    return ask(MostRows(bound.patients)) if bound.has_repeats else done(1)
 
 
 @attrs.frozen(kw_only=True)
@@ -97,10 +105,10 @@ class Survey(Method[Surveyed]):
             return spread_of((yield from ask(Moments(bound.patients, column.node))), bound.limits)
 
         wanted = bound.declaration.needs if self.spread else []
-        enough, columns = yield from together(
-            [enough_rows(bound), each({column.name: measure(column) for column in wanted})]
+        most, columns = yield from together(
+            [most_rows(bound), each({column.name: measure(column) for column in wanted})]
         )
-        return Surveyed(about(enough, bound.size), about(columns, bound.size))
+        return Surveyed(about(most, bound.size), about(columns, bound.size))
 
     @staticmethod
     def document(result: Surveyed, context: Context) -> Document:

@@ -43,7 +43,7 @@ class Count(int):
         return count
 
 
-def _tally(bins: Array, size: int, ids: Array | None) -> tuple[Array, Array]:
+def tally(bins: Array, size: int, ids: Array | None) -> tuple[Array, Array]:
     """The rows and the patients in each bin."""
     rows = np.bincount(bins, minlength=size)
     if ids is None:
@@ -105,7 +105,7 @@ class Tabulation(Query[list[list[Count]]]):
         bins, is_present = np.searchsorted(self.edges, values, side="right"), ~np.isnan(values)
         members = (rows.meet(group) & is_present for group in self.groups)
         size = len(self.edges) + 1
-        return [np.array([_tally(bins[m], size, None if ids is None else ids[m]) for m in members])]
+        return [np.array([tally(bins[m], size, None if ids is None else ids[m]) for m in members])]
 
     def decode(self, totals: Sequence[Array]) -> list[list[Count]]:
         lows = [has(self.node), *(call(">=", self.node, e) for e in self.edges)]

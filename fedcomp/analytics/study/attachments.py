@@ -56,15 +56,16 @@ def attach(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for table in check.mapping(document.get("analyses", {}), "analyses").values():
         for name in check.mapping(table, "An analysis").values():
             if isinstance(name, str) and name.lower().endswith(_SUFFIXES):
-                attached[name] = known[name] if name in known else _read(folder / name)
+                attached[name] = known[name] if name in known else read(folder / name)
     if sum(len(str(text)) for text in attached.values()) > MAX_PACKED * 4 // 3 + 4:
         raise InvalidValueError(f"What the study attaches {_TOO_LARGE}")
     rest = {key: value for key, value in document.items() if key != KEY}
     return {**rest, KEY: attached} if attached else rest
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
+    """Gives it packed."""
     if not path.is_file():
-        raise InvalidValueError(f"The study names {path}, and there is no such file.")
+        raise InvalidValueError(f"There is no file {path}.")
     with path.open("rb") as file:
         return pack(file.read(MAX_BYTES + 1), str(path))

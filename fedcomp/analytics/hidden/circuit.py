@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.analytics.session import Array, Session, data_type, tally
-from fedcomp.analytics.validation.grid import to_points
-from fedcomp.analytics.validation.quantising import QuantisedModel
-from fedcomp.tables.view import View
+from fedcomp.analytics.hidden.grid import to_points
+from fedcomp.analytics.hidden.models import FAR
+from fedcomp.analytics.hidden.quantising import QuantisedModel
+from fedcomp.analytics.hidden.visit import Visit, rows_type
+from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Node
 
 BLOCK_ROWS = 16
-_ROWS_STEP = 100
 
 
 def _is_predicted(scores: Any) -> list[Any]:
@@ -38,14 +40,15 @@ def _is_predicted(scores: Any) -> list[Any]:
 
 def computation_for(model: QuantisedModel, cuts: int) -> Any:
     """Counts, by true class, the rows predicted as each class and those above each of the cuts."""
-    classes, features, reach = len(model.classes), len(model.grid.step), model.grid.reach
+    classes, features, reach = len(model.fitted.classes or ()), len(model.columns), model.grid.reach
     function, bounds, score_reach = model.function, model.bounds, model.score_reach
 
     @fc.numpy_computation
-    def round_rows(blocks: Any, public: Any) -> Any:
-        centre, step, codes = public
-        labels = np.argmax(blocks[0][:, -1:] == codes, axis=1)
-        return to_points(blocks[0][:, :-1], centre, step, reach), labels
+    def round_rows(matrix: Any, public: Any) -> Any:
+        x, (starts, widths, points) = matrix[:, :-1], public
+        ends = starts[:, 0] + np.sum(widths * (points > 0), axis=1) * (1 + 1e-9)
+        clipped = np.sum(((x < starts[:, 0]) | (x > ends)) & (np.abs(x) < FAR))
+        return to_points(x, public, reach), matrix[:, -1].astype(np.int64), clipped
 
     @fc.numpy_computation
     def count_rows(points: Any, labels: Any, hidden: Any) -> Any:
@@ -57,7 +60,7 @@ def computation_for(model: QuantisedModel, cuts: int) -> Any:
         )
 
     def validate_hidden(data: Any, public: Any, model: Any) -> Any:
-        rows = fc.federated_map(round_rows, (data[1], fc.federated_broadcast(public)))
+        rows = fc.federated_map(round_rows, (data, fc.federated_broadcast(public)))
         points = fc.bounded(rows[0], fc.Bounds(-reach, reach))
         labels = fc.bounded(rows[1], fc.Bounds(0, classes - 1))
         limits = enumerate((*bounds, (-score_reach, score_reach)))
@@ -65,32 +68,30 @@ def computation_for(model: QuantisedModel, cuts: int) -> Any:
             tuple(fc.bounded(model[i], fc.Bounds(*ends)) for i, ends in limits)
         )
         counts = fc.federated_map(count_rows, (points, labels, fc.federated_broadcast(hidden)))
-        return tally(data), fc.federated_sum(counts)
+        return fc.federated_sum(counts), fc.federated_sum(fc.bounded(rows[2], fc.Bounds(0, 2**31)))
 
     shapes = [*(part.shape for part in model.parameters), (max(cuts, 1),)]
-    public_type = tuple(fc.TensorType(np.float64, [size]) for size in (features, features, classes))
+    public_type = (fc.TensorType(np.float64, model.grid.starts.shape),) * 3
     return fc.federated_computation(
-        data_type([features + 1]),
+        rows_type(features + 1),
         fc.FederatedType(public_type, fc.SERVER),
         fc.FederatedType(tuple(fc.TensorType(np.int64, shape) for shape in shapes), fc.SERVER),
     )(validate_hidden)
 
 
 def count_hidden(
-    session: Session, view: View, model: QuantisedModel, codes: Array, cuts: Array
-) -> Array:
-    # The sites see this limit, so it is rounded.
-    max_rows = -(-session.rows // _ROWS_STEP) * _ROWS_STEP
+    visit: Visit, terms: Sequence[Node], model: QuantisedModel, cuts: Array
+) -> tuple[Array, int]:
+    """Also gives the number of values that were clipped. The last term is the class."""
     try:
-        counts: Array = session.call(
+        counts, clipped = visit.call(
             computation_for(model, len(cuts)),
-            view,
-            (model.grid.centre, model.grid.step, codes),
+            terms,
+            model.grid.public,
             (*model.parameters, cuts if len(cuts) else np.zeros(1, np.int64)),
-            opens="the confusion matrix"
-            + (", also at other cuts of the score" if len(cuts) else ""),
-            sends=f"the model's shape, but none of its parameters: it is {model.shape}",
-            policy={"hide_from_clients": ["model"], "max_rows": max_rows, "block_rows": BLOCK_ROWS},
+            hide_from_clients=["model"],
+            max_rows=visit.most_rows,
+            block_rows=BLOCK_ROWS,
         )
     except fc.CompileError as error:
         # The compiler's own advice is about bounds, which the user did not choose.
@@ -98,6 +99,6 @@ def count_hidden(
         advice = f"{int(rows[1]):,} rows would fit" if rows else "Use fewer layers or units"
         raise fc.InvalidValueError(
             f"A hidden model that is {model.shape} is too large for a circuit over "
-            f"{session.rows:,} rows. {advice}. Without hide_model there is no such limit."
+            f"{visit.rows:,} rows. {advice}. Without hide_model there is no such limit."
         ) from error
-    return counts
+    return counts, int(clipped)

@@ -1,0 +1,1 @@
+"""The analyst's own fitted models: reading them, converting them, and checking the result."""
