@@ -23,14 +23,21 @@ def test_small_cells_and_their_complements_are_suppressed():
     assert column["tests"] == [] and column["mean"] == 26
 
 
-def test_a_column_or_group_that_rests_on_too_few_sites_is_not_summed():
-    sites = {name: own.assign(ward=name) for name, own in deal(FRAME[["age", "dose"]]).items()}
+def test_a_column_that_rests_on_too_few_sites_is_not_summed():
+    sites = deal(FRAME[["age", "dose"]])
     sites["s0"] = sites["s0"].assign(dose=[1.0] + [None] * 99)
     result = Study(sites).stats(["age", "dose"], correlations=True)
     assert result["columns"]["dose"]["mean"] is None and warned(result, "fewer than 3 sites")
     assert result["correlations"]["columns"] == ["age"]
-    groups = Study(sites).stats(["age"], by="ward")["columns"]["age"]["groups"]
-    assert all(own["suppressed"] and own["mean"] is None for own in groups.values())
+
+
+@pytest.mark.parametrize("usual", [0, 50, 0.3, -7.5])
+def test_a_column_that_is_the_same_for_all_but_two_patients_describes_nobody(usual):
+    given = study(FRAME.assign(x=usual + 20.1 * (FRAME.index < 2)))
+    assert given.stats(["x"])["columns"]["x"]["mean"] is None
+    assert given.regress("age ~ x + sex")["terms"]["x"]["coef"] is None
+    many = FRAME.assign(x=usual + 20.1 * (FRAME.index < 9))
+    assert study(many).stats(["x"])["columns"]["x"]["mean"] == pytest.approx(many.x.mean())
 
 
 def table_of(cells):
@@ -46,6 +53,16 @@ def table_of(cells):
 def test_lines_that_each_hide_two_cells_do_not_together_give_one_away():
     shown = table_of([[3, 3, 1, 40], [3, 3, 40, 40], [40, 40, 3, 3], [40, 40, 3, 3]])
     assert sum(count == 40 for line in shown for count in line) < 7
+
+
+def test_a_subgroup_in_which_nobody_lacks_a_value_does_not_give_its_hidden_level_away():
+    stages = ["I"] * 30 + ["II"] * 20 + ["III"] * 2 + ["I", "II", "III", None] * 10
+    rows = pd.DataFrame({"stage": stages, "sex": ["m"] * 52 + ["f"] * 40, "age": range(92)})
+    given = quick(deal(rows), {"columns": {"stage": {"levels": ["I", "II", "III"]}}})
+    levels = given.stats(["stage"], where="sex == m")["columns"]["stage"]["levels"]
+    assert [level["count"] for level in levels.values()] == [30, None, None]
+    groups = given.stats(["age"], by="stage", where="sex == m")["groups"]
+    assert [group["rows"] for group in groups.values()] == [30, None, None]
 
 
 def test_no_zero_says_which_group_a_rare_levels_patients_are_in():

@@ -98,7 +98,7 @@ def test_conditions_on_levels_dates_sites_and_odd_names():
         "HDL-C>60": frame.age > 60,
         '"HDL-C" > 60': frame.age > 60,
         "age-dose > 60": frame.age - frame.dose > 60,
-        "age == `HDL-C`": frame.age > 0,
+        "age > 40 and age == `HDL-C`": frame.age > 40,
         "band == '65+' and kind == big": (frame.age >= 65) & (frame.dose > 1),
         "seen < '2020-03-01' and days(date('2020-01-01'), seen) >= 40": frame.age.between(40, 59),
         "site == s1": frame.index % 3 == 1,

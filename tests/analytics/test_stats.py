@@ -1,5 +1,4 @@
 import statistics
-import sys
 
 import numpy as np
 import pandas as pd
@@ -165,9 +164,9 @@ def test_a_rare_level_is_never_named_and_never_dropped_in_silence():
 def test_a_file_that_changes_during_an_analysis_is_read_as_it_was_at_first(tmp_path):
     paths = [tmp_path / f"{name}.csv" for name in "abcd"]
     for path in paths:
-        path.write_text("x\n1\n2\n")
-    edited = Study(paths, progress=lambda step: "sum" in step and paths[0].write_text("x\n1\n9\n"))
-    assert [edited.stats()["columns"]["x"]["mean"] for _ in range(2)] == [1.5, 19 / 8]
+        path.write_text("x\n1.5\n2.5\n")
+    edited = Study(paths, progress=lambda step: "sum" in step and paths[0].write_text("x\n1.5\n10.5\n"))
+    assert [edited.stats()["columns"]["x"]["mean"] for _ in range(2)] == [2, 3]
 
 
 def test_a_skewed_column_keeps_its_ranks_apart():
@@ -179,7 +178,8 @@ def test_a_skewed_column_keeps_its_ranks_apart():
 
 
 def test_an_outlier_does_not_round_the_printed_median_away():
-    assert "0.5 (0.5 to 0.5)" in study(pd.DataFrame({"x": [0.5] * 29 + [1e6]})).stats().to_text()
+    frame = pd.DataFrame({"x": [0.4, 0.5, 0.6] * 10 + [1e6]})
+    assert "0.50 (0.40 to 0.60)" in study(frame).stats().to_text()
 
 
 def test_rules_for_a_column_that_no_site_has_are_warned_of():

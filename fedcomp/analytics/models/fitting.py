@@ -235,9 +235,10 @@ def _design(
 
 def _rare(setting: Setting, columns: list[Column], profiles: list[Profile]) -> Steps[list[bool]]:
     exceptions: Sequence[int] = [profile.exceptions for profile in profiles]
-    if setting.has_repeats:
+    # Those are exact only for a code, and count rows.
+    if setting.has_repeats or any(own.at_usual > own.codes.max() for own in profiles):
         pairs = zip(columns, profiles, strict=True)
-        differ = [call("!=", column.node, int(np.argmax(own.codes))) for column, own in pairs]
+        differ = [call("!=", column.node, own.usual or 0) for column, own in pairs]
         [exceptions] = yield from ask(Counts(setting.patients, differ))
     is_rare = [*map(setting.limits.is_thin, exceptions)]
     for column in (column for column, rare in zip(columns, is_rare, strict=True) if rare):

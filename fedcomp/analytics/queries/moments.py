@@ -19,17 +19,24 @@ CODES = 11
 # Sums are whole numbers of 2**-_PLACES. Values are at most 1e100, and rows at most 2**40.
 _PLACES = 560
 _SUM_WORDS, _SQUARE_WORDS = 18, 36
+# So that a small site whose few patients are the exceptions does not hide the usual value.
+_LEAST_VOTE = 5
 
 
 @attrs.frozen(eq=False)
 class Profile:
-    """`codes` counts the values that are exactly 0, 1, ... 10."""
+    """`codes` counts the values that are exactly 0, 1, ... 10.
+
+    If most of the values are the same, `usual` is that one, and `at_usual` at least have it.
+    """
 
     count: int
     mean: float
     std: float
     codes: Array
     negatives: int
+    usual: float | None = None
+    at_usual: int = 0
 
     @property
     def is_coded(self) -> bool:
@@ -41,15 +48,14 @@ class Profile:
 
     @property
     def exceptions(self) -> int:
-        """If most of the values are one code, the number that are not. Otherwise, all."""
-        most = int(self.codes.max())
-        return self.count - most if 2 * most >= self.count else self.count
+        """At most how many values are not the usual one."""
+        return self.count - self.at_usual
 
     @classmethod
     def of_flag(cls, ones: int, count: int) -> Profile:
         codes = np.array([count - ones, ones, *[0] * (CODES - 2)])
         variance = ones * (count - ones) / (count * max(count - 1, 1))
-        return cls(count, ones / count, math.sqrt(variance), codes, 0)
+        return cls(count, ones / count, math.sqrt(variance), codes, 0, *_commonest(codes))
 
 
 def _fixed(value: float, places: int) -> int:
@@ -57,12 +63,28 @@ def _fixed(value: float, places: int) -> int:
     return (top << places) // bottom
 
 
-def _exact_sums(values: Array) -> tuple[int, int]:
+def _commonest(codes: Array) -> tuple[float, int]:
+    return float(np.argmax(codes)), int(codes.max())
+
+
+def _vote(values: Array, middle: float) -> Array:
+    """A site's rows that have its usual value, and as many times each byte of that value."""
+    rows = int(np.count_nonzero(values == middle))
+    parts = np.array([middle + 0.0], "<f8").view(np.uint8).tolist()
+    return np.array([1, *parts]) * rows * (rows >= _LEAST_VOTE and 2 * rows > len(values))
+
+
+def _usual(count: int, codes: Array, votes: Array) -> tuple[float | None, int]:
+    if 2 * codes.max() >= count:
+        return _commonest(codes)
+    if 2 * votes[0] < count or (votes[1:] % votes[0]).any():
+        return None, 0
+    value = float((votes[1:] // votes[0]).astype(np.uint8).view("<f8")[0])
+    return (value, int(votes[0])) if math.isfinite(value) else (None, 0)
+
+
+def _exact_sums(values: Array, middle: float) -> tuple[int, int]:
     """The sum and the sum of squares, taken about a central value so that nothing cancels."""
-    if not len(values):
-        return 0, 0
-    # One of the values, so that a constant column and whole numbers give exact sums.
-    middle = float(values[np.argmin(np.abs(values - np.mean(values)))])
     apart = values - middle
     centre, first = _fixed(middle, _PLACES), _fixed(float(np.sum(apart)), _PLACES)
     second = _fixed(float(np.sum(apart * apart)), 2 * _PLACES)
@@ -87,9 +109,12 @@ class Moments(Query[Profile]):
             values = values[rows.meet(self.group) & ~np.isnan(values)]
         small = values[(values >= 0) & (values < CODES)]
         codes = np.bincount(small[small == np.rint(small)].astype(np.intp), minlength=CODES)
-        first, second = _exact_sums(values)
+        # One of the values, so that a constant column and whole numbers give exact sums.
+        middle = float(values[np.argmin(np.abs(values - np.mean(values)))]) if len(values) else 0.0
+        first, second = _exact_sums(values, middle)
         sums = words.from_integer(first, _SUM_WORDS) + words.from_integer(second, _SQUARE_WORDS)
-        return [np.array([len(values), np.count_nonzero(values < 0)]), codes, np.array(sums)]
+        sizes = np.array([len(values), np.count_nonzero(values < 0)])
+        return [sizes, codes, np.array(sums), _vote(values, middle)]
 
     def decode(self, totals: Sequence[Array]) -> Profile:
         (count, negatives), sums = totals[0].tolist(), totals[2].tolist()
@@ -99,4 +124,4 @@ class Moments(Query[Profile]):
         if count > 1:
             variance = max(count * second - first * first, 0) // (count * (count - 1))
             std = math.isqrt(variance) / (1 << _PLACES)
-        return Profile(count, mean, std, totals[1], negatives)
+        return Profile(count, mean, std, totals[1], negatives, *_usual(count, totals[1], totals[3]))

@@ -87,15 +87,10 @@ class DraftedColumns(Columns):
     @functools.cached_property
     def _names(self) -> dict[str, list[str]]:
         accounts = self._ask(View(self._schema, names_only=True))
-        if not accounts:
-            if not self._schema.columns and not self._schema.names:
-                raise InvalidValueError(
-                    "No site shares its column names, so the analysis needs a schema. Pass one "
-                    "with --schema."
-                )
-            self._note(
-                "No site shares its column names, so only the schema's columns are known, and "
-                "those with no `levels` are read as numbers."
+        if not (accounts or self._schema.columns or self._schema.names):
+            raise InvalidValueError(
+                "No site shares its column names, so the analysis needs a schema. Pass one with "
+                "--schema."
             )
         return {site: [each.name for each in own] for site, own in accounts.items()}
 
@@ -119,6 +114,11 @@ class DraftedColumns(Columns):
         listed = [n for n in listed if schema.rule(n).type != IGNORE and not schema.is_id(n)]
         unsettled = [name for name in listed if not self._is_settled(name, name_key(name) in codes)]
         accounts = self._accounts(unsettled, codes, listed) if unsettled else {}
+        if (everything or unsettled) and not self._names:
+            self._note(
+                "No site shares its column names, so only the schema's columns are known, and "
+                "those with no `levels` are read as numbers."
+            )
         found = {}
         for name in listed:
             key, rule = name_key(name), schema.rule(name)

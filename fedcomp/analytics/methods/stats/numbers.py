@@ -93,9 +93,9 @@ def _codes(
     used = [0, 1] if profile.is_binary else np.flatnonzero(profile.codes).tolist()
     if profile.is_coded and len(used) <= _FEW_CODES:
         return ask(Tabulation(among, node, [code - 0.5 for code in used[1:]], members, True))
-    if profile.exceptions < profile.count:
+    if profile.usual is not None:
         # The mean is then the total of the few values that differ.
-        return ask(Counts(among, [call("!=", node, int(np.argmax(profile.codes)))], members))
+        return ask(Counts(among, [call("!=", node, profile.usual)], members))
     return done([()] * len(members))
 
 
