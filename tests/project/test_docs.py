@@ -38,6 +38,7 @@ def test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete(tmp_path
         "language.md",
         pytest.param("local-computations.md", marks=pytest.mark.slow),
         "encryption.md",
+        "extending.md#Analyses",
         "extending.md#Compiler passes",
         "extending.md#Circuits as objects",
         pytest.param("prediction.md", marks=pytest.mark.slow),
