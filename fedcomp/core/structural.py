@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -38,7 +38,7 @@ class Structural:
 
 
 def digest_of(value: object) -> bytes:
-    """Returns the SHA-256 of nested collections, attrs instances, arrays and Python scalars."""
+    """Returns the SHA-256 of nested tuples, attrs instances, arrays and Python scalars."""
     hasher = hashlib.sha256()
     _feed(hasher.update, value)
     return hasher.digest()
@@ -93,9 +93,5 @@ def _feed(write: Callable[[bytes | memoryview], None], value: object) -> None:
         write(b"d%s;" % value.str.encode())
     elif attrs.has(type(value)):
         _feed_fields(write, value)
-    elif isinstance(value, Set):  # Its order differs between processes.
-        _feed(write, tuple(sorted(map(digest_of, value))))
-    elif isinstance(value, Collection):
-        _feed(write, tuple(value.items() if isinstance(value, Mapping) else value))
     else:
         raise TypeError(f"A {type(value).__name__} has no structural digest.")

@@ -103,9 +103,9 @@ class Hospitals(Deployment):
             for site in sites or SITES
         )
 
-    def grant(self, study, *sites):
+    def grant(self, study, *sites, **options):
         for site in sites or SITES:
-            grant(self.kit(site), study, self.files[site])
+            grant(self.kit(site), study, self.files[site], **options)
 
     def last_refusal(self, name):
         return self.audit(name, "declined")[-1]["reason"]

@@ -7,6 +7,7 @@ import asyncio
 import collections
 import contextlib
 import datetime
+import functools
 import json
 import math
 import time
@@ -77,7 +78,9 @@ def switched_off(hospitals, *guards):
 def refused(hospitals, run):
     def check(reason, *guards, attack=run, by="US", without=(), told=None):
         """The guards `without` are off throughout, so that the one in question stands alone."""
-        parties = [by] if by else SITES  # The first to refuse may stop the others' work.
+        parties = (
+            [by] if isinstance(by, str) else by
+        )  # The first to refuse may stop the others' work.
         before = {name: len(hospitals.audit(name, "declined")) for name in parties}
         with switched_off(hospitals, *without), pytest.raises(fc.FedcompError, match=told):
             attack()
@@ -154,9 +157,11 @@ def swapped(words, first, second):
 def counts(hospitals):
     """The true counts, the number of the sum that has them, and their places in it."""
     figures, totals, _ = hospitals.local_sums(COUNTS)
+    hospitals.run(COUNTS)  # Every later run has this one in its history, and so as many sums.
     true = counts_in(json.loads(figures))
     [number] = [index for index, total in enumerate(totals) if {*true} <= {*total.tolist()}]
-    return true, number, [totals[number].tolist().index(count) for count in true]
+    for_history = hospitals.run(COUNTS).calls - len(totals)
+    return true, number + for_history, [totals[number].tolist().index(count) for count in true]
 
 
 def counts_in(figures):
@@ -181,7 +186,7 @@ def falsifying(relay, sites, number, change):
 def test_asking_the_key_holders_for_a_release_in_the_clear(refused, relay, run, sums):
     async def unsealed(send, name, task):
         if name != "keyholder":
-            return await send(task)
+            return await (never() if (name, task.round) == ("keyholder2", 1) else send(task))
         if task.plan:
             edited = opening_to_the_server(decode_plan(task.plan))
             task = attrs.evolve(task, plan=encode_plan(edited))
@@ -217,14 +222,14 @@ def test_a_protocol_without_masks(refused, run, monkeypatch):
 def test_a_shifted_total(refused, relay, counts):
     (older, younger), number, places = counts
     falsifying(relay, SITES, number, shifted(places[0], 1))
-    assert counts_in(refused("not the sum of what", "tags", by=None)) == [older + 1, younger]
+    assert counts_in(refused("not the sum of what", "tags", by=SITES)) == [older + 1, younger]
 
 
 def test_a_reordered_total(refused, relay, counts):
     """Under masks its words would be random. With the masks off, only the tag is left."""
     (older, younger), number, places = counts
     falsifying(relay, SITES, number, lambda words: swapped(words, *places))
-    found = refused("not the sum of what", "tags", by=None, without=["masks"])
+    found = refused("not the sum of what", "tags", by=SITES, without=["masks"])
     assert counts_in(found) == [younger, older]
 
 
@@ -233,7 +238,7 @@ def test_a_total_replayed_from_an_earlier_run(hospitals, refused, relay, run, co
     falsifying(relay, SITES, counts[1], lambda words: recorded.append(words) or recorded[0])
     with switched_off(hospitals, "masks"):
         assert counts_in(run()) == counts[0]
-    assert refused("not the sum of what", "tags", by=None, without=["masks"])["analyses"]
+    assert refused("not the sum of what", "tags", by=SITES, without=["masks"])["analyses"]
 
 
 def test_a_whole_opening_replayed_from_an_earlier_run(refused, relay, run):
@@ -290,8 +295,6 @@ def test_different_studies_for_different_sites(hospitals, refused, relay, run, m
         if name == "US" and task.run.step == RunStep.HELLO:
             request = {**json.loads(task.run.parts[0]), "study": other}
             task = with_parts(task, [json.dumps(request).encode(), b""])
-        if name == "keyholder2" and task.round == 1:
-            await asyncio.sleep(0.2)  # So that the first key holder's refusal comes first.
         return last(await send(task)) if task.run.step == RunStep.PUBLISH else await send(task)
 
     relay(differently)
@@ -300,7 +303,9 @@ def test_different_studies_for_different_sites(hospitals, refused, relay, run, m
     monkeypatch.setattr(server_run, "_agree", lambda hellos: True)
     refused("signed for another study")
     without = ["same study", "all signed"]
-    assert refused("were given different", "contexts agree", without=without, by="keyholder")
+    assert refused(
+        "were given different", "contexts agree", without=without, by=hospitals.keyholders
+    )
 
 
 def test_a_substituted_run_key(hospitals, refused, relay):
@@ -400,7 +405,7 @@ def test_a_cohort_without_one_site(refused, relay, monkeypatch):
     others = [site for site in SITES if site != "NIH"]
     monkeypatch.setattr(server_run, "SiteData", lambda name, sites: fc.SiteData(name, sites=others))
     relay(until_opened)
-    refused("The call asks 3 sites", "invited", "cohort")
+    refused("The call asks 3 sites", "invited", "cohort", by=SITES)
 
 
 def test_a_site_whose_upload_is_dropped(refused, relay, monkeypatch):
@@ -422,7 +427,12 @@ def test_a_site_whose_upload_is_dropped(refused, relay, monkeypatch):
     refused("demands exactly", "cohort", by="keyholder")
 
 
-def test_a_site_that_does_not_require_approval(hospitals, refused, run, monkeypatch):
+def test_a_site_that_does_not_require_approval(hospitals, refused, relay, run, monkeypatch):
+    async def until_started(send, name, task):
+        answer = await send(task)
+        return last(answer) if (name, task.run.step) == ("US", RunStep.START) else answer
+
+    relay(until_started)
     hospitals.set_policy("NIH", require_approval=False)
     hospitals.restart("NIH")
     try:
@@ -463,9 +473,13 @@ def test_an_approval_that_is_revoked_during_a_run(hospitals, refused, relay, run
 
 
 def test_a_rerun_after_one_sites_data_changed(hospitals, refused, run):
+    """The history would withhold these runs too, so it is overridden."""
+
     def older(result):
         return result["analyses"]["older"]["count"]
 
+    grant = functools.partial(hospitals.grant, COUNTS, overrides_history=True)
+    grant()
     before, path = older(run()), hospitals.files["NIH"]
     header, *rows = path.read_text().splitlines()
     patient = dict(zip(header.split(","), rows[0].split(","), strict=True))
@@ -474,8 +488,8 @@ def test_a_rerun_after_one_sites_data_changed(hospitals, refused, run):
     told = "^NIH has changed its data"
     changed = refused("not as it was when", "same data", "pins", by="NIH", told=told)
     assert older(changed) == before + 10
-    hospitals.grant(COUNTS, "NIH")
+    grant("NIH")
     told = "US must approve the study again"
     assert older(refused("The data of NIH has changed", "pins", told=told)) == before + 10
-    hospitals.grant(COUNTS)
+    grant()
     assert older(run()) == before + 10

@@ -109,7 +109,8 @@ def test_no_total_cut_point_or_coefficient_reaches_the_server_or_a_log(
     hospitals, secrets, monkeypatch, sums
 ):
     ran, held = run_and_record(hospitals, sums, monkeypatch)
-    assert (ran.figures, ran.calls) == (secrets.figures, len(secrets.totals))
+    assert ran.figures == secrets.figures
+    assert ran.calls >= len(secrets.totals)  # Real sites also compare their histories.
     assert (ran.uploads, ran.uploads_in_the_clear) == (len(SITES) * ran.calls, 0)
     assert ran.figures in held
     assert len(held) > ran.upload_bytes
