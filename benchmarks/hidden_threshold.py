@@ -24,6 +24,7 @@ from benchmarks.pages import report
 BITS, THRESHOLD = 8, 85
 SITES, SITE_ROWS = 3, 10_000
 NEXT_CALLS = 9
+CIRCUIT_MAX_ROWS = 15_000  # All 30,000 are just past what one circuit can add up.
 
 
 @fc.numpy_computation
@@ -58,7 +59,7 @@ def run_fedcomp(way: str, clients: int, rows: int) -> dict[str, float]:
         "circuit": {
             "hide_from_clients": ["threshold"],
             "separate_maps": False,
-            "max_rows": SITES * SITE_ROWS,
+            "max_rows": CIRCUIT_MAX_ROWS,
         },
         "public": {},
     }
@@ -110,12 +111,11 @@ def table(clients: int, circuit_rows: int) -> Iterator[str]:
     ours, theirs = timed("hidden", clients, 0), run_concrete(clients)
     yield row(f"{clients:,} clients", "Concrete used directly", ours, theirs)
 
-    # A circuit does the same for each row, with keys that are sized for all of them.
+    # A circuit does the same work for each row.
     part, beside = timed("circuit", SITES, circuit_rows), "fedcomp's circuit"
     whole = part["again"] * SITE_ROWS / circuit_rows
     theirs = {"first": part["first"] - part["again"] + whole, "again": whole}
-    if circuit_rows < SITE_ROWS:
-        beside += f", scaled up from {SITES * circuit_rows:,} rows"
+    beside += f", scaled up from {SITES * circuit_rows:,} rows"
     yield row(
         f"{SITES} sites of {SITE_ROWS:,} rows", beside, timed("hidden", SITES, SITE_ROWS), theirs
     )
@@ -127,9 +127,7 @@ def table(clients: int, circuit_rows: int) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=1000)
-    parser.add_argument(
-        "--circuit-rows", type=int, default=160, help=f"for each site; {SITE_ROWS} is all of them"
-    )
+    parser.add_argument("--circuit-rows", type=int, default=160, help="for each site")
     parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -1,8 +1,8 @@
 """A regulator counts the banks that its secret risk score flags.
 
-The regulator is the server: it holds the score's weights and no secret key. A clearing house is
-the key holder: it makes the keys and sees the count. Each bank holds its own ratios and the
-circuit's secret key, so the regulator must collude with neither the clearing house nor any bank.
+The regulator is the server: it holds the score's weights, and learns the count. A clearing house
+is the key holder: it sees neither. Four ratios have 65,536 combinations, few enough for a table,
+so the map is separable. With more, it would need a circuit, whose key every bank would hold.
 """
 
 import numpy as np

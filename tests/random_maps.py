@@ -37,6 +37,7 @@ _UNARY = [
     lambda a: np.cumsum(a, 1),
     lambda a: a - a.sum(1, keepdims=True),
     lambda a: a - a.max(1)[:, None],
+    lambda a: a + (a > 0).any(1)[:, None] - 2 * (a != 1).all(1, keepdims=True),
     lambda a: a + a.argmax(1)[:, None],
     lambda a: np.concatenate([a[:, 1:], a[:, :1] * 2], 1),
     lambda a: np.stack([a[:, 0], a[:, 0] + 1, a[:, 2]]).T,

@@ -68,6 +68,11 @@ EXACT = {
         FEATURES,
         MODEL,
     ),
+    "a table for each column": HiddenMap(
+        lambda x, cost: np.sum(cost[np.arange(4), x]),
+        {"x": (np.int32, [None, 4], fc.Bounds(0, 99))},
+        {"cost": (np.int32, [4, 100], fc.Bounds(0, 99))},
+    ),
     "a hidden column": HiddenMap(
         lambda x, j: np.sum(x[:, j] ** 3),
         {"x": FEATURES["x"]},
@@ -236,7 +241,15 @@ def test_rows_are_not_limited_and_do_not_show_in_an_upload():
     assert all(message.encrypted for message in transcript)
 
 
-def test_a_stored_plan_runs_as_it_is(tmp_path):
+def test_hundreds_of_hidden_codes_among_a_million_are_separable():
+    codes = fc.Bounds(0, 2**20 - 1)
+    case = COMMON["codes"]._replace(
+        own={"code": (np.int32, [None], codes)}, hidden={"wanted": (np.int32, [500], codes)}
+    )
+    assert fc.explain(case.computation(), case.policy()).aggregates[0].scheme == "separable"
+
+
+def test_a_stored_computation_runs_as_it_is(tmp_path):
     compiled = fc.fhe_pipeline(HIDDEN_THRESHOLD).compile(count_over)
     fc.save(compiled, tmp_path / "count")
     assert fc.load(tmp_path / "count")([68.0, 71.5, 75.0], 70.0) == 2

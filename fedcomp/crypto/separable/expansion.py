@@ -39,6 +39,9 @@ class Expansion:
         # Values that one party works out only because that can fail.
         self.checks: list[int] = []
         self._rows: dict[int, int] = {}
+        # The flags behind each of their casts, and behind each count of them along some axes.
+        self._flags: dict[int, int] = {}
+        self._counts: dict[int, tuple[int, tuple[int, ...]]] = {}
         inputs = [graph.input(*pair) for pair in zip(program.input_types, reads, strict=True)]
         outputs = program.interpret(map(_Value, inputs), self._copy_picked)
         self.outputs = [node for node, _ in outputs if node is not None]
@@ -95,9 +98,33 @@ class Expansion:
                 return self.rows_of(inputs[0])
             case "check":
                 return self._check(op, *inputs)
+            case "not_equal" | "equal" if self._is_any(*inputs):
+                flags, axes = self._counts[inputs[0]]
+                found = self._add("max", flags, axes=axes)
+                return found if op.name == "not_equal" else self._add("invert", found)
             case "scatter" if op.param("how") == "add":
                 return self._scatter(op, *inputs)
-        return self._add(op.name, *inputs, **dict(op.params))
+        node = self._add(op.name, *inputs, **dict(op.params))
+        self._note_count(op, inputs[0], node)
+        return node
+
+    def _note_count(self, op: Op, operand: int, node: int) -> None:
+        shape = self.graph.shape(operand)
+        if (
+            op.name == "cast"
+            and self.graph.type(operand).dtype == bool
+            and op.type.dtype == np.int64
+        ):
+            self._flags[node] = operand
+        elif (
+            op.name == "sum" and operand in self._flags and all(shape[n] for n in op.param("axes"))
+        ):
+            self._counts[node] = self._flags[operand], op.param("axes")
+
+    def _is_any(self, count: int, other: int) -> bool:
+        """`any` and `all` are traced as counts, whose tables would take eight times the memory."""
+        graph = self.graph
+        return count in self._counts and graph.whole_numbers.get(other) == graph.rank(other) == 0
 
     def _add(self, name: str, *inputs: int, **params: object) -> int:
         graph = self.graph

@@ -17,7 +17,7 @@ from fedcomp.local.tensor.definition import elementwise_type
 
 WHOLE = (None, None, None)
 MOVES = frozenset({"index", "transpose", "reshape", "broadcast"})
-_MAX_BYTES = 2**28
+_MAX_BYTES = 2**29
 _SMALL = range(128)  # Every dtype of numbers holds these.
 
 

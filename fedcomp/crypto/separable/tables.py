@@ -73,7 +73,10 @@ class Tables:
     def keyed_by(self, node: int, op: Op | None) -> Table:
         """The table that lists a client's own value."""
         graph, known = self._graph, self._range(node)
-        scale, dtype = Scale.of(known), known.dtype
+        try:
+            scale, dtype = Scale.of(known), known.dtype
+        except NotSeparableError:
+            raise NotSeparableError(f"it {_TOO_MANY}") from None
         if scale.is_rounded or scale.levels > MAX_LEVELS or scale.reach * scale.step >= 2**62:
             raise NotSeparableError(f"it {_TOO_MANY}")
         # Only there are the floats exactly those of the grid.
