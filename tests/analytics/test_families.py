@@ -41,7 +41,7 @@ def test_negative_binomial_equals_glm_nb():
     assert found == pytest.approx([6.9055061771, -1202.5328694726])
     assert result["theta_se"] == pytest.approx(0.712964, abs=1e-5)
     assert result["who_saw_what"]["calls"] <= 20
-    assert "Negative binomial regression" in result.to_text() and "θ 6.91" in result.to_text()
+    assert "Negative binomial regression" in result.to_text() and "Theta 6.91" in result.to_text()
     robust = study.regress(formula, model="negbin", se="HC3")
     assert_terms(robust, coefficients, [0.024574044006, 0.004719010359])
 

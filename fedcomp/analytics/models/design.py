@@ -116,6 +116,10 @@ class Category:
     rows: list[int]
     fitted_as: dict[str, str]
 
+    @property
+    def conditions(self) -> dict[str, Node]:
+        return {level: self.variable.has_level(level) for level in self.variable.levels or ()}
+
 
 def without_rare_levels(setting: Setting, variable: Variable, sizes: Sequence[Count]) -> Category:
     """Leaves out the levels that no row has, and joins a thin one to its neighbour."""

@@ -24,6 +24,7 @@ from fedcomp.analytics.models.model import Model
 from fedcomp.analytics.models.newton import Fit, maximise
 from fedcomp.analytics.models.outcomes import outcome_levels
 from fedcomp.analytics.models.setting import Setting
+from fedcomp.analytics.models.weights import refuse_dominance
 from fedcomp.analytics.notices import RULE, WithheldError
 from fedcomp.analytics.queries import algebra, times
 from fedcomp.analytics.queries.basis import Basis, Products, find_basis
@@ -36,6 +37,7 @@ from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.formatting import counted
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Constant, Name, Node, call
+from fedcomp.expressions.sources import EVERYONE
 
 
 def queries_of(model: Model) -> list[type[Query[Any]]]:
@@ -56,11 +58,16 @@ class Design:
     categories: dict[str, Category]
     references: dict[str, str]
     knots: dict[str, list[float]]
+    # The factors that are numbers, and always 0 or 1.
+    flags: list[str]
 
 
 @attrs.frozen(eq=False)
 class Fitted:
-    """If the outcome is 0 or 1, then `outcome` is a condition, which `events` rows meet."""
+    """If the outcome is 0 or 1, then `outcome` is a condition, which `events` rows meet.
+
+    `null_loss` is that of the model without its terms, if that was asked for.
+    """
 
     model: Model
     outcome: Variable
@@ -69,6 +76,7 @@ class Fitted:
     likelihood: Likelihood
     fit: Fit
     dof: int
+    null_loss: float | None
 
     @property
     def family(self) -> Family:
@@ -92,7 +100,12 @@ class Fitted:
 
 
 def fit_model(
-    setting: Setting, model: Model, weights: RowWeights | None = None, ties: str = "efron"
+    setting: Setting,
+    model: Model,
+    weights: RowWeights | None = None,
+    ties: str = "efron",
+    *,
+    with_null: bool = False,
 ) -> Steps[Fitted]:
     among, outcome = setting.patients, model.outcome
     offset = _added([own.node for own in model.offsets]) if model.offsets else None
@@ -131,15 +144,23 @@ def fit_model(
     own_intercepts = len(setting.sites) * len(family.equations) if likelihood.site_intercepts else 0
     if (dof := setting.size - likelihood.parameters - own_intercepts) < 1:
         raise _too_few_rows(setting)
-    _, (likelihood, fit) = yield from together(
-        [_refuse_outlier(setting, found, basis), _maximise(setting, likelihood)]
+    _, _, null_loss, (likelihood, fit) = yield from together(
+        [
+            _refuse_outlier(setting, found, basis),
+            _check_weights(setting, model, found, likelihood),
+            _null_loss(setting, likelihood) if with_null and not time else done(None),
+            _maximise(setting, likelihood),
+        ]
     )
+    if with_null and time:  # With no intercept to fit, that is where it started.
+        null_loss = fit.first_loss
     dof -= likelihood.family.extras - family.extras
     separating = [term % len(basis.standard) for term in fit.separating]
     yield from doubts.refuse_extremes(setting, _suspects(found, [*basis.collinear, *separating]))
-    if family.needs_binary:
-        return Fitted(model, _as_condition(outcome), outcomes[1], found, likelihood, fit, dof)
-    return Fitted(model, outcome, None, found, likelihood, fit, dof)
+    outcome, events = (
+        (_as_condition(outcome), outcomes[1]) if family.needs_binary else (outcome, None)
+    )
+    return Fitted(model, outcome, events, found, likelihood, fit, dof, null_loss)
 
 
 def _added(nodes: Sequence[Node]) -> Node:
@@ -230,7 +251,8 @@ def _design(
     profiles |= yield from each({node: ask(Moments(among, node)) for node in unknown})
     own = [profiles[column.node] for column in columns]
     is_rare = yield from _rare(setting, columns, own)
-    return Design(columns, own, is_rare, dict(categories), references, knots)
+    flags = [n for n, v in factors.items() if v.levels is None and profiles[v.node].is_binary]
+    return Design(columns, own, is_rare, dict(categories), references, knots, flags)
 
 
 def _rare(setting: Setting, columns: list[Column], profiles: list[Profile]) -> Steps[list[bool]]:
@@ -289,6 +311,26 @@ def _refuse_outlier(setting: Setting, found: Design, basis: Basis) -> Steps[None
             "give that patient's outcome. Look for an extreme value, or for two terms that nearly "
             "agree."
         )
+
+
+def _check_weights(
+    setting: Setting, model: Model, found: Design, likelihood: Likelihood
+) -> Steps[None]:
+    if likelihood.weights is None or setting.limits.are_off:
+        return done(None)
+    categories = (own for name, own in found.categories.items() if name in model.factors)
+    groups = [EVERYONE, *(level for own in categories for level in own.conditions.values())]
+    for column, profile, is_rare in zip(found.columns, found.profiles, found.is_rare, strict=True):
+        if profile.is_binary and profile.std > 0 and not is_rare and column.level is None:
+            groups += [column.node, call("not", column.node)]
+    with_own_means = len(groups) if len(model.factors) == 1 else 1
+    return refuse_dominance(setting, likelihood, groups, with_own_means)
+
+
+def _null_loss(setting: Setting, likelihood: Likelihood) -> Steps[float]:
+    only_intercept = attrs.evolve(likelihood, basis=Basis.standardising([], []))
+    _, fit = yield from _maximise(setting, only_intercept)
+    return fit.loss
 
 
 def _maximise(setting: Setting, plain: Likelihood) -> Steps[tuple[Likelihood, Fit]]:

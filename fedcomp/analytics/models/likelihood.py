@@ -201,6 +201,9 @@ class Family(abc.ABC):
         """What the inverse of the Hessian is multiplied by, to give the covariance."""
         return 1.0
 
+    def lr_statistic(self, loss: float, null_loss: float) -> float | None:
+        return 2 * (null_loss - loss)
+
     def measures(self, totals: Totals, setting: Setting) -> dict[str, float | None]:
         return {"log_likelihood": -totals.loss}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -140,6 +141,13 @@ class Model:
         for variable in self.strata:
             if variable.levels is None and not variable.is_condition:
                 raise InvalidValueError(f"strata() takes categories. {variable.name} is a number.")
+
+    def with_terms(self, terms: list[list[str]], *more: Variable) -> Model:
+        """The same outcome, offsets and strata, with terms from its own factors and `more`."""
+        other, known = copy.copy(self), self.factors | {own.name: own for own in more}
+        other.terms, other.factors = terms, {name: known[name] for term in terms for name in term}
+        other.splines = {name: own for name, own in self.splines.items() if name in other.factors}
+        return other
 
     @property
     def needs(self) -> list[Variable]:

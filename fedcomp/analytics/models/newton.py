@@ -36,6 +36,7 @@ class Fit:
     at: Array
     root: Array
     loss: float
+    first_loss: float
     steps: int
     is_lost: Array
     separating: tuple[int, ...] = ()
@@ -53,7 +54,7 @@ def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
     family, is_exact = likelihood.family, likelihood.time_groups is None
     count, size = likelihood.parameters, family.size
     at, move, runaway = np.zeros(count) if start is None else start, *np.zeros((2, count))
-    best, flat_since = math.inf, 0
+    best, first, flat_since = math.inf, 0.0, 0
     for steps in range(1, MAX_STEPS + 1):
         step = yield from likelihood.evaluate(at + move)
         if step is None and steps == 1:
@@ -62,7 +63,7 @@ def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
         if step is None or step.loss > best + (1e-11 * (1 + abs(best)) if is_exact else 1 / size):
             move = move / 2
             continue
-        at, best = at + move, step.loss
+        at, best, first = at + move, step.loss, step.loss * size if steps == 1 else first
         is_curved = algebra.inverse_root(step.hessian - _FLAT * np.eye(count)) is not None
         root, ridge = _damped_root(step.hessian, 0.0 if is_curved else _FLAT)
         is_flat = ridge == _FLAT
@@ -85,7 +86,7 @@ def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
                 is_lost, causes = _separation(likelihood, step.hessian, runaway)
             loss = max(best - gain / 2, min(best, 0.0)) * size
             root = root / math.sqrt(size)
-            return Fit(step, at + move, root, loss, steps, is_lost, causes, flat_since == 1)
+            return Fit(step, at + move, root, loss, first, steps, is_lost, causes, flat_since == 1)
     raise InvalidValueError(
         f"The fit did not settle in {MAX_STEPS} steps. Look for extreme values, or drop terms."
     )

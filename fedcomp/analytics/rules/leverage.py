@@ -17,13 +17,12 @@ from fedcomp.analytics.queries.counts import Counts
 from fedcomp.analytics.queries.moments import Moments
 from fedcomp.analytics.queries.rows import Patients, Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, ask_all, together
-from fedcomp.analytics.rules.limits import Limits
+from fedcomp.analytics.rules.limits import MOST_LEVERAGE, Limits
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Call, Node
 from fedcomp.expressions.sources import EVERYONE, columns_in, is_source, sources_of
 
-MOST_LEVERAGE = 0.99
 # In a smaller group, an ordinary patient's leverage can be that high by chance.
 PATIENTS_A_PART = 8
 

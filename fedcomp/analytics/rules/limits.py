@@ -16,6 +16,7 @@ from fedcomp.expressions.nodes import Node
 from fedcomp.expressions.sources import is_composite
 
 MIN_CELL, MIN_CLIENTS = 5, 3
+MOST_LEVERAGE = 0.99
 _PATIENTS_A_PARAMETER = 3
 _COMPOSITE_DIGITS = 3
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -15,7 +15,15 @@ from fedcomp.analytics.methods.stats import document as described
 from fedcomp.analytics.models.families import families
 from fedcomp.analytics.report import Context, Document, Figure, Row, Table
 from fedcomp.analytics.report.charts import DASHED, forest, padded, ratio_ticks
-from fedcomp.analytics.report.numbers import HIDDEN, count, decimals_for, fixed, listed, p_value
+from fedcomp.analytics.report.numbers import (
+    HIDDEN,
+    count,
+    decimals_for,
+    fixed,
+    listed,
+    p_phrase,
+    p_value,
+)
 from fedcomp.analytics.report.pictures import BLUE, wrapped
 from fedcomp.core.formatting import counted
 
@@ -26,8 +34,7 @@ _MEASURES = {
     "log_likelihood": "Log-likelihood",
     "dof": "Residual degrees of freedom",
     "auc": "Area under the ROC curve",
-    "theta": "Dispersion θ",
-    "theta_se": "Standard error of θ",
+    "theta_se": "Standard error of theta",
 }
 # Fewer groups cannot show whether risks are well calibrated.
 _LEAST_RISK_GROUPS = 3
@@ -39,6 +46,9 @@ def document(result: Regression, context: Context) -> Document:
         tables = described.tables(result.table, context)
         blocks = [*tables, *blocks, *described.histograms(result.table, context)]
     data = [{"term": name, **to_json(term)} for name, term in result.terms.items()]
+    for row in data:
+        crude = to_json((result.crude or {}).get(row["term"])) or {}
+        row |= {f"crude_{key}": value for key, value in crude.items()}
     return Document(blocks, data=data)
 
 
@@ -73,12 +83,8 @@ def _blocks(effects: Effects) -> Iterator[Table | Figure]:
         if level is None:
             yield from _coefficients(effects, outcome)
             continue
-        terms = {
-            name.removeprefix(f"{level}:"): term
-            for name, term in result.terms.items()
-            if term.outcome == level
-        }
-        own = Effects(attrs.evolve(result, terms=terms, joint_tests={}), context)
+        terms, crude = (_at_level(level, result, each) for each in (result.terms, result.crude))
+        own = Effects(attrs.evolve(result, terms=terms, crude=crude, joint_tests={}), context)
         yield from _coefficients(own, f"{outcome}, {level} against {reference}")
     if any(levels) and any(result.joint_tests.values()):
         rows = [
@@ -97,6 +103,12 @@ def _blocks(effects: Effects) -> Iterator[Table | Figure]:
         yield diagnostics.calibration(calibration, outcome)
 
 
+def _at_level(level: str, result: Regression, by_term: Mapping[str, Any] | None) -> Any:
+    """The entries for one level of a multinomial outcome, under the names of their columns."""
+    names = [name for name, term in result.terms.items() if term.outcome == level]
+    return by_term and {n.removeprefix(f"{level}:"): by_term[n] for n in names if n in by_term}
+
+
 def _coefficients(effects: Effects, outcome: str) -> Iterator[Table | Figure]:
     result, context, lines = effects.result, effects.context, effects.by_variable()
     title = f"{_name(result)}: {outcome}"
@@ -110,6 +122,8 @@ def _coefficients(effects: Effects, outcome: str) -> Iterator[Table | Figure]:
         change = "multiplies" if has_ratios(result) else "adds to"
         notes.append(f"A term with × is an interaction: it {change} the effects of its parts.")
     legend = "CI, confidence interval. All terms are in one model."
+    if result.crude is not None:
+        legend = "CI, confidence interval. Adjusted estimates, and P values, are from one model."
     if any(test and test.dof > 1 for test in result.joint_tests.values()):
         legend += " A P value beside a heading is for a joint Wald test of the terms under it."
     rows = [Row(e.label, e.cells, e.is_indented) for block in lines.values() for e in block]
@@ -150,6 +164,11 @@ def _method_notes(result: Regression, context: Context) -> Iterator[str]:
         yield f"Standard errors were robust ({result.se})."
     if result.iptw:
         yield "Records were weighted by the inverse probability of treatment."
+    if result.weights:
+        yield f"Records were weighted by {context.label(result.weights)}, as sampling weights."
+    if result.crude is not None:
+        weights = ", without the weights" if result.iptw else ""
+        yield f"Crude estimates came from a model of each term alone, on the same records{weights}."
 
 
 def _fit_notes(effects: Effects) -> Iterator[str]:
@@ -175,6 +194,19 @@ def _fit_notes(effects: Effects) -> Iterator[str]:
         coef, se = (fixed(v, decimals) for v in (intercept.estimate.coef, intercept.estimate.se))
         scale = ", on the log scale," if has_ratios(result) else ""
         texts.append(f"Intercept{scale} {coef} (standard error {se}).")
+    for name, test in (("Likelihood-ratio", result.lr_test), ("Wald", result.wald_test)):
+        if test:
+            statistic = f"{'F' if test.name == 'F' else 'χ²'} {fixed(test.statistic, 2)}"
+            texts.append(
+                f"{name} test of all terms: {statistic} on {test.dof} df, {p_phrase(test.p)}."
+            )
+    inflated = [term for term in result.terms.values() if term.vif]
+    if len(inflated) > 1:
+        # Two terms always tie, and rounding must not choose between them.
+        most = max(inflated, key=lambda term: round(term.vif or 0, 6))
+        texts.append(
+            f"Largest variance inflation {fixed(most.vif, 2)} ({effects.term_label(most)})."
+        )
     if result.thresholds:
         texts.append(f"Thresholds {listed([fixed(each, 2) for each in result.thresholds])}.")
     if texts:

@@ -132,7 +132,11 @@ class Effects:
         return ["Events/n" if self.result.outcomes else "n"]
 
     def header(self) -> list[str]:
-        return [*self.size_header(), f"{measure(self.result)} (95% CI)", "P"]
+        effect = f"{measure(self.result)} (95% CI)"
+        if self.result.crude is None:
+            return [*self.size_header(), effect, "P"]
+        both = (f"{kind} {effect[0].lower()}{effect[1:]}" for kind in ("Crude", "Adjusted"))
+        return [*self.size_header(), *both, "P"]
 
     def by_variable(self) -> dict[str, list[Line]]:
         groups: dict[str, list[Term]] = {}
@@ -147,17 +151,24 @@ class Effects:
         variables = self.result.variables
         return any(name in variables and variables[name].knots for name in self.factors(variable))
 
-    def _cells(self, size: LevelSize | None, effect: str, p: float | None) -> list[str]:
+    def _cells(
+        self, size: LevelSize | None, effect: str, p: float | None, crude: str = ""
+    ) -> list[str]:
         sizes = "" if size is None else count(size.rows)
         if size and self.result.outcomes:
             sizes = f"{count(size.events)}/{sizes}"
-        return [*([sizes] if self.size_header() else []), effect, p_value(p)]
+        effects = [effect] if self.result.crude is None else [crude, effect]
+        return [*([sizes] if self.size_header() else []), *effects, p_value(p)]
 
     def _line(self, label: str, term: Term, size: LevelSize | None, decimals: int) -> Line:
         effect = effect_text(term.estimate, decimals)
         if term.problem:
             effect = HIDDEN if term.problem == SUPPRESSED else f"Not estimable ({term.problem})"
-        cells = self._cells(size, effect, term.estimate.p)
+        [name] = [name for name, own in self.result.terms.items() if own is term]
+        crude = (self.result.crude or {}).get(name)
+        cells = self._cells(
+            size, effect, term.estimate.p, effect_text(crude, decimals) if crude else ""
+        )
         return Line(label, cells, span(term.estimate), is_indented=True)
 
     def _lines(self, name: str, terms: list[Term], decimals: int) -> Iterator[Line]:
@@ -182,5 +193,5 @@ class Effects:
             if level in by_level:
                 yield self._line(level, by_level[level], sizes.get(level), decimals)
             elif level == reference:
-                cells = self._cells(sizes.get(level), neutral, None)
+                cells = self._cells(sizes.get(level), neutral, None, neutral)
                 yield Line(level, cells, is_indented=True, is_reference=True)

@@ -16,11 +16,12 @@ from fedcomp.analytics.methods.regress import (
     heterogeneity,
     performance,
     propensity,
+    refits,
     reporting,
 )
 from fedcomp.analytics.methods.regress.results import Regression
 from fedcomp.analytics.methods.stats.summary import Request, summarise
-from fedcomp.analytics.models import fitting, robust
+from fedcomp.analytics.models import fitting, robust, weights
 from fedcomp.analytics.models.families import families
 from fedcomp.analytics.models.formula import Factor, Formula, parse_formula
 from fedcomp.analytics.models.model import Model, expect
@@ -42,11 +43,23 @@ class _Models:
     outcome: Model
     treatment: Model | None
     errors: robust.Errors | None
+    weights: Variable | None
 
     @property
     def needs(self) -> list[Variable]:
         category = [self.errors.category] if self.errors and self.errors.category else []
-        return [*self.outcome.needs, *(self.treatment.needs if self.treatment else []), *category]
+        treatment, own = (
+            self.treatment.needs if self.treatment else [],
+            filter(None, [self.weights]),
+        )
+        return [*self.outcome.needs, *treatment, *category, *own]
+
+    @property
+    def meaning(self) -> list[Any]:
+        """An option that is not given adds nothing, so that older approvals stay in force."""
+        more = {"weights": self.weights and self.weights.node}
+        given = [[key, value] for key, value in more.items() if value]
+        return [self.outcome.meaning, self.treatment and self.treatment.meaning, *given]
 
 
 @attrs.frozen(kw_only=True)
@@ -73,6 +86,10 @@ class Regress(Method[Regression]):
     iptw: str | None = options.expression(
         "weigh by a propensity model, as in 'arm ~ age + sex'", "FORMULA"
     )
+    weights: str | None = options.expression(
+        "sampling weights: how many patients each row stands for", "COLUMN"
+    )
+    crude: bool = options.switch("add each term's unadjusted estimate")
     by_site: bool = options.switch("add the heterogeneity between the sites")
     site_estimates: bool = options.switch("with --by-site, show each site's estimate")
     reference: Mapping[str, Any] = options.pairs(
@@ -94,8 +111,12 @@ class Regress(Method[Regression]):
             problem = f"`se` is {', '.join(robust.KINDS)} or cluster:COLUMN."
         elif self.iptw and self.se == "model":
             problem = "With propensity weights, the model's own errors are wrong. Use HC0."
-        elif self.by_site and (self.iptw or self.site_effects):
-            problem = "--by-site takes a model without propensity weights or site effects."
+        elif self.weights and self.se == "model":
+            problem = "With sampling weights, the model's own errors are wrong. Use HC0."
+        elif self.weights and self.iptw:
+            problem = "Give --weights or --iptw, and not both."
+        elif self.by_site and (self.iptw or self.weights or self.site_effects):
+            problem = "--by-site takes a model without weights or site effects."
         elif self.site_estimates and not self.by_site:
             problem = "--site-estimates needs --by-site."
         if problem:
@@ -131,7 +152,15 @@ class Regress(Method[Regression]):
             if treatment
             else None,
             self._errors(scope),
+            self._weights(scope),
         )
+
+    def _weights(self, scope: Scope) -> Variable | None:
+        if self.weights is None:
+            return None
+        if (variable := scope.variable(self.weights, "weights")).levels is not None:
+            raise InvalidValueError(f"Weights are numbers, and {variable.name} is a category.")
+        return variable
 
     @property
     def _shared_references(self) -> dict[str, Any]:
@@ -172,7 +201,9 @@ class Regress(Method[Regression]):
             )
         patient = scope.file.schema.id
         queries = fitting.queries_of(model)
-        if errors or treatment or patient:
+        if treatment or models.weights:
+            queries += [weights.WeightSums, weights.Dominance]
+        if errors or treatment or models.weights or patient:
             queries.append(robust.ScoreProducts)
         if errors and errors.category:
             queries.append(robust.ClusterScores)
@@ -188,25 +219,55 @@ class Regress(Method[Regression]):
             queries += Request(model.label, histograms=True).queries
         cluster = errors.clusters if errors and isinstance(errors.clusters, str) else None
         return Declaration(
-            words="fits a regression model",
+            words=self._words(),
             queries=[*dict.fromkeys(queries)],
             needs=[*dict.fromkeys(models.needs)],
             clusters=[*dict.fromkeys(filter(None, (cluster, patient)))],
-            meaning=[model.meaning, treatment and treatment.meaning],
+            meaning=models.meaning,
             shows_sites=self.site_estimates,
         )
 
+    def _words(self) -> str:
+        more = {
+            "with weights from a column": self.weights,
+            "with a further model for each term by itself": self.crude,
+        }
+        return ", ".join(["fits a regression model", *(text for text in more if more[text])])
+
     def run(self, bound: Bound) -> Steps[Regression]:
-        models, weights, balance = self._models(bound.scope), None, None
+        models, ties = self._models(bound.scope), self.ties or TIES[0]
+        model, sampling, balancing, balance = models.outcome, None, None, None
+        if models.weights:
+            sampling = yield from weights.read_weights(bound, models.weights)
         if models.treatment:
             treated = yield from fitting.fit_model(bound, models.treatment)
-            weights, balance = yield from propensity.weigh(bound, treated, str(self.iptw))
-        fitted = yield from fitting.fit_model(bound, models.outcome, weights, self.ties or TIES[0])
-        per = {matching_names(name, fitted.model.factors)[0]: n for name, n in self.per.items()}
-        reporter = reporting.Reporter(bound, fitted, per)
-        regression, assessed, spread, table = yield from together(
+            balancing, balance = yield from propensity.weigh(bound, treated, str(self.iptw))
+        per = {matching_names(name, model.factors)[0]: n for name, n in self.per.items()}
+        errors = models.errors or self._default_errors(bound, bool(self.iptw or self.weights))
+        fits = refits.Refitter(bound, sampling or balancing, errors, ties, per)
+        # Propensity weights are an adjustment, so crude estimates have none.
+        plain_errors = models.errors or self._default_errors(bound, bool(self.weights))
+        plain = attrs.evolve(fits, weights=sampling, errors=plain_errors)
+        (reporter, regression), crude = yield from together(
+            [self._main_fit(fits, model), refits.crude(plain, model) if self.crude else done(None)]
+        )
+        named = models.weights and models.weights.name
+        whole: Regression = reporter.guarded(
+            attrs.evolve(regression, iptw=balance, weights=named, crude=crude)
+        )
+        return whole
+
+    def _main_fit(
+        self, fits: refits.Refitter, model: Model
+    ) -> Steps[tuple[reporting.Reporter, Regression]]:
+        bound, has_own_errors = fits.bound, fits.errors.name == "model"
+        fitted = yield from fitting.fit_model(
+            bound, model, fits.weights, fits.ties, with_null=has_own_errors
+        )
+        reporter = reporting.Reporter(bound, fitted, fits.per)
+        _, assessed, spread, table = yield from together(
             [
-                reporter.regression(models.errors or self._default_errors(bound), self.formula),
+                reporter.settle(fits.errors),
                 performance.assess(bound, fitted) if fitted.family.gives_odds else done(None),
                 heterogeneity.compare(reporter, self.site_estimates)
                 if self.by_site
@@ -214,15 +275,14 @@ class Regress(Method[Regression]):
                 self._table_1(bound, fitted) if self.table else done(None),
             ]
         )
-        return reporter.guarded(
-            attrs.evolve(
-                regression, performance=assessed, heterogeneity=spread, iptw=balance, table=table
-            )
+        regression = reporter.regression(self.formula)
+        return reporter, attrs.evolve(
+            regression, performance=assessed, heterogeneity=spread, table=table
         )
 
-    def _default_errors(self, bound: Bound) -> robust.Errors:
+    def _default_errors(self, bound: Bound, is_weighted: bool) -> robust.Errors:
         if not bound.has_repeats:
-            return robust.Errors("HC0" if self.iptw else "model")
+            return robust.Errors("HC0" if is_weighted else "model")
         patient = str(bound.scope.file.schema.id)
         bound.note(
             METHOD, "Some patients have several rows, so the errors are clustered by patient."

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
 from fedcomp.analytics.methods.inference import Estimate, Test
 from fedcomp.analytics.methods.interface import Bound
-from fedcomp.analytics.methods.regress import results
+from fedcomp.analytics.methods.regress import cells, results
 from fedcomp.analytics.methods.regress.results import Regression, Term
 from fedcomp.analytics.models import design, robust
 from fedcomp.analytics.models.design import Column
@@ -27,9 +26,10 @@ from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.scope import SITE
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
-from fedcomp.expressions.nodes import Constant, Node, call
-from fedcomp.expressions.sources import EVERYONE, all_of
+from fedcomp.expressions.nodes import Constant, Node
+from fedcomp.expressions.sources import EVERYONE
 
+_T = TypeVar("_T")
 _SHAPE_POINTS = 41
 
 
@@ -50,7 +50,9 @@ class Reporter:
         has_intercept = fitted.likelihood.has_intercept and not fitted.family.is_ordered
         self.shown = [*range(len(self.columns))] if has_intercept else self.slopes
         self.problems = self._problems()
-        self._gives_away: list[Count] = []
+        self._units = np.array([per.get(column.name, 1) for column in self.columns], np.float64)
+        self._units[[problem is not None for problem in self.problems]] = np.nan
+        self.coefficients = fitted.coefficients * self._units
 
     def _separation(self, causes: Sequence[Column]) -> tuple[str, str]:
         names, advice, references = (
@@ -106,21 +108,36 @@ class Reporter:
     def estimate(self, coef: float, se: float, dof: int | None = None) -> Estimate:
         return Estimate(coef=coef, se=se, dof=dof, ratio_of=self.fitted.family.ratio_of)
 
-    def regression(self, errors: robust.Errors, formula: str | None) -> Steps[Regression]:
-        fitted, family = self.fitted, self.fitted.family
-        (root, clusters, dof), sizes, self._gives_away = yield from together(
-            [self._covariance(errors), self._level_sizes(), self._cells()]
+    def settle(self, errors: robust.Errors) -> Steps[None]:
+        """Comes before any estimate is read.
+
+        `root` is that of the parameters' covariance, and `spread` that of the `coefficients`.
+        """
+        self._gives_away: list[Count]
+        covariance, self._sizes, self._gives_away = yield from together(
+            [
+                self._covariance(errors),
+                self._level_sizes(),
+                cells.given_away(self.bound, self.fitted),
+            ]
         )
-        units = np.array([self.per.get(column.name, 1) for column in self.columns], np.float64)
-        units[[problem is not None for problem in self.problems]] = np.nan
+        self.root: Array
+        self.dof: int | None
+        self.root, self._clusters, self.dof = covariance
+        self.spread = algebra.product(self.fitted.to_units, self.root) * self._units[:, None]
+        self.errors, self._lengths = errors, algebra.lengths(self.spread)
+
+    def estimate_of(self, index: int) -> Estimate:
+        return self.estimate(self.coefficients[index], self._lengths[index], self.dof)
+
+    def regression(self, formula: str | None) -> Regression:
+        fitted, family, root, dof = self.fitted, self.fitted.family, self.root, self.dof
         coefficients, spread = fitted.coefficients, algebra.product(fitted.to_units, root)
         shapes = {
             name: self._shape(name, coefficients, spread, dof) for name in fitted.design.knots
         }
-        totals = self._totals(coefficients[0], spread[0], root)
-        coefficients, spread = coefficients * units, spread * units[:, None]
-        lengths, shown = algebra.lengths(spread), spread[self.shown]
-        estimates = [self.estimate(coefficients[i], lengths[i], dof) for i in self.shown]
+        totals, shown = self._totals(coefficients[0], spread[0], root), self.spread[self.shown]
+        inflation, has_own_errors = self._inflation(), self.errors.name == "model"
         thresholds = thresholds_se = None
         if family.is_ordered and fitted.likelihood.has_intercept and not fitted.fit.is_lost.any():
             thresholds, thresholds_se = (each.tolist() for each in family.thresholds(totals))
@@ -133,19 +150,18 @@ class Reporter:
             label=fitted.outcome.name,
             outcome_label=fitted.outcome.label,
             outcomes=None if events is None else results.Events(events),
-            terms={
-                self.names[i]: self._term(i, own)
-                for i, own in zip(self.shown, estimates, strict=True)
-            },
+            terms={self.names[i]: self._term(i, inflation.get(i)) for i in self.shown},
             covariance=covariance,
-            joint_tests=self._joint_tests(coefficients, spread, dof),
+            joint_tests=self._joint_tests(),
+            lr_test=self._lr_test(),
+            wald_test=None if has_own_errors else self._wald(self._kept(self.slopes)),
             references=fitted.design.references,
             variables={
-                name: self._factor(name, sizes.get(name), shapes.get(name))
+                name: self._factor(name, self._sizes.get(name), shapes.get(name))
                 for name in fitted.model.factors
             },
-            se=errors.name,
-            clusters=clusters,
+            se=self.errors.name,
+            clusters=self._clusters,
             steps=fitted.fit.steps,
             effect=family.effect,
             site_intercepts=fitted.likelihood.site_intercepts,
@@ -188,63 +204,27 @@ class Reporter:
                 level: results.LevelSize(*own) for level, own in zip(levels, found, strict=True)
             }
 
-        shown = {
-            n: own.variable
-            for n, own in fitted.design.categories.items()
-            if n in fitted.model.factors
-        }
+        categories = fitted.design.categories.items()
         return each(
-            {n: count({at: v.has_level(at) for at in v.levels or ()}) for n, v in shown.items()}
+            {n: count(own.conditions) for n, own in categories if n in fitted.model.factors}
         )
 
-    def outcome_conditions(self) -> list[Node]:
-        """Those whose counts, in a group of patients, are all that the model sees of them."""
-        family = self.fitted.family
-        if family.levels:
-            return [own for count in family.levels.values() for own in count.conditions]
-        return [call("==", self.fitted.outcome.node, 1)] if family.outcome.is_binary else []
+    def guard(self, value: _T, *needs: Count) -> _T:
+        """Says which patients a figure is about, and which counts it gives away."""
+        return about(value, self.bound.size, *self._gives_away, *needs)
 
-    def _cells(self) -> Steps[list[Count]]:
-        """A model with a parameter for each cell of a table gives back each cell's outcomes."""
-        fitted, likelihood = self.fitted, self.fitted.likelihood
-        if not likelihood.has_intercept:
-            return []
-        by_name = {
-            c.name: (c.node, p)
-            for c, p in zip(fitted.design.columns, fitted.design.profiles, strict=True)
-        }
-        options: list[list[Node]] = []
-        for name in fitted.model.factors:
-            if category := fitted.design.categories.get(name):
-                options.append([*map(category.variable.has_level, category.variable.levels or ())])
-            elif name in by_name and by_name[name][1].is_binary:
-                if self.problems[[*by_name].index(name) + 1] != results.SUPPRESSED:
-                    options.append([call("==", by_name[name][0], code) for code in (0, 1)])
-            else:
-                return []
-        if (count := math.prod(map(len, options))) > likelihood.basis.rank:
-            return []
-        outcomes = max(len(fitted.family.levels) - 1, 1)
-        is_told = not likelihood.offset and count * outcomes <= likelihood.parameters
-        conditions = [EVERYONE, *(self.outcome_conditions() if is_told else [])]
-        query = Counts(self.bound.patients, conditions, [*map(all_of, itertools.product(*options))])
-        counts = [*itertools.chain(*(yield from ask(query)))]
-        if len(conditions) > 1 and not likelihood.weights:
-            return counts
-        # No count follows exactly from a mean, but that of a thin cell describes its patients.
-        return [*filter(self.bound.limits.is_thin, counts)]
+    def guarded_estimate(self, own: Estimate, *needs: Count) -> Estimate:
+        return attrs.evolve(own, coef=self.guard(own.coef, *needs), se=self.guard(own.se, *needs))
 
     def guarded(self, regression: Regression) -> Regression:
-        """Says which patients its figures are about, and which counts they give away."""
-        size, needs = self.bound.size, self._gives_away
-
         def guard(value: Any) -> Any:
-            return about(value, size, *needs)
+            return self.guard(value)
 
         def guard_term(term: Term) -> Term:
-            own = term.estimate
-            estimate = attrs.evolve(own, coef=guard(own.coef), se=guard(own.se))
-            return attrs.evolve(term, estimate=estimate, problem=guard(term.problem))
+            estimate = self.guarded_estimate(term.estimate)
+            return attrs.evolve(
+                term, estimate=estimate, problem=guard(term.problem), vif=guard(term.vif)
+            )
 
         assessed = regression.performance
         guarded = attrs.evolve(
@@ -254,14 +234,16 @@ class Reporter:
             joint_tests={name: guard(test) for name, test in regression.joint_tests.items()},
             thresholds=regression.thresholds and guard(regression.thresholds),
             thresholds_se=regression.thresholds_se and guard(regression.thresholds_se),
+            lr_test=guard(regression.lr_test),
+            wald_test=guard(regression.wald_test),
             performance=assessed
             and results.Performance(*map(guard, attrs.astuple(assessed, recurse=False))),
             heterogeneity=guard(regression.heterogeneity),
             measures={name: guard(value) for name, value in regression.measures.items()},
         )
-        return about(guarded, size)
+        return about(guarded, self.bound.size)
 
-    def _term(self, index: int, estimate: Estimate) -> Term:
+    def _term(self, index: int, vif: float | None) -> Term:
         column, references = self.columns[index], self.fitted.design.references
         parts = {":".join(term): set(term) for term in self.fitted.model.terms}
         own = parts.get(column.variable)
@@ -276,22 +258,43 @@ class Reporter:
             level=column.level,
             given={n: references.get(n, "0") for n in others if own and n not in own} or None,
             outcome=self.outcomes[index],
-            estimate=estimate,
+            vif=vif,
+            estimate=self.estimate_of(index),
         )
 
-    def _members(self, variable: str) -> list[int]:
+    def _kept(self, terms: Iterable[int]) -> list[int]:
         left_out = (results.COLLINEAR, results.SUPPRESSED)
-        own = (i for i in self.shown if self.columns[i].variable == variable)
-        return [index for index in own if self.problems[index] not in left_out]
+        return [index for index in terms if self.problems[index] not in left_out]
 
-    def _joint_tests(
-        self, coefficients: Array, spread: Array, dof: int | None
-    ) -> dict[str, Test | None]:
-        tests = {}
-        for variable in dict.fromkeys(column.variable for column in self.fitted.design.columns):
-            if len(members := self._members(variable)) > 1:
-                tests[variable] = _wald(coefficients[members], spread[members], dof)
-        return tests
+    def _members(self, variable: str) -> list[int]:
+        return self._kept(i for i in self.slopes if self.columns[i].variable == variable)
+
+    def _wald(self, terms: list[int]) -> Test | None:
+        return wald(self.coefficients[terms], self.spread[terms], self.dof)
+
+    def _joint_tests(self) -> dict[str, Test | None]:
+        members = {own.variable: self._members(own.variable) for own in self.fitted.design.columns}
+        return {name: self._wald(terms) for name, terms in members.items() if len(terms) > 1}
+
+    def _lr_test(self) -> Test | None:
+        fitted, count = self.fitted, len(self._kept(self.slopes))
+        # Where a term does not vary within the sites, it is no degree of freedom.
+        if fitted.null_loss is None or fitted.fit.was_flat_at_first or not count:
+            return None
+        if (statistic := fitted.family.lr_statistic(fitted.fit.loss, fitted.null_loss)) is None:
+            return None
+        return Test(name="chi-squared", statistic=max(statistic, 0.0), dof=count)
+
+    def _inflation(self) -> dict[int, float]:
+        """From the correlations of the estimates, by the model's own errors, as in R's rms."""
+        spread = algebra.product(self.fitted.to_units, self.fitted.fit.root)
+        found: dict[int, float] = {}
+        for outcome in self.fitted.family.equations:
+            own = [i for i in self.slopes if self.outcomes[i] == outcome and not self.problems[i]]
+            scaled = spread[own] / algebra.lengths(spread[own])[:, None]
+            if (root := algebra.inverse_root(algebra.product(scaled, scaled.T))) is not None:
+                found |= {i: algebra.dot(row, row) for i, row in zip(own, root, strict=True)}
+        return found
 
     def _factor(self, name: str, sizes: Any, shape: results.Shape | None) -> results.Factor:
         category = self.fitted.design.categories.get(name)
@@ -338,10 +341,10 @@ class Reporter:
         )
 
 
-def _wald(estimates: Array, spread: Array, dof: int | None) -> Test | None:
+def wald(estimates: Array, spread: Array, dof: int | None) -> Test | None:
     """The test that all are zero. Their covariance is `spread @ spread.T`."""
     sizes, count = algebra.lengths(spread), len(estimates)
-    if not (np.isfinite(estimates).all() and (sizes > 0).all()):
+    if not (count and np.isfinite(estimates).all() and (sizes > 0).all()):
         return None
     scaled = spread / sizes[:, None]
     statistic, rank = algebra.distance(estimates / sizes, algebra.product(scaled, scaled.T))

@@ -29,6 +29,8 @@ class Term:
     given: dict[str, str] | None = optional()
     # In a multinomial model, the level of the outcome that it is for.
     outcome: str | None = optional()
+    # How many times the other terms widen its variance.
+    vif: float | None = optional()
     estimate: Estimate = inline()
 
     def derive(self) -> Self:
@@ -183,6 +185,11 @@ class Regression:
     outcome_levels: dict[str, int | None] | None = optional()
     thresholds: list[float] | None = optional()
     thresholds_se: list[float] | None = optional()
+    # That no term has an effect. A likelihood ratio holds only with the model's own errors.
+    lr_test: Test | None = optional()
+    wald_test: Test | None = optional()
+    weights: str | None = optional()
+    crude: dict[str, Estimate] | None = optional()
     follow_up: FollowUp | None = inline()
     performance: Performance | None = inline()
     iptw: Weighting | None = optional()

@@ -15,6 +15,7 @@ from fedcomp.analytics.models.likelihood import (
 )
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import METHOD
+from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.moments import Profile
 from fedcomp.core.values import Array
 
@@ -48,6 +49,11 @@ class Linear(Family):
 
     def variance(self, loss: float, dof: float) -> float:
         return 2 * loss / dof if 2 * loss > _EXACT * dof else 0.0
+
+    def lr_statistic(self, loss: float, null_loss: float) -> float | None:
+        if not self.variance(loss, self.size):
+            return None
+        return self.size * float(algebra.log(np.array(null_loss / loss)))
 
     def measures(self, totals: Totals, setting: Setting) -> dict[str, float | None]:
         weight, first, second = totals.summaries.tolist()

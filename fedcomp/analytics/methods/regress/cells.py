@@ -1,0 +1,51 @@
+"""The counts that a model's figures give away."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from fedcomp.analytics.methods.interface import Bound
+from fedcomp.analytics.models.fitting import Fitted
+from fedcomp.analytics.queries.counts import Count, Counts
+from fedcomp.analytics.queries.steps import Steps, ask
+from fedcomp.expressions.nodes import Node, call
+from fedcomp.expressions.sources import EVERYONE, all_of
+
+
+def outcome_conditions(fitted: Fitted) -> list[Node]:
+    """Those whose counts, in a group of patients, are all that the model sees of their outcome."""
+    family = fitted.family
+    if family.levels:
+        return [own for count in family.levels.values() for own in count.conditions]
+    return [call("==", fitted.outcome.node, code) for code in (1, 0) if family.outcome.is_binary]
+
+
+def levels_of(fitted: Fitted, name: str) -> dict[str, Node] | None:
+    """The condition for each level of a category, or of a term of 0 and 1, as it was fitted."""
+    design = fitted.design
+    if category := design.categories.get(name):
+        return category.conditions
+    if name not in design.flags:
+        return None
+    return {str(code): call("==", fitted.model.factors[name].node, code) for code in (0, 1)}
+
+
+def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
+    """A model with a parameter for each cell of a table gives back each cell's outcomes."""
+    design, likelihood = fitted.design, fitted.likelihood
+    left_out = {own.name for own, rare in zip(design.columns, design.is_rare, strict=True) if rare}
+    found = [levels_of(fitted, name) for name in fitted.model.factors if name not in left_out]
+    options = [levels.values() for levels in found if levels]
+    count = math.prod(map(len, options))
+    if None in found or not likelihood.has_intercept or count > likelihood.basis.rank:
+        return []
+    outcomes = max(len(fitted.family.levels) - 1, 1)
+    is_told = not likelihood.offset and count * outcomes <= likelihood.parameters
+    conditions = [EVERYONE, *(outcome_conditions(fitted) if is_told else [])]
+    query = Counts(bound.patients, conditions, [*map(all_of, itertools.product(*options))])
+    counts = [*itertools.chain(*(yield from ask(query)))]
+    if len(conditions) > 1 and not likelihood.weights:
+        return counts
+    # No count follows exactly from a mean, but that of a thin cell describes its patients.
+    return [*filter(bound.limits.is_thin, counts)]

@@ -1,0 +1,167 @@
+"""The options of `regress`, under the default limits, against R 4.5 and statsmodels."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from statsmodels.stats.outliers_influence import variance_inflation_factor
+
+import fedcomp as fc
+from fedcomp.analytics import Result
+from fedcomp.analytics.engine.planning import plan_study
+from tests.analytics.support import deal, patients, warned
+from tests.analytics.test_families import column, graded
+from tests.analytics.test_ordinary_studies import study_of, trial
+from tests.analytics.trials import assert_terms, by_centre, quick
+
+ADJUSTED = "y ~ t + risk + age + gender"
+STUDY = {
+    "study": {"sites": ["a", "b", "c"]},
+    "columns": {"arm": {"levels": ["placebo", "drug"]}},
+    "analyses": {
+        "plain": {"kind": "regress", "formula": "died ~ arm + age"},
+        "weighted": {"kind": "regress", "formula": "Surv(days, died) ~ arm", "iptw": "arm ~ age"},
+    },
+}
+
+
+def logistic(formula, rows, **options):
+    robust = {"cov_type": "HC0"} if options else {}
+    return smf.glm(formula, rows, family=sm.families.Binomial(), **options).fit(tol=1e-14, **robust)
+
+
+def pair(estimate):
+    return [estimate["coef"], estimate["se"]]
+
+
+def reopened(result, folder):
+    """The text of the saved results, on one line, once their page has been drawn."""
+    (folder / "results.json").write_text(result.to_json())
+    again = Result.load(folder)
+    assert "<table" in again.to_html()
+    return " ".join(again.to_text().split())
+
+
+def test_an_option_counts_for_an_approval_only_once_it_is_given():
+    def digest(**options):
+        weighted = STUDY["analyses"]["weighted"] | options.pop("weighted", {})
+        analyses = {"plain": STUDY["analyses"]["plain"] | options, "weighted": weighted}
+        return plan_study({**STUDY, "analyses": analyses}).digest
+
+    before_the_options = "3829db138cc8eb751aedc8431d452378ec9d7bc5abc9c451de526186cc2f0744"
+    assert digest() == digest(crude=False) == before_the_options
+    changes = [{}, {"crude": True}, {"weights": "age"}, {"weights": "w"}]
+    assert len({digest(**change) for change in changes}) == len(changes)
+
+
+def test_likelihood_ratio_and_inflation_of_a_logistic_model(tmp_path):
+    result = study_of("indo_rct", ADJUSTED).regress(ADJUSTED)
+    wanted = smf.logit(ADJUSTED, trial("indo_rct")).fit(disp=0)
+    test = result["lr_test"]
+    assert [test["statistic"], test["dof"], test["p"]] == pytest.approx(
+        [wanted.llr, 4, wanted.llr_pvalue]
+    )
+    inflation = [term.get("vif") for term in result["terms"].values()]
+    assert inflation == pytest.approx([None, 1.010947541, 1.058671796, 1.038937512, 1.019978217])
+    assert "Largest variance inflation 1.06 (risk)" in reopened(result, tmp_path)
+
+
+def test_likelihood_ratio_and_inflation_of_a_cox_model():
+    formula = "Surv(time, died) ~ age + log(bili) + albumin + strata(site)"
+    result = study_of("pbc", formula).regress(formula)
+    assert result["lr_test"]["statistic"] == pytest.approx(208.7670376)
+    assert column(result, "vif") == pytest.approx([1.019376634, 1.047896235, 1.036932691])
+
+
+def test_likelihood_ratio_and_inflation_of_a_linear_model_within_sites():
+    rows = graded().dropna()
+    result = quick(by_centre(rows, "site")).regress("age ~ dose + died + site")
+    wanted = smf.ols("age ~ site + dose + died", rows).fit()
+    statistic, _, dof = wanted.compare_lr_test(smf.ols("age ~ site", rows).fit())
+    assert [result["lr_test"][key] for key in ("statistic", "dof")] == pytest.approx(
+        [statistic, dof]
+    )
+    means = rows.groupby("site")[["dose", "died"]].transform("mean").to_numpy()
+    inflation = variance_inflation_factor(wanted.model.exog[:, 3:] - means, 0)
+    assert column(result, "vif") == pytest.approx([inflation] * 2)
+
+
+@pytest.mark.parametrize("model", ["ordinal", "multinomial", "negbin"])
+@pytest.mark.parametrize("sites", ["", " + site"])
+def test_the_likelihood_ratio_is_against_a_fit_without_the_terms(model, sites):
+    rows = graded().assign(one=1)
+    if model == "negbin":
+        rows["code"] *= np.random.default_rng(0).poisson(3, len(rows))
+    study = quick(by_centre(rows, "site"))
+    result = study.regress(f"code ~ age{sites}", model=model)
+    null = study.regress("code ~ one", model=model, site_effects=True) if sites else None
+    if null:
+        smaller = null["log_likelihood"]
+    elif model == "negbin":
+        smaller = smf.negativebinomial("code ~ 1", rows).fit(disp=0, gtol=1e-7).llf
+    else:
+        smaller = np.log(rows.code.map(rows.code.value_counts(normalize=True))).sum()
+    assert result["lr_test"]["statistic"] == pytest.approx(2 * (result["log_likelihood"] - smaller))
+
+
+def weighted(sigma=1.0):
+    rows = patients()
+    return rows.assign(w=40 * np.random.default_rng(5).lognormal(0, sigma, len(rows)))
+
+
+@pytest.mark.filterwarnings("ignore:cov_type not fully supported")
+def test_sampling_weights_have_robust_errors_and_no_likelihood_ratio(tmp_path):
+    rows = weighted()
+    result = quick(deal(rows)).regress("died ~ arm + age", weights="w", crude=True)
+    wanted = logistic("died ~ arm + age", rows, var_weights=rows.w)
+    assert_terms(result, wanted.params, wanted.bse)
+    crude = logistic("died ~ age", rows, var_weights=rows.w)
+    assert pair(result["crude"]["age"]) == pytest.approx([crude.params.age, crude.bse.age])
+    overall = wanted.wald_test(np.eye(4)[1:], scalar=True).statistic
+    assert "lr_test" not in result and result["wald_test"]["statistic"] == pytest.approx(overall)
+    assert "weighted by w, as sampling weights" in reopened(result, tmp_path)
+
+
+@pytest.mark.parametrize("model", ["ordinal", "multinomial", "negbin"])
+def test_whole_weights_give_the_estimates_of_repeated_rows(model):
+    rows = graded(150).assign(w=lambda rows: 1 + rows.index % 4)
+    if model == "negbin":
+        rows["code"] *= np.random.default_rng(0).poisson(3, len(rows))
+    result = quick(deal(rows)).regress("code ~ age", model=model, weights="w")
+    repeated = quick(deal(rows.loc[rows.index.repeat(rows.w)])).regress("code ~ age", model=model)
+    assert column(result, "coef") == pytest.approx(column(repeated, "coef"))
+
+
+@pytest.mark.parametrize(
+    ("weights", "words"),
+    [
+        (lambda r: r.w.where(r.index != 7, 1e5), "Nearly all the weight"),
+        (lambda r: r.w.where((r.sex == "f") | (r.index < 6), 1e-3), "Nearly all the weight"),
+        (lambda r: 1.0 + (r.index == 7), "equal but for fewer than 5"),
+        (lambda r: r.w.where(r.sex == "f", 2.5 - (r.index < 6)), "equal but for fewer than 5"),
+        (lambda r: r.w.where(r.index != 7, 0), "Weights are positive"),
+    ],
+)
+def test_weights_cannot_single_out_a_few_patients(weights, words):
+    with pytest.raises(fc.InvalidValueError, match=words):
+        quick(deal(weighted().assign(w=weights))).regress("age ~ sex", weights="w")
+
+
+def test_crude_estimates_are_on_the_same_patients_and_share_their_sums(tmp_path):
+    rows = patients()
+    result = quick(deal(rows)).regress("died ~ arm + age * dose", crude=True, per={"age": 10})
+    assert [*result["crude"]] == ["arm=low", "arm=placebo", "age", "dose"]
+    arm, age = (logistic(f"died ~ {term}", rows.dropna()) for term in ("arm", "I(age / 10)"))
+    assert pair(result["crude"]["arm=low"]) == pytest.approx([arm.params.iloc[1], arm.bse.iloc[1]])
+    assert pair(result["crude"]["age"]) == pytest.approx([age.params.iloc[1], age.bse.iloc[1]])
+    assert result["who_saw_what"]["calls"] <= 13
+    assert "Crude odds ratio" in reopened(result, tmp_path)
+    assert result.to_frame().crude_coef.count() == 4
+
+
+def test_a_crude_estimate_does_not_give_away_a_thin_cell():
+    rows = patients()
+    rows = rows.drop(rows.query("arm == 'high' and died == 1").index[3:])
+    result = quick(deal(rows)).regress("died ~ arm + age", crude=True)
+    assert [own["coef"] is None for own in result["crude"].values()] == [True, True, False]
+    assert None not in column(result, "coef") and warned(result, "Figures are suppressed")
