@@ -1,36 +1,19 @@
-"""A worker process's side of its link to the parent. A message is JSON and byte strings.
-
-It imports only the standard library, so that a worker starts quickly and loads no native code
-but its own.
-"""
+"""A worker process's side of its link to the parent. It imports no native code but its own."""
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import socket
-import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
+
+from fedcomp.core import link
 
 Blob: TypeAlias = bytes | memoryview
 Reply: TypeAlias = tuple[Any, list[bytes]]
-
-_LENGTH = struct.Struct("<Q")
-
-
-def send(write: Callable[[Blob], None], header: Any, blobs: Sequence[Blob]) -> None:
-    text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
-    for part in (_LENGTH.pack(len(text)) + text, *blobs):
-        write(part)
-
-
-def receive(read: Callable[[int], bytes]) -> Reply:
-    header, sizes = json.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
-    return header, [read(size) for size in sizes]
 
 
 def serve(make_engine: Callable[[str], object]) -> NoReturn:
@@ -41,16 +24,16 @@ def serve(make_engine: Callable[[str], object]) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold secrets.
         die_with_parent(int(sys.argv[2]))
         channel = socket.socket(fileno=int(sys.argv[1]))
-        stream, engine = channel.makefile("rb"), None
+        engine = None
         while True:
-            (command, arguments), blobs = receive(stream.read)
+            (command, arguments), blobs = link.receive(channel, link.read_bytes)
             try:
                 engine = engine or make_engine(sys.argv[3])
                 result, blobs = getattr(engine, command)(blobs, **arguments)
                 header = {"result": result}
             except Exception as error:
                 header, blobs = {"error": f"{type(error).__name__}: {str(error)[:400]}"}, []
-            send(channel.sendall, header, blobs)
+            link.send(channel, header, blobs)
             del blobs
     finally:
         os._exit(1)  # Skips Concrete's exit hook, which can hang and always reports success.

@@ -16,11 +16,10 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcomp.core.cancellation import raise_if_cancelled
+from fedcomp.core import link
 from fedcomp.core.errors import ExecutionError
 from fedcomp.crypto import child
 
-POLL_SECONDS = 0.05
 # Takes `child` from beside the user's packages, which another Python must not otherwise see.
 _LAUNCHER = """
 import runpy, sys
@@ -78,7 +77,7 @@ class Process:
                 self._channel.close()
                 lifeline.close()
                 raise ExecutionError(f"{library}'s process could not start: {error}") from None
-        self._channel.settimeout(POLL_SECONDS)
+        self._channel.settimeout(link.POLL_SECONDS)
         self.stop = weakref.finalize(
             self, _stop, self._owner, self.popen, (self._channel, lifeline), scratch
         )
@@ -100,18 +99,18 @@ class Process:
         return bool(poll.poll(0))
 
     def request(
-        self, command: str, arguments: Mapping[str, Any], blobs: Sequence[child.Blob]
+        self, command: str, arguments: Mapping[str, Any], blobs: Sequence[link.Blob]
     ) -> child.Reply:
         self.send(command, arguments, blobs)
         return self.receive()
 
-    def send(self, command: str, arguments: Mapping[str, Any], blobs: Sequence[child.Blob]) -> None:
+    def send(self, command: str, arguments: Mapping[str, Any], blobs: Sequence[link.Blob]) -> None:
         with self._stopped_on_error():
-            child.send(self._write, [command, arguments], blobs)
+            link.send(self._channel, [command, arguments], blobs)
 
     def receive(self) -> child.Reply:
         with self._stopped_on_error():
-            header, results = child.receive(self._read)
+            header, results = link.receive(self._channel, link.read_bytes)
         if "error" in header:
             raise self._failure(f"{self._library} failed. {header['error']}")
         return header["result"], results
@@ -122,33 +121,12 @@ class Process:
             yield
         except (OSError, EOFError):
             self.stop()
-            code = self.popen.returncode or 0
-            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise ExecutionError(
-                f"The process that runs {self._library} ended unexpectedly ({how}). "
-                "It may have run out of memory. The next call starts a new one."
-            ) from None
+            how = link.how_it_ended(self.popen.returncode or 0)
+            message = link.ended_unexpectedly(f"The process that runs {self._library}", how)
+            raise ExecutionError(message) from None
         except BaseException:
             self.stop()  # It may be deep in native code, and its reply would come out of turn.
             raise
-
-    def _write(self, data: child.Blob) -> None:
-        left = memoryview(data)
-        while left:
-            raise_if_cancelled()
-            with contextlib.suppress(TimeoutError):
-                left = left[self._channel.send(left, getattr(socket, "MSG_NOSIGNAL", 0)) :]
-
-    def _read(self, size: int) -> bytes:
-        parts = []
-        while size:
-            raise_if_cancelled()
-            with contextlib.suppress(TimeoutError):
-                if not (part := self._channel.recv(min(size, 2**20))):
-                    raise EOFError
-                parts.append(part)
-                size -= len(part)
-        return b"".join(parts)
 
 
 def _package_root() -> str:

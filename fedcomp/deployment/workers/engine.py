@@ -16,14 +16,14 @@ from typing import Any, NoReturn, TypeAlias
 import attrs
 import numpy as np
 
-from fedcomp.core import errors
+from fedcomp.core import errors, link
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.sources import DataSource
 from fedcomp.core.values import Array, Leaf
 from fedcomp.deployment.reasons import place_of, reason_for
 from fedcomp.deployment.trust import code
 from fedcomp.deployment.trust.plugins import load_protocols
-from fedcomp.deployment.workers import link
+from fedcomp.deployment.workers.process import read_array
 from fedcomp.executors.context import keep_calls_local
 from fedcomp.local.failures import collecting_failures
 from fedcomp.local.program import Program
@@ -41,7 +41,7 @@ def serve(channel: socket.socket) -> NoReturn:
     engine = Engine()
     while True:
         try:
-            (command, arguments), blobs = link.receive(channel)
+            (command, arguments), blobs = link.receive(channel, read_array)
         except MemoryError as error:  # The rest of the request is unread, so this worker is spent.
             link.send(channel, _failure(error))
             raise EOFError from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,14 +14,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
-from fedcomp.core import errors
+from fedcomp.core import errors, link
 from fedcomp.core.errors import ExecutionError
 from fedcomp.core.formatting import format_bytes
 from fedcomp.core.values import Array
 from fedcomp.deployment.trust.code import Module
 from fedcomp.deployment.trust.passphrases import PASSPHRASE_FILE
-from fedcomp.deployment.workers import link
 
 _STOP_SECONDS, _EXIT_SECONDS = 2.0, 0.5
 # The environment is in a process's memory, where a graph may find it, and often holds passwords.
@@ -93,6 +92,12 @@ def _import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
+def read_array(channel: socket.socket, size: int) -> Array:
+    """Reads straight into the memory that a decoded tensor will share."""
+    link.read_into(channel, (buffer := np.empty(size, np.uint8)).data)
+    return buffer
+
+
 class Memory:
     """A site's `max_memory`, and how much of it is taken by what its workers have sent it."""
 
@@ -160,12 +165,10 @@ class WorkerProcess:
         try:
             with contextlib.suppress(ConnectionError):  # It may have said why it hung up.
                 link.send(self._channel, [command, arguments], blobs)
-            header, buffers = link.receive(self._channel, self._memory.admit)
+            header, buffers = link.receive(self._channel, read_array, self._memory.admit)
         except (OSError, EOFError):
-            raise ExecutionError(
-                f"The worker process ended unexpectedly ({self._finalizer() or 'it was stopped'}). "
-                "It may have run out of memory. The next call starts a new one."
-            ) from None
+            how = self._finalizer() or "it was stopped"
+            raise ExecutionError(link.ended_unexpectedly("The worker process", how)) from None
         except BaseException:
             self.stop()  # It may be deep in native code, and its reply would come out of turn.
             raise
@@ -189,4 +192,4 @@ def _stop(channel: socket.socket, leash: socket.socket) -> str:
             status = int(leash.recv(16))
         except (OSError, ValueError):
             return "with no exit status"
-    return str(signal.strsignal(-status)) if status < 0 else f"exit status {status}"
+    return link.how_it_ended(status)

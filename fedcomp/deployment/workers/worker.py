@@ -11,6 +11,7 @@ from typing import Any
 
 import attrs
 
+from fedcomp.core import link
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.sources import Notice
@@ -18,7 +19,6 @@ from fedcomp.core.types import Type
 from fedcomp.core.values import Array, Leaf, check_leaves
 from fedcomp.deployment.trust import plugins
 from fedcomp.deployment.trust.code import Module
-from fedcomp.deployment.workers import link
 from fedcomp.deployment.workers.engine import CACHED_PLANS
 from fedcomp.deployment.workers.process import Memory, Template, WorkerProcess
 from fedcomp.local.program import Program

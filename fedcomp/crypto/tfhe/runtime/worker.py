@@ -15,8 +15,9 @@ import attrs
 
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import ExecutionError
+from fedcomp.core.link import POLL_SECONDS
 from fedcomp.crypto.child import Blob, Reply
-from fedcomp.crypto.processes import POLL_SECONDS, Process
+from fedcomp.crypto.processes import Process
 from fedcomp.crypto.tfhe.runtime import engine, environment
 
 MAX_RESIDENTS = 32
