@@ -58,6 +58,17 @@ def approved_studies(kit: Kit, policy: SitePolicy, data: str) -> list[Approved]:
     return list(latest.values())
 
 
+def fingerprints_of_one_study(kit: Kit, policy: SitePolicy, start: str) -> list[str]:
+    """A study that was approved under two releases has an approval by each one's fingerprint."""
+    digests = {}
+    for approval in Approvals(kit.folder).all():
+        if isinstance(approval, StudyApproval):
+            with contextlib.suppress(FedcompError):
+                digests[approval.fingerprint] = plan_at_site(approval.document, policy).digest
+    meant = {digest for fingerprint, digest in digests.items() if fingerprint.startswith(start)}
+    return [fingerprint for fingerprint, digest in digests.items() if digest in meant]
+
+
 def admit(kit: Kit, policy: SitePolicy, message: bytes, preferred: str = "") -> AdmittedStudy:
     """`message` is JSON from the server: the study, the analyses to publish, and the scheme."""
     what = "The server's study"

@@ -166,5 +166,10 @@ def _revoke(kit: Kit, policy: SitePolicy, start: str) -> None:
     found = Approvals(kit.folder).matching(start)
     if len(found) != 1:
         raise InvalidValueError(f"{len(found) or 'No'} approvals match {start}. See --list.")
-    found[0].unlink()
-    print(f"Revoked the {printable(found[0].stem.replace('-', ' '))}.")
+    from fedcomp.approval.admission import fingerprints_of_one_study
+
+    for fingerprint in fingerprints_of_one_study(kit, policy, start):
+        found += Approvals(kit.folder).matching(fingerprint)
+    for path in dict.fromkeys(found):
+        path.unlink()
+        print(f"Revoked the {printable(path.stem.replace('-', ' '))}.")

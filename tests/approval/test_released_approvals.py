@@ -7,6 +7,8 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.cli.main import main
+from fedcomp.deployment.trust.approvals import Approvals
 from fedcomp.wire import decode_plan
 from tests.approval.support import grant, run_study
 from tests.deployment.harness import ROOT, Deployment
@@ -18,6 +20,16 @@ STUDY = RELEASED / "study.toml"
 def test_a_plan_with_tagged_sums_keeps_its_fingerprint():
     [path] = RELEASED.glob("*.plan")
     assert decode_plan(path.read_bytes()).digest.hex() == path.stem
+
+
+def test_revoking_a_study_also_revokes_its_approval_by_the_release(tmp_path):
+    with Deployment(tmp_path, "ABCD") as sites:
+        kit = sites.kit("A")
+    shutil.copytree(RELEASED / "A" / "approvals", kit / "approvals")
+    grant(kit, STUDY, RELEASED / "A" / "patients.csv")
+    assert len(Approvals(kit).all()) == 2
+    assert main(["approve", str(kit), "--revoke", plan_study(STUDY).digest]) == 0
+    assert not Approvals(kit).all()
 
 
 @pytest.mark.slow
