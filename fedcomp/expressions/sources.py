@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from fedcomp.expressions.nodes import Call, Constant, Name, Node, call, walk
 
@@ -24,6 +24,12 @@ def all_of(conditions: Iterable[Node]) -> Node:
 @functools.lru_cache(2**16)
 def columns_in(root: Node) -> frozenset[str]:
     return frozenset(node.name for node, _ in walk(root) if isinstance(node, Name))
+
+
+def replaced(node: Node, replacements: Mapping[Node, Node]) -> Node:
+    if node in replacements or not isinstance(node, Call) or node.function == "level":
+        return replacements.get(node, node)
+    return Call(node.function, tuple(replaced(each, replacements) for each in node.arguments))
 
 
 def is_source(node: Node) -> bool:

@@ -1,10 +1,12 @@
 """The options of `regress`, under the default limits, against R 4.5 and statsmodels."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from statsmodels.stats.outliers_influence import variance_inflation_factor
+from statsmodels.tools.numdiff import approx_fprime
 
 import fedcomp as fc
 from fedcomp.analytics import Result
@@ -49,8 +51,10 @@ def test_an_option_counts_for_an_approval_only_once_it_is_given():
         return plan_study({**STUDY, "analyses": analyses}).digest
 
     before_the_options = "3829db138cc8eb751aedc8431d452378ec9d7bc5abc9c451de526186cc2f0744"
-    assert digest() == digest(crude=False) == before_the_options
+    assert digest() == digest(crude=False, subgroups=[]) == before_the_options
     changes = [{}, {"crude": True}, {"weights": "age"}, {"weights": "w"}]
+    changes += [{"subgroups": [text]} for text in ("age>60", "age>61")]
+    changes += [{"marginal": "arm"}, {"marginal": "age"}]
     assert len({digest(**change) for change in changes}) == len(changes)
 
 
@@ -165,3 +169,127 @@ def test_a_crude_estimate_does_not_give_away_a_thin_cell():
     result = quick(deal(rows)).regress("died ~ arm + age", crude=True)
     assert [own["coef"] is None for own in result["crude"].values()] == [True, True, False]
     assert None not in column(result, "coef") and warned(result, "Figures are suppressed")
+
+
+def test_subgroups_equal_r(tmp_path):
+    result = study_of("indo_rct", "y t gender").regress("y ~ t", subgroups=["gender"])
+    found = result["subgroups"]["gender"]
+    ratios = [level["odds_ratio"] for level in found["levels"].values()]
+    assert [*ratios, found["p"]] == pytest.approx([0.453989, 0.672316, 0.520537], abs=1e-6)
+    assert found["levels"]["2_male"]["arms"]["1"] == {"rows": 66, "events": 7}
+    assert "2_male 7/66 9/60 0.67 (0.23 to 1.93)" in reopened(result, tmp_path)
+    [document] = result.documents.values()
+    assert "Subgroups: t" in [each.title for each in document.figures]
+
+
+def test_adjusted_subgroups_keep_the_patients_who_lack_the_column(tmp_path):
+    rows = patients(600)
+    study = quick(deal(rows))
+    result = study.regress("died ~ arm + age + sex", subgroups=["dose>1", "sex"])
+    assert result["terms"] == study.regress("died ~ arm + age + sex")["terms"]
+    assert result["who_saw_what"]["calls"] <= 15
+    rows["part"] = np.where(rows.dose.isna(), 2, rows.dose > 1)
+    wanted = logistic("died ~ arm * C(part) + age + sex", rows)
+    found = result["subgroups"]["dose>1"]
+    assert [*found["levels"]] == ["dose<=1", "dose>1", "(missing)"]
+    effect = wanted.t_test("arm[T.placebo] + arm[T.placebo]:C(part)[T.1] = 0")
+    own = found["levels"]["dose>1"]["terms"]["arm=placebo"]
+    assert pair(own) == pytest.approx([effect.effect.item(), effect.sd.item()])
+    test = "arm[T.low]:C(part)[T.1] = 0, arm[T.placebo]:C(part)[T.1] = 0"
+    assert found["p"] == pytest.approx(wanted.wald_test(test, scalar=True).pvalue)
+    assert "Subgroups: arm: placebo" in reopened(result, tmp_path)
+
+
+def test_subgroups_of_a_number_in_a_cox_model():
+    formula = "Surv(time, died) ~ age + log(bili) + strata(site)"
+    result = study_of("pbc", formula, "sex").regress(formula, subgroups="sex", per={"age": 10})
+    wanted = smf.phreg(
+        "time ~ sex + np.log(bili) + sex:I(age / 10)",
+        trial("pbc"),
+        "died",
+        strata="site",
+        ties="efron",
+    ).fit()
+    found = [pair(level) for level in result["subgroups"]["sex"]["levels"].values()]
+    np.testing.assert_allclose(found, np.array([wanted.params, wanted.bse]).T[-2:], rtol=1e-6)
+
+
+def test_a_thin_subgroup_does_not_follow_from_the_whole_and_the_others():
+    rows = patients(600).assign(t=lambda rows: 1 * (rows.sex == "m"))
+    rows = rows.drop(rows.query("arm == 'high' and t == 1 and died == 1").index[3:])
+    result = quick(deal(rows)).regress("died ~ t", subgroups=["arm"])
+    levels = result["subgroups"]["arm"]["levels"]
+    hidden = [name for name, level in levels.items() if level["coef"] is None]
+    assert result["terms"]["t"]["coef"] is not None and len(hidden) == 2 and "high" in hidden
+    assert [levels[name]["arms"]["1"].get("events") for name in hidden] == [None, None]
+    assert result["subgroups"]["arm"]["p"] is None
+
+
+def test_an_adjusted_subgroup_needs_enough_patients_in_each_arm():
+    rows = patients(600).assign(t=lambda rows: 1 * (rows.sex == "m"))
+    rows = rows.drop(rows.query("arm == 'high' and t == 0").index[3:])
+    found = quick(deal(rows)).regress("dose ~ t + age", subgroups=["arm"])["subgroups"]["arm"]
+    assert [level["coef"] is None for level in found["levels"].values()] == [True, False, False]
+    assert found["interaction"]["dof"] == 1
+
+
+def test_standardised_risks_equal_r(tmp_path):
+    result = study_of("indo_rct", ADJUSTED).regress(ADJUSTED, marginal="t")
+    found = [result["marginal"][key] for key in ("difference", "se", "ratio")]
+    assert found == pytest.approx([-0.083124, 0.027048, 0.518579], abs=1e-6)
+    assert "-8.3 (-13.6 to -3.0) 0.52" in reopened(result, tmp_path).replace("−", "-")
+
+
+@pytest.mark.parametrize(
+    ("model", "formula", "family"),
+    [
+        ("logistic", "died ~ arm * age + site", sm.families.Binomial()),
+        ("linear", "age ~ arm * sex + died + site", sm.families.Gaussian()),
+        ("poisson", "code ~ arm + age", sm.families.Poisson()),
+    ],
+)
+def test_standardised_means_equal_the_delta_method_on_the_pooled_fit(model, formula, family):
+    rows = graded()
+    study = quick(by_centre(rows, "site"))
+    found = study.regress(formula, model=model, marginal="arm", reference={"arm": "placebo"})
+    wanted, found = smf.glm(formula, rows, family=family).fit(tol=1e-14), found["marginal"]
+
+    copies = pd.concat([rows.assign(arm=arm) for arm in found["means"]], ignore_index=True)
+    designs = smf.glm(formula, copies).exog.reshape(3, len(rows), -1)
+
+    def means(params):
+        return family.link.inverse(designs @ params).mean(axis=1)
+
+    at, covariance = wanted.params.to_numpy(), wanted.cov_params().to_numpy()
+    middle, slopes = means(at), approx_fprime(at, means, 1e-6, centered=True)
+    assert [*found["means"]] == ["placebo", "high", "low"]
+    contrasts = [slopes[2], slopes[2] - slopes[0], slopes[2] / middle[2] - slopes[0] / middle[0]]
+    own, against = found["means"]["low"], found["contrasts"]["low"]
+    assert [own["mean"], against["ratio"]] == pytest.approx([middle[2], middle[2] / middle[0]])
+    assert [own["se"], against["se"], against["log_ratio_se"]] == pytest.approx(
+        [np.sqrt(each @ covariance @ each) for each in contrasts], rel=1e-5
+    )
+
+
+def test_standardised_risks_do_not_give_away_a_thin_cell():
+    rows = patients()
+    rows = rows.drop(rows.query("arm == 'high' and died == 1").index[3:])
+    assert "marginal" not in quick(deal(rows)).regress("died ~ arm", marginal="arm")
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "words"),
+    [
+        ("died ~ arm * age", {"subgroups": "sex"}, "in no interaction"),
+        ("died ~ arm + age", {"subgroups": "age"}, "age is a number"),
+        ("died ~ arm + age", {"subgroups": "arm"}, "no subgroup"),
+        ("died ~ arm + age", {"marginal": "age"}, "age is a number"),
+        ("died ~ arm + age", {"marginal": "sex"}, "one of the model's terms"),
+        ("Surv(age, died) ~ arm", {"marginal": "arm"}, "is for a linear"),
+        ("died ~ arm + site", {"marginal": "arm", "se": "HC0"}, "--site-effects"),
+        ("died ~ arm", {"weights": "age", "se": "model"}, "own errors are wrong"),
+    ],
+)
+def test_an_option_that_does_not_suit_the_model_says_why(formula, options, words):
+    with pytest.raises(fc.InvalidValueError, match=words):
+        quick(deal(patients())).regress(formula, **options)

@@ -132,6 +132,8 @@ class Family(abc.ABC):
     # Whether its levels are in an order, with `thresholds` in place of an intercept.
     is_ordered: ClassVar[bool] = False
     takes_offset: ClassVar[bool] = True
+    # Whether it predicts the outcome's mean, by `means`.
+    has_mean: ClassVar[bool] = False
     follows_up: ClassVar[bool] = False
     # Whether its linear predictor is the log of the odds of the outcome.
     gives_odds: ClassVar[bool] = False
@@ -196,6 +198,10 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def contributions(self, rows: ModelRows, at: Array) -> Derivatives: ...
+
+    def means(self, rows: ModelRows, at: Array) -> tuple[Array, Array]:
+        """Each row's expected outcome, and its derivative by the linear predictor."""
+        raise NotImplementedError
 
     def variance(self, loss: float, dof: float) -> float:
         """What the inverse of the Hessian is multiplied by, to give the covariance."""
@@ -303,7 +309,7 @@ class Point:
         places = np.arange(width * len(family.equations) + family.extras)
         return np.asarray((places % width == 0) & (places < width * len(family.equations)))
 
-    def _with_own_intercept(self, rows: ModelRows) -> Array:
+    def with_own_intercept(self, rows: ModelRows) -> Array:
         family, count = self.likelihood.family, self.likelihood.coefficients
         if not self.likelihood.site_intercepts:
             return self.at
@@ -333,7 +339,7 @@ class Point:
     def predictor(self, rows: Rows) -> Array:
         def work_out() -> Array:
             own = self.likelihood.rows(rows)
-            return self.likelihood.family.predictor(own, self._with_own_intercept(own))
+            return self.likelihood.family.predictor(own, self.with_own_intercept(own))
 
         return rows.cached(self, work_out)
 
@@ -342,7 +348,7 @@ class Point:
 
     def derivatives(self, rows: Rows) -> Derivatives:
         own = self.likelihood.rows(rows)
-        found = self.likelihood.family.contributions(own, self._with_own_intercept(own))
+        found = self.likelihood.family.contributions(own, self.with_own_intercept(own))
         if not self.likelihood.site_intercepts:
             return found
         hessian, mine = found.hessian, self._is_intercept(own.z.shape[1])

@@ -13,11 +13,11 @@ from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.rows import Patients
 from fedcomp.analytics.rules.figures import Figure
 from fedcomp.analytics.rules.limits import Limits
-from fedcomp.analytics.rules.regions import Domain, Region, Space, overlap, replaced
+from fedcomp.analytics.rules.regions import Domain, Region, Space, overlap
 from fedcomp.analytics.rules.subtraction import Auditor, Size
 from fedcomp.core.errors import PrivacyError
 from fedcomp.expressions.nodes import Node
-from fedcomp.expressions.sources import has, is_composite
+from fedcomp.expressions.sources import has, is_composite, replaced
 
 _T = TypeVar("_T")
 

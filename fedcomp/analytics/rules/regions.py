@@ -21,7 +21,7 @@ from fedcomp.core.values import Array
 from fedcomp.expressions.evaluation import Rows, evaluate
 from fedcomp.expressions.functions import is_true
 from fedcomp.expressions.nodes import COMPARISONS, Call, Constant, Name, Node
-from fedcomp.expressions.sources import sources_of
+from fedcomp.expressions.sources import replaced, sources_of
 
 _LOGIC = ("and", "or", "not", "missing")
 _AGAINST_CONSTANTS = (*COMPARISONS, "in", "bin")
@@ -160,12 +160,6 @@ def _value_of(node: Node, subjects: Mapping[Node, Array]) -> Array:
     count = max(map(len, columns.values()), default=1)
     named = replaced(node, {subject: Name(name) for subject, name in names.items()})
     return evaluate(named, Rows(count, "", columns.__getitem__, columns.__getitem__))
-
-
-def replaced(node: Node, replacements: Mapping[Node, Node]) -> Node:
-    if node in replacements or not isinstance(node, Call) or node.function == "level":
-        return replacements.get(node, node)
-    return Call(node.function, tuple(replaced(each, replacements) for each in node.arguments))
 
 
 def _conjuncts(node: Node) -> Iterator[Node]:

@@ -31,6 +31,13 @@ def levels_of(fitted: Fitted, name: str) -> dict[str, Node] | None:
     return {str(code): call("==", fitted.model.factors[name].node, code) for code in (0, 1)}
 
 
+def told_conditions(fitted: Fitted, cells: int) -> list[Node]:
+    """Those whose counts in each cell follow from a model that has a coefficient for each."""
+    likelihood, outcomes = fitted.likelihood, max(len(fitted.family.levels) - 1, 1)
+    is_told = not likelihood.offset and cells * outcomes <= likelihood.parameters
+    return [EVERYONE, *(outcome_conditions(fitted) if is_told else [])]
+
+
 def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
     """A model with a parameter for each cell of a table gives back each cell's outcomes."""
     design, likelihood = fitted.design, fitted.likelihood
@@ -40,9 +47,7 @@ def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
     count = math.prod(map(len, options))
     if None in found or not likelihood.has_intercept or count > likelihood.basis.rank:
         return []
-    outcomes = max(len(fitted.family.levels) - 1, 1)
-    is_told = not likelihood.offset and count * outcomes <= likelihood.parameters
-    conditions = [EVERYONE, *(outcome_conditions(fitted) if is_told else [])]
+    conditions = told_conditions(fitted, count)
     query = Counts(bound.patients, conditions, [*map(all_of, itertools.product(*options))])
     counts = [*itertools.chain(*(yield from ask(query)))]
     if len(conditions) > 1 and not likelihood.weights:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from fedcomp.analytics.encoding import to_json
-from fedcomp.analytics.methods.regress import diagnostics
+from fedcomp.analytics.methods.regress import contrasts, diagnostics
 from fedcomp.analytics.methods.regress.effects import INTERCEPT, Effects, has_ratios, measure, span
 from fedcomp.analytics.methods.regress.results import Regression, Shape
 from fedcomp.analytics.methods.stats import document as described
@@ -64,6 +64,19 @@ def methods_sentence(result: Regression, context: Context) -> str:
     parts = f"terms for {listed(terms)}" if terms else "only an intercept"
     text = f"{_name(result)} of {outcome}, on the complete records, had {parts}."
     sentences = [text, *_method_notes(result, context)]
+    if result.marginal:
+        sentences.append(
+            f"The {result.marginal.of} at each level of "
+            f"{effects.variable_label(result.marginal.column)} was standardised to all the "
+            "records, with intervals by the delta method."
+        )
+    if splits := [
+        context.label(n, own.label) for n, own in (result.subgroups or {}).items() if own
+    ]:
+        sentences.append(
+            f"Effects in subgroups of {listed(splits)} came from adding one interaction at a time, "
+            "with its Wald test."
+        )
     if result.heterogeneity:
         sentences.append("The sites' own estimates were compared by Cochran's Q and I².")
     return " ".join(sentences)
@@ -94,6 +107,10 @@ def _blocks(effects: Effects) -> Iterator[Table | Figure]:
         ]
         header = ["Variable", "Degrees of freedom", "P"]
         yield Table(f"Joint Wald tests over all levels of {outcome}", header, rows)
+    if result.marginal:
+        yield contrasts.marginal(result.marginal, effects, outcome)
+    if result.subgroups:
+        yield from contrasts.subgroups(result.subgroups, effects)
     if result.iptw:
         yield from diagnostics.balance(result.iptw, context)
     if result.heterogeneity:

@@ -14,10 +14,12 @@ from fedcomp.analytics.methods.interface import Bound, Declaration, Method
 from fedcomp.analytics.methods.regress import (
     document,
     heterogeneity,
+    marginal,
     performance,
     propensity,
     refits,
     reporting,
+    subgroups,
 )
 from fedcomp.analytics.methods.regress.results import Regression
 from fedcomp.analytics.methods.stats.summary import Request, summarise
@@ -27,7 +29,7 @@ from fedcomp.analytics.models.formula import Factor, Formula, parse_formula
 from fedcomp.analytics.models.model import Model, expect
 from fedcomp.analytics.models.risk_sets import TIES
 from fedcomp.analytics.notices import METHOD, Notice
-from fedcomp.analytics.queries.steps import Steps, done, together
+from fedcomp.analytics.queries.steps import Steps, done, each, together
 from fedcomp.analytics.study.phrases import Phrase
 from fedcomp.analytics.study.scope import SITE, Scope
 from fedcomp.analytics.study.variables import Variable
@@ -44,6 +46,8 @@ class _Models:
     treatment: Model | None
     errors: robust.Errors | None
     weights: Variable | None
+    splits: list[subgroups.Split]
+    marginal: Variable | None
 
     @property
     def needs(self) -> list[Variable]:
@@ -57,7 +61,10 @@ class _Models:
     @property
     def meaning(self) -> list[Any]:
         """An option that is not given adds nothing, so that older approvals stay in force."""
-        more = {"weights": self.weights and self.weights.node}
+        more = {
+            "weights": self.weights and self.weights.node,
+            "marginal": self.marginal and self.marginal.node,
+        }
         given = [[key, value] for key, value in more.items() if value]
         return [self.outcome.meaning, self.treatment and self.treatment.meaning, *given]
 
@@ -90,6 +97,12 @@ class Regress(Method[Regression]):
         "sampling weights: how many patients each row stands for", "COLUMN"
     )
     crude: bool = options.switch("add each term's unadjusted estimate")
+    subgroups: tuple[str, ...] = options.names(
+        "give the first term's effect in each level of these columns or conditions", parsed=True
+    )
+    marginal: str | None = options.expression(
+        "standardise the risk or mean to each level of this term", "COLUMN"
+    )
     by_site: bool = options.switch("add the heterogeneity between the sites")
     site_estimates: bool = options.switch("with --by-site, show each site's estimate")
     reference: Mapping[str, Any] = options.pairs(
@@ -146,13 +159,16 @@ class Regress(Method[Regression]):
         )
         for own in filter(None, (formula, treatment)):
             expect(scope, own)
+        model = Model(scope, formula, self.model, self.reference, self.site_effects)
         return _Models(
-            Model(scope, formula, self.model, self.reference, self.site_effects),
+            model,
             Model(scope, treatment, propensity.FAMILY, self._shared_references)
             if treatment
             else None,
             self._errors(scope),
             self._weights(scope),
+            [subgroups.split_by(scope, model, text) for text in dict.fromkeys(self.subgroups)],
+            marginal.column_of(model, self.marginal) if self.marginal else None,
         )
 
     def _weights(self, scope: Scope) -> Variable | None:
@@ -211,6 +227,8 @@ class Regress(Method[Regression]):
             queries += performance.QUERIES
         if treatment:
             queries += [*fitting.queries_of(treatment), propensity.BalanceSums]
+        if self.marginal:
+            queries.append(marginal.MeanPredictions)
         if self.by_site:
             queries += [heterogeneity.HasEstimates, heterogeneity.WeightedEstimates]
         if self.site_estimates:
@@ -222,6 +240,7 @@ class Regress(Method[Regression]):
             words=self._words(),
             queries=[*dict.fromkeys(queries)],
             needs=[*dict.fromkeys(models.needs)],
+            groups_by=[split.coded for split in models.splits],
             clusters=[*dict.fromkeys(filter(None, (cluster, patient)))],
             meaning=models.meaning,
             shows_sites=self.site_estimates,
@@ -231,6 +250,8 @@ class Regress(Method[Regression]):
         more = {
             "with weights from a column": self.weights,
             "with a further model for each term by itself": self.crude,
+            "with the first term's effect and the numbers of patients in subgroups": self.subgroups,
+            "with its mean prediction at each level of a term": self.marginal,
         }
         return ", ".join(["fits a regression model", *(text for text in more if more[text])])
 
@@ -248,26 +269,34 @@ class Regress(Method[Regression]):
         # Propensity weights are an adjustment, so crude estimates have none.
         plain_errors = models.errors or self._default_errors(bound, bool(self.weights))
         plain = attrs.evolve(fits, weights=sampling, errors=plain_errors)
-        (reporter, regression), crude = yield from together(
-            [self._main_fit(fits, model), refits.crude(plain, model) if self.crude else done(None)]
+        by_split = {own.variable.name: subgroups.compare(fits, model, own) for own in models.splits}
+        (reporter, regression), crude, split = yield from together(
+            [
+                self._main_fit(fits, models),
+                refits.crude(plain, model) if self.crude else done(None),
+                each(by_split),
+            ]
         )
         named = models.weights and models.weights.name
         whole: Regression = reporter.guarded(
-            attrs.evolve(regression, iptw=balance, weights=named, crude=crude)
+            attrs.evolve(
+                regression, iptw=balance, weights=named, crude=crude, subgroups=split or None
+            )
         )
         return whole
 
     def _main_fit(
-        self, fits: refits.Refitter, model: Model
+        self, fits: refits.Refitter, models: _Models
     ) -> Steps[tuple[reporting.Reporter, Regression]]:
         bound, has_own_errors = fits.bound, fits.errors.name == "model"
         fitted = yield from fitting.fit_model(
-            bound, model, fits.weights, fits.ties, with_null=has_own_errors
+            bound, models.outcome, fits.weights, fits.ties, with_null=has_own_errors
         )
         reporter = reporting.Reporter(bound, fitted, fits.per)
-        _, assessed, spread, table = yield from together(
+        _, predicted, assessed, spread, table = yield from together(
             [
                 reporter.settle(fits.errors),
+                marginal.predict(reporter, models.marginal) if models.marginal else done(None),
                 performance.assess(bound, fitted) if fitted.family.gives_odds else done(None),
                 heterogeneity.compare(reporter, self.site_estimates)
                 if self.by_site
@@ -277,7 +306,11 @@ class Regress(Method[Regression]):
         )
         regression = reporter.regression(self.formula)
         return reporter, attrs.evolve(
-            regression, performance=assessed, heterogeneity=spread, table=table
+            regression,
+            performance=assessed,
+            heterogeneity=spread,
+            table=table,
+            marginal=predicted and marginal.standardise(reporter, predicted),
         )
 
     def _default_errors(self, bound: Bound, is_weighted: bool) -> robust.Errors:

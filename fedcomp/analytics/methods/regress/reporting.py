@@ -236,6 +236,7 @@ class Reporter:
             thresholds_se=regression.thresholds_se and guard(regression.thresholds_se),
             lr_test=guard(regression.lr_test),
             wald_test=guard(regression.wald_test),
+            marginal=guard(regression.marginal),
             performance=assessed
             and results.Performance(*map(guard, attrs.astuple(assessed, recurse=False))),
             heterogeneity=guard(regression.heterogeneity),

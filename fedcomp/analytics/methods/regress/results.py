@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Self
 
 import attrs
 
-from fedcomp.analytics.encoding import inline, optional
+from fedcomp.analytics.encoding import inline, optional, signed_only
 from fedcomp.analytics.methods.inference import Estimate, Test
 from fedcomp.analytics.methods.stats.results import Summary
 
@@ -160,6 +161,84 @@ class Heterogeneity:
     terms: dict[str, Spread | None]
 
 
+@attrs.frozen
+class Subgroup:
+    """`arms` are the first term's levels. `first` repeats the first of its `terms`."""
+
+    rows: int | None
+    arms: dict[str, LevelSize]
+    terms: dict[str, Estimate]
+    first: Estimate = inline()
+
+
+@attrs.frozen(kw_only=True)
+class Subgroups:
+    """`p` is that of the `interaction`."""
+
+    label: str
+    p: float | None = None
+    interaction: Test | None
+    levels: dict[str, Subgroup]
+
+    def derive(self) -> Self:
+        return attrs.evolve(self, p=self.interaction.p if self.interaction else None)
+
+
+@attrs.frozen(kw_only=True)
+class Standardised:
+    mean: float | None
+    se: float | None
+    low: float | None = None
+    high: float | None = None
+    dof: int | None = signed_only()
+
+    def derive(self) -> Self:
+        own = Estimate(coef=self.mean, se=self.se, dof=self.dof).derive()
+        return attrs.evolve(self, low=own.low, high=own.high)
+
+
+@attrs.frozen(kw_only=True)
+class Contrast:
+    """Of one standardised mean with the reference's. Only positive means have a ratio."""
+
+    difference: float | None
+    se: float | None
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    ratio: float | None
+    log_ratio_se: float | None
+    ratio_low: float | None = None
+    ratio_high: float | None = None
+    dof: int | None = signed_only()
+
+    def derive(self) -> Self:
+        own = Estimate(coef=self.difference, se=self.se, dof=self.dof).derive()
+        log = math.log(self.ratio) if self.ratio else None
+        ends = (
+            Estimate(coef=log, se=self.log_ratio_se, dof=self.dof, ratio_of="ratio").derive().ratios
+        )
+        return attrs.evolve(
+            self,
+            low=own.low,
+            high=own.high,
+            p=own.p,
+            ratio_low=ends["ratio_low"],
+            ratio_high=ends["ratio_high"],
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Marginal:
+    """`of` is "risk" or "mean". `means` begin with the reference. `first` repeats a contrast."""
+
+    column: str
+    of: str
+    first: Contrast = inline()
+    means: dict[str, Standardised]
+    contrasts: dict[str, Contrast]
+
+
 @attrs.frozen(kw_only=True)
 class Regression:
     """`measures` are the family's own, such as log_likelihood or r_squared."""
@@ -190,6 +269,8 @@ class Regression:
     wald_test: Test | None = optional()
     weights: str | None = optional()
     crude: dict[str, Estimate] | None = optional()
+    subgroups: dict[str, Subgroups | None] | None = optional()
+    marginal: Marginal | None = optional()
     follow_up: FollowUp | None = inline()
     performance: Performance | None = inline()
     iptw: Weighting | None = optional()

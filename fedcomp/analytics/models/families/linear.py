@@ -27,7 +27,7 @@ class Linear(Family):
     """It is fitted to the standardised outcome."""
 
     name = "linear"
-    has_variance = True
+    has_variance = has_mean = True
 
     @classmethod
     def suits(cls, outcome: Profile) -> int:
@@ -40,6 +40,9 @@ class Linear(Family):
     @property
     def unit(self) -> float:
         return self.outcome.std
+
+    def means(self, rows: ModelRows, at: Array) -> tuple[Array, Array]:
+        return self.unit * (rows.z @ at) + rows.offset + self.start, np.full(len(rows.z), self.unit)
 
     def contributions(self, rows: ModelRows, at: Array) -> Derivatives:
         outcome = (rows.outcome - rows.offset - self.start) / self.unit

@@ -13,7 +13,7 @@ from fedcomp.core.values import Array
 class Logistic(Family):
     name = "logistic"
     ratio_of = "odds"
-    needs_binary = gives_odds = True
+    needs_binary = gives_odds = has_mean = True
 
     @classmethod
     def suits(cls, outcome: Profile) -> int:
@@ -23,6 +23,10 @@ class Logistic(Family):
     def start(self) -> float:
         odds = np.array(self.outcome.mean / (1 - self.outcome.mean))
         return float(algebra.log(odds)) - (self.mean_offset or 0.0)
+
+    def means(self, rows: ModelRows, at: Array) -> tuple[Array, Array]:
+        risk = 1 / (1 + np.exp(-self.predictor(rows, at)))
+        return risk, risk * (1 - risk)
 
     def contributions(self, rows: ModelRows, at: Array) -> Derivatives:
         sign = 2 * rows.outcome - 1

@@ -24,6 +24,7 @@ _OVERDISPERSED = 1.5
 class Poisson(Family):
     name = "poisson"
     ratio_of = "rate"
+    has_mean = True
 
     def check(self, outcome_name: str) -> None:
         if self.outcome.negatives:
@@ -46,6 +47,10 @@ class Poisson(Family):
     @property
     def effect(self) -> str | None:
         return "risk" if self.outcome.is_binary and self.mean_offset is None else None
+
+    def means(self, rows: ModelRows, at: Array) -> tuple[Array, Array]:
+        mean = np.exp(self.predictor(rows, at))
+        return mean, mean
 
     def contributions(self, rows: ModelRows, at: Array) -> Derivatives:
         count, log_mean = rows.outcome, self.predictor(rows, at)
