@@ -56,12 +56,17 @@ _GARBLED = re.compile(
 )
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Levels:
     """Row `i` is `names[codes[i]]`, or missing where its code is -1."""
 
     codes: Array
-    names: list[str]
+    texts: pl.Series
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Millions of ids take far less memory as `texts`."""
+        return self.texts.to_list()
 
 
 class Reader:
@@ -299,7 +304,7 @@ class Reader:
         column, listed = self.column(name), self.schema.rule(name).levels or {}
         spelled, shown, present = self._spell(name)
         if listed:
-            names = [*listed, ""]
+            names = pl.Series([*listed, ""])
             place = self._placer(column, listed, spelled.to_list())
             codes = np.array(list(map(place, spelled, shown, present.is_null())), np.int32)
         else:
@@ -312,7 +317,7 @@ class Reader:
                 order = np.array(
                     sorted(order, key=lambda at: ranks.get(distinct[int(at)], len(ranks))), int
                 )
-            names, codes = distinct.gather(order).to_list(), np.full(len(distinct), -1, np.int32)
+            names, codes = distinct.gather(order), np.full(len(distinct), -1, np.int32)
             codes[order] = np.arange(len(order))
             codes = codes[places]
         if len(spelled) <= MAX_LEVELS:

@@ -67,7 +67,7 @@ def read_delimited(
         def table_of(blocks: list[_Block], is_last: bool) -> Table:
             read = _Parser(blocks, text.separator, layout.width, in_parts).column
             columns = [
-                Column(name, functools.partial(read, index), expected)
+                Column(name, functools.partial(read, index), expected, is_text=True)
                 for index, name in layout.names.items()
             ]
             lines = np.concatenate([block.lines for block in blocks])
@@ -220,7 +220,7 @@ class _Parser:
             return pl.Series(dtype=pl.String)
         if (found := self._held.get(index)) is None:
             # Each pass holds more than the last, so the passes are few in any order of asking.
-            size = 1 if self._is_part else max(_HELD_CELLS // self._rows, 1) << self._passes // 8
+            size = 1 if self._is_part else max(_HELD_CELLS // self._rows, 1) << self._passes // 16
             start, self._held = index - index % size, self._held if self._is_part else {}
             wanted = range(start, min(start + size, self._width))
             parse = functools.partial(pl.read_csv, infer_schema=False, truncate_ragged_lines=True)
@@ -228,7 +228,8 @@ class _Parser:
                 parse(t, columns=wanted, separator=self._separator) for t in self._texts
             )
             assert len(frame) == self._rows
-            self._held |= zip(wanted, frame, strict=True)
+            if size > 1 or self._is_part:
+                self._held |= zip(wanted, frame, strict=True)
             self._passes += 1
             found = frame.to_series(index - start)
         return found

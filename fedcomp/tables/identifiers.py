@@ -44,7 +44,7 @@ _ANSWERS = {
     *("yes", "no", "y", "n", "true", "false", "0", "1"),
     *("case", "control", "inpatient", "outpatient", "urban", "rural"),
 }
-_MAX_GROUPS = 20
+_MAX_GROUPS, _SAMPLE_ROWS = 20, 5000
 _COMPARED_COLUMNS = 200
 
 
@@ -88,7 +88,7 @@ class Identifiers:
 
     def patients(self, codes: Array, levels: int) -> Array:
         """Counts the patients of each level, or the rows if no column tells patients apart."""
-        counts = np.bincount(codes[codes >= 0], minlength=levels)
+        counts = np.array([np.count_nonzero(codes == level) for level in range(levels)], np.int64)
         for key in self._keys:
             # With one row for each patient, there is nothing to count.
             if 0 <= (ids := self._codes(key)).max(initial=-1) < len(ids) - 1:
@@ -117,6 +117,8 @@ class Identifiers:
 
     def _codes_of(self, column: Column) -> Array:
         """Numbers the distinct values from 0, with -1 for a missing cell."""
+        if len(column.cells.texts) == len(self._table) > _SAMPLE_ROWS:
+            return column.cells.codes  # They are ids, and spelling millions of them is costly.
         levels = column.cells.levels(None)
         is_present, codes = ~are_among(levels, MISSING), np.full(len(levels), -1, np.int32)
         codes[is_present] = factorised(levels.filter(is_present))[0]
@@ -130,7 +132,7 @@ class Identifiers:
         The last item says whether some column numbers each value's visits.
         """
         codes = self._codes(column)
-        rows = np.flatnonzero(codes >= 0)[:5000]
+        rows = _first_present(codes)
         codes, levels = codes[rows].astype(np.int64), len(np.unique(codes[rows]))
         matching: list[Column] = []
         coarser: list[Column] = []
@@ -149,7 +151,7 @@ class Identifiers:
     def _is_one_a_patient(self, column: Column, texts: set[str]) -> bool:
         """Whether each value's rows are one person's visits, and agree on their traits."""
         codes = self._codes(column)
-        codes = codes[codes >= 0][:5000]
+        codes = codes[_first_present(codes)]
         if (levels := len(np.unique(codes))) == len(codes):
             return False  # Every row has its own value, and no value of one row is shared.
         is_namelike = all(_is_name(text) or _SERIAL.fullmatch(text) for text in texts)
@@ -164,6 +166,11 @@ class Identifiers:
         if is_namelike and levels > 2:
             return has_visits or has_measure
         return levels > 3 and has_visits and has_measure and bool(coarser)
+
+
+def _first_present(codes: Array) -> Array:
+    rows = np.flatnonzero(codes[: 20 * _SAMPLE_ROWS] >= 0)
+    return (rows if len(rows) >= _SAMPLE_ROWS else np.flatnonzero(codes >= 0))[:_SAMPLE_ROWS]
 
 
 def _plain(name: str) -> str:

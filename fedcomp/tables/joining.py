@@ -103,7 +103,7 @@ class _Patients:
     def __init__(self, main: Reader) -> None:
         self.main, name = main, str(main.schema.id)
         found = main.levels(name, allow_unlisted=True)
-        self.is_named, self._ids = found.codes >= 0, pl.Series(found.names, dtype=pl.String)
+        self.is_named, self._ids = found.codes >= 0, found.texts
         self._index = pl.Enum(self._ids)
         self._sizes = np.bincount(found.codes[self.is_named], minlength=len(self._ids))
         self._starts = np.cumsum(self._sizes) - self._sizes + np.count_nonzero(~self.is_named)

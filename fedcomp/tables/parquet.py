@@ -17,7 +17,7 @@ from fedcomp.core.extras import require_extra
 from fedcomp.tables import limits
 from fedcomp.tables.frames import typed_table
 from fedcomp.tables.schema import Schema
-from fedcomp.tables.series import from_codes, from_polars
+from fedcomp.tables.series import from_codes, from_pandas, from_polars
 from fedcomp.tables.table import Table
 
 
@@ -36,7 +36,8 @@ def read_parquet(path: Path, schema: Schema, only: Callable[[str], bool] | None)
         size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
         limits.require_at_most(path, size, most.text_bytes, "unpacked bytes")
         # Columns are unpacked when they are first used, and by then the file may have changed.
-        data = path if only else arrow.BufferReader(path.read_bytes())
+        with arrow.OSFile(str(path)) as opened:
+            data = path if only else opened.read_buffer()
         # In nanoseconds, the year 9999 would wrap round to 1816.
         file = parquet.ParquetFile(data, coerce_int96_timestamp_unit="us", pre_buffer=False)
         fields, indexes = file.schema_arrow, file.schema_arrow.pandas_metadata or {}
@@ -44,6 +45,10 @@ def read_parquet(path: Path, schema: Schema, only: Callable[[str], bool] | None)
         notes = (note for note in indexes.get("index_columns", ()) if isinstance(note, dict))
         counters = {n["name"]: n for n in notes if n["name"] not in (None, *fields.names)}
         names = [*counters, *(n for n in fields.names if not n.startswith("__index_level_"))]
+        described = indexes.get("columns", ())
+        own_types = {
+            c["name"] for c in described if c["numpy_type"].startswith(("period", "interval"))
+        }
         texts = [field.name for field in fields if "string" in str(field.type)]
         head = next(file.iter_batches(200, columns=texts), None) if texts else None
         sample = [cell for column in head or () for cell in column.to_pylist()]
@@ -52,6 +57,9 @@ def read_parquet(path: Path, schema: Schema, only: Callable[[str], bool] | None)
             if note := counters.get(name := names[index]):
                 return pl.Series(note["start"] + note["step"] * np.arange(rows.start, rows.stop))
             with _undamaged(path):
+                if name in own_types:  # Without pandas, January 2020 would be the number 600.
+                    frame = importlib.import_module("pandas").read_parquet(path, columns=[name])
+                    return from_pandas(frame.reset_index()[name][rows.start : rows.stop])
                 return _series((file.read([name]) if batch is None else batch)[name])
 
         rows, used = range(0), [name for name in fields.names if only and only(name)]

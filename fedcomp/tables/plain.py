@@ -91,7 +91,9 @@ def from_table(reader: Reader) -> Fetch:
 def _column(reader: Reader, name: str, spec: TensorType) -> Array:
     column = reader.column(name)
     if spec.dtype == STRING:
-        return column.cells.texts.to_numpy()[column.cells.codes]
+        texts = column.cells.texts  # In text, spaces after a separator are no part of the cell.
+        texts = texts.str.strip_chars_start(" ") if column.is_text else texts
+        return texts.to_numpy()[column.cells.codes]
     numbers = reader.numbers(name)
     if spec.dtype.kind in "iu" and np.any(np.abs(numbers) >= 2**53):
         with contextlib.suppress(ValueError, OverflowError):  # `cast` says what is wrong.

@@ -30,11 +30,15 @@ def from_values(values: Sequence[Any]) -> pl.Series:
     if types == {int, float} and not any(abs(value or 0) > 2**53 for value in values):
         return pl.Series(values, dtype=pl.Float64).fill_nan(None)
     if len(types) < 2:
-        with contextlib.suppress(OverflowError, TypeError):
+        with contextlib.suppress(OverflowError, TypeError, UnicodeError):
             return from_polars(pl.Series(values))
-    texts = [level_of(v) if type(v) is float else v if v is None else str(v) for v in values]
+    texts = [level_of(v) if type(v) is float else _text(v) for v in values]
     is_typed = [type(value) in (int, float) for value in values]
     return pl.DataFrame([texts, is_typed], _MIXED, orient="col").to_struct()
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value).encode(errors="replace").decode()
 
 
 def _plain(item: Any) -> Any:
@@ -95,6 +99,7 @@ def from_codes(codes: Array, categories: Sequence[Any], is_ordered: bool) -> pl.
 
 
 def from_pandas(series: Any) -> pl.Series:
+    series = series.sparse.to_dense() if series.dtype.name.startswith("Sparse") else series
     kind = getattr(series.dtype, "numpy_dtype", series.dtype)
     if series.dtype.name == "category":
         return from_codes(series.cat.codes.to_numpy(), series.cat.categories, series.cat.ordered)

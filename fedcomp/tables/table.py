@@ -23,17 +23,18 @@ class Column:
     """`read` gives a series as series.py makes them. It is first called when the column is used.
 
     `value_labels` maps codes to the source's own names for them. `mark` is the decimal mark that
-    text is expected to have.
+    text is expected to have. `is_text` tells the series' type without reading it.
     """
 
     name: str
     read: Callable[[], pl.Series]
     mark: str | None = "."
     value_labels: Mapping[str, str] | None = None
+    is_text: bool = False
 
     @functools.cached_property
     def dtype(self) -> pl.DataType:
-        return self.read().dtype
+        return pl.String() if self.is_text else self.read().dtype
 
     @functools.cached_property
     def labels(self) -> Mapping[str, str] | None:

@@ -246,6 +246,7 @@ def test_rows_with_odd_quotes_and_line_ends_are_read_as_pythons_csv_reads_them(
     cells = [
         "a",
         "",
+        " a",
         "x^b",
         "5'10\"",
         'a"b"c',

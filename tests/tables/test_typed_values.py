@@ -125,6 +125,14 @@ def test_parquet_keeps_an_index_and_the_order_of_levels(tmp_path):
     assert list(described(path)) == ["stage"]
 
 
+def test_pandas_rarer_types(tmp_path):
+    months = pd.DataFrame({"x": pd.period_range("2020-01", periods=2, freq="M")})
+    for data in (months, saved(months, tmp_path, "parquet")):
+        assert counts(data, "x") == {"2020-01": 1, "2020-02": 1}
+    assert numbers(pd.DataFrame({"x": pd.arrays.SparseArray([1, np.nan])}), "x") == [1, None]
+    assert counts(pd.DataFrame({"x": ["a\ud800"]}, dtype=object), "x") == {"a?": 1}
+
+
 def test_an_unreadable_catalog_is_named_and_a_changed_one_changes_the_fingerprint(tmp_path):
     source = fc.open_source(path := formatted(tmp_path, "xpt", "BEST12.", [1, 2]))
     prints = [source.fingerprint()]
