@@ -99,7 +99,7 @@ python_library(
         ("protocols", "large", [":cli"]),
         ("conformance", "medium", [":api"]),
         ("wire", "medium", [":api"]),
-        ("tables", "medium", [":api"]),
+        ("tables", "medium", [":analytics"]),
         ("executors", "medium", [":api"]),
         ("executors/dask", "medium", [":api"]),
         ("deployment", "large", [":aggregators", ":cli"]),
