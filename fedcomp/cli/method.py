@@ -36,6 +36,7 @@ def _number_pair(text: str) -> tuple[str, float]:
 _READERS: dict[str, dict[str, Any]] = {
     options.TEXT: {},
     options.NAMES: {"type": names, "action": "extend"},
+    options.NUMBER: {"type": float},
     options.NUMBERS: {"type": _numbers, "action": "extend"},
     options.RANGE: {"type": lambda text: _numbers(text, ":")},
     options.PAIRS: {"type": _pair, "action": "append"},

@@ -1,5 +1,7 @@
 """The options of `regress`, under the default limits, against R 4.5 and statsmodels."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ from statsmodels.tools.numdiff import approx_fprime
 import fedcomp as fc
 from fedcomp.analytics import Result
 from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.cli.main import main
 from tests.analytics.support import deal, patients, warned
 from tests.analytics.test_families import column, graded
 from tests.analytics.test_ordinary_studies import study_of, trial
@@ -54,6 +57,7 @@ def test_an_option_counts_for_an_approval_only_once_it_is_given():
     assert digest() == digest(crude=False, subgroups=[]) == before_the_options
     changes = [{}, {"crude": True}, {"weights": "age"}, {"weights": "w"}]
     changes += [{"subgroups": [text]} for text in ("age>60", "age>61")]
+    changes += [{"weighted": own} for own in ({"estimand": "att"}, {"trim": 0.01}, {"trim": 0.02})]
     changes += [{"marginal": "arm"}, {"marginal": "age"}]
     assert len({digest(**change) for change in changes}) == len(changes)
 
@@ -288,8 +292,60 @@ def test_standardised_risks_do_not_give_away_a_thin_cell():
         ("Surv(age, died) ~ arm", {"marginal": "arm"}, "is for a linear"),
         ("died ~ arm + site", {"marginal": "arm", "se": "HC0"}, "--site-effects"),
         ("died ~ arm", {"weights": "age", "se": "model"}, "own errors are wrong"),
+        ("died ~ arm", {"trim": 0.01}, "need --iptw"),
+        ("died ~ sex", {"iptw": "sex==m ~ age", "trim": 5}, "between 0 and 0.5"),
     ],
 )
 def test_an_option_that_does_not_suit_the_model_says_why(formula, options, words):
     with pytest.raises(fc.InvalidValueError, match=words):
         quick(deal(patients())).regress(formula, **options)
+
+
+def confounded():
+    """With each row's chance of its own arm."""
+    rows = patients(900)
+    rows["t"] = 1 * (np.random.default_rng(2).logistic(size=900) < (rows.age - 60) / 8)
+    chance = logistic("t ~ age", rows).predict()
+    return rows, np.where(rows.t, chance, 1 - chance)
+
+
+@pytest.mark.filterwarnings("ignore:cov_type not fully supported")
+def test_the_effect_on_the_treated_with_its_risks_and_an_unweighted_crude_estimate(tmp_path):
+    rows, chance = confounded()
+    result = quick(deal(rows)).regress(
+        "died ~ t", iptw="t ~ age", estimand="att", marginal="t", crude=True
+    )
+    weights = np.where(rows.t, 1, 1 / chance - 1)
+    wanted, crude = logistic("died ~ t", rows, var_weights=weights), logistic("died ~ t", rows)
+    assert_terms(result, wanted.params, wanted.bse)
+    assert pair(result["crude"]["t"]) == pytest.approx([crude.params.t, crude.bse.t])
+    treated = rows[rows.t == 1]
+    assert result["marginal"]["means"]["1"]["mean"] == pytest.approx(treated.died.mean())
+    gap = treated.age.mean() - np.average(rows.age, weights=weights * (1 - rows.t))
+    smd = result["iptw"]["balance"]["age"]["after"]["smd"]
+    assert smd == pytest.approx(abs(gap) / treated.age.std())
+    assert "for the effect on the treated" in reopened(result, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:cov_type not fully supported")
+def test_extreme_weights_are_told_of_and_trimmed_on_the_command_line(tmp_path, capsys):
+    rows, chance = confounded()
+    assert warned(quick(deal(rows)).regress("died ~ t", iptw="t ~ age"), "over 10 times")
+    for site, own in deal(rows).items():
+        own.to_csv(tmp_path / f"{site}.csv", index=False)
+    flags = ["--formula", "died ~ t", "--iptw", "t ~ age", "--trim", "0.125", "--sums", "masks"]
+    main(["regress", *map(str, tmp_path.glob("*.csv")), *flags, "--json"])
+    result = json.loads(capsys.readouterr().out)
+    wanted = logistic("died ~ t", rows, var_weights=np.minimum(1 / chance, 8))
+    assert_terms(result, wanted.params, wanted.bse)
+    assert [arm["cap"] for arm in result["iptw"]["arms"].values()] == [8, 8]
+    assert not warned(result, "over 10 times")
+
+
+def test_a_cap_changes_no_weights_or_those_of_enough_patients(tmp_path):
+    rows, chance = confounded()
+    result = quick(deal(rows)).regress("died ~ t", iptw="t ~ age", trim=1.001 * chance.min())
+    caps = [arm["cap"] for arm in result["iptw"]["arms"].values()]
+    changed = [np.sum(1 / chance[rows.t == arm] > cap) for arm, cap in enumerate(caps)]
+    assert min(changed) == 0 and max(changed) >= 5 and warned(result, "capped lower than --trim")
+    assert "Weights were capped at" in reopened(result, tmp_path)

@@ -13,7 +13,7 @@ from fedcomp.core.errors import InvalidValueError
 
 _OPTION = "option"
 TEXT, SWITCH, NAMES, NUMBERS, RANGE = "text", "switch", "names", "numbers", "range"
-PAIRS, NUMBER_PAIRS = "pairs", "number pairs"
+NUMBER, PAIRS, NUMBER_PAIRS = "number", "pairs", "number pairs"
 
 
 @attrs.frozen
@@ -93,6 +93,13 @@ def names(help: str, default: tuple[str, ...] | None = (), **more: Any) -> Any:
 def _floats(value: Any) -> tuple[float, ...] | None:
     listed = _listed(value, _is_number)
     return listed and tuple(map(float, listed))
+
+
+def number(help: str, metavar: str) -> Any:
+    def convert(value: Any) -> float | None:
+        return float(value) if _is_number(value) else None
+
+    return _field(Option(NUMBER, help, metavar), None, "a number", convert)
 
 
 def number_list(help: str, metavar: str) -> Any:

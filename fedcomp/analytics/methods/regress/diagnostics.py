@@ -13,7 +13,7 @@ from fedcomp.analytics.methods.regress.effects import (
     measure,
     span,
 )
-from fedcomp.analytics.methods.regress.propensity import BALANCED
+from fedcomp.analytics.methods.regress.propensity import BALANCED, ON_THE_TREATED
 from fedcomp.analytics.methods.regress.results import Calibration, Heterogeneity, Weighting
 from fedcomp.analytics.report import Context, Figure, Row, Table
 from fedcomp.analytics.report.charts import DASHED, Line, Stack, forest
@@ -23,6 +23,7 @@ from fedcomp.analytics.report.numbers import (
     count,
     decimals_for,
     fixed,
+    listed,
     p_phrase,
     p_value,
 )
@@ -35,6 +36,15 @@ def _balance_label(name: str, given: str, context: Context) -> str:
     if level and ":" not in name and given.endswith(f": {level}"):
         return f"{context.label(variable, given.removesuffix(f': {level}'))}: {level}"
     return context.label(name, given)
+
+
+def weighting_notes(weighting: Weighting) -> Iterator[str]:
+    if weighting.estimand == ON_THE_TREATED:
+        yield "Controls were weighted by their odds of treatment, for the effect on the treated."
+    else:
+        yield "Records were weighted by the inverse probability of treatment."
+    if caps := [f"{arm.cap:.4g} ({name})" for name, arm in weighting.arms.items() if arm.cap]:
+        yield f"Weights were capped at {listed(caps)}."
 
 
 def balance(weighting: Weighting, context: Context) -> Iterator[Table | Figure]:

@@ -180,7 +180,7 @@ def _method_notes(result: Regression, context: Context) -> Iterator[str]:
     elif result.se != "model":
         yield f"Standard errors were robust ({result.se})."
     if result.iptw:
-        yield "Records were weighted by the inverse probability of treatment."
+        yield from diagnostics.weighting_notes(result.iptw)
     if result.weights:
         yield f"Records were weighted by {context.label(result.weights)}, as sampling weights."
     if result.crude is not None:

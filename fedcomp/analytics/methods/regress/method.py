@@ -93,6 +93,13 @@ class Regress(Method[Regression]):
     iptw: str | None = options.expression(
         "weigh by a propensity model, as in 'arm ~ age + sex'", "FORMULA"
     )
+    estimand: str | None = options.text(
+        "with --iptw, the effect on all (ate, the default) or on the treated (att)",
+        choices=lambda: propensity.ESTIMANDS,
+    )
+    trim: float | None = options.number(
+        "with --iptw, take each row's chance of its own arm to be at least P", "P"
+    )
     weights: str | None = options.expression(
         "sampling weights: how many patients each row stands for", "COLUMN"
     )
@@ -124,6 +131,10 @@ class Regress(Method[Regression]):
             problem = f"`se` is {', '.join(robust.KINDS)} or cluster:COLUMN."
         elif self.iptw and self.se == "model":
             problem = "With propensity weights, the model's own errors are wrong. Use HC0."
+        elif not self.iptw and (self.estimand or self.trim is not None):
+            problem = "--estimand and --trim need --iptw."
+        elif self.trim is not None and not 0 < self.trim < 0.5:
+            problem = "`trim` is a chance between 0 and 0.5, such as 0.01."
         elif self.weights and self.se == "model":
             problem = "With sampling weights, the model's own errors are wrong. Use HC0."
         elif self.weights and self.iptw:
@@ -226,7 +237,11 @@ class Regress(Method[Regression]):
         if any(family.gives_odds for family in model.families):
             queries += performance.QUERIES
         if treatment:
-            queries += [*fitting.queries_of(treatment), propensity.BalanceSums]
+            queries += [
+                *fitting.queries_of(treatment),
+                propensity.BalanceSums,
+                propensity.LargeWeights,
+            ]
         if self.marginal:
             queries.append(marginal.MeanPredictions)
         if self.by_site:
@@ -262,7 +277,9 @@ class Regress(Method[Regression]):
             sampling = yield from weights.read_weights(bound, models.weights)
         if models.treatment:
             treated = yield from fitting.fit_model(bound, models.treatment)
-            balancing, balance = yield from propensity.weigh(bound, treated, str(self.iptw))
+            balancing, balance = yield from propensity.weigh(
+                bound, treated, str(self.iptw), self.estimand, self.trim
+            )
         per = {matching_names(name, model.factors)[0]: n for name, n in self.per.items()}
         errors = models.errors or self._default_errors(bound, bool(self.iptw or self.weights))
         fits = refits.Refitter(bound, sampling or balancing, errors, ties, per)

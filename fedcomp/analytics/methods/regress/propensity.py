@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -11,7 +12,7 @@ from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.methods.regress.results import Arm, Balance, Means, Weighting
 from fedcomp.analytics.models.fitting import Fitted
 from fedcomp.analytics.models.likelihood import Point
-from fedcomp.analytics.notices import METHOD
+from fedcomp.analytics.notices import METHOD, RULE, WithheldError
 from fedcomp.analytics.queries.counts import Counts
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, together
@@ -24,18 +25,57 @@ from fedcomp.expressions.sources import EVERYONE
 FAMILY = "logistic"
 # The usual limit of a standardised difference that counts as balance.
 BALANCED = 0.1
+ESTIMANDS = ON_ALL, ON_THE_TREATED = "ate", "att"
+_ARMS = ("control", "treated")
+# A weight is extreme if it is so many times what its arm's are on average.
+_EXTREME = 10
+# A cap that reaches too few patients is lowered by these shares, and then by them again.
+_LOWERING = np.array([1, 0.8, 0.64, 0.512])
 
 
 @attrs.frozen(eq=False)
 class InverseChances:
-    """One over each row's chance of its own arm, times a `scale`."""
+    """One over each row's chance of its own arm, or `on_treated` the odds of the treated arm's.
+
+    The odds against a row's own arm are at most that arm's `most_odds`.
+    """
 
     point: Point
+    on_treated: bool = False
+    most_odds: tuple[float, ...] = (math.inf, math.inf)
     scale: float = 1.0
 
+    def odds(self, rows: Rows) -> tuple[Array, Array]:
+        """Each row's arm, and the odds against it."""
+        arm = self.point.outcome(rows).astype(np.intp)
+        odds = np.exp((1 - 2 * arm) * self.point.predictor(rows))
+        return arm, np.minimum(odds, np.array(self.most_odds)[arm])
+
     def at_site(self, rows: Rows) -> Array:
-        sign = 1 - 2 * self.point.likelihood.rows(rows).outcome
-        return np.asarray(self.scale * (1 + np.exp(sign * self.point.predictor(rows))))
+        arm, odds = self.odds(rows)
+        return np.asarray(self.scale * (np.where(arm, 1.0, odds) if self.on_treated else 1 + odds))
+
+
+@attrs.frozen(eq=False)
+class LargeWeights(Query[Array]):
+    """For each arm, the patients whose odds against it are over each of its `limits`."""
+
+    reveals = "how many patients in each arm have a large propensity weight"
+
+    weights: InverseChances
+    limits: Array
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        arm, odds = self.weights.odds(rows)
+        patients = np.arange(len(rows)) if rows.ids is None else rows.ids
+        counts = [
+            [len(np.unique(patients[(arm == index) & (odds > limit)])) for limit in own]
+            for index, own in enumerate(self.limits)
+        ]
+        return [np.array(counts)]
+
+    def decode(self, totals: Sequence[Array]) -> Array:
+        return totals[0]
 
 
 @attrs.frozen(eq=False)
@@ -56,21 +96,67 @@ class BalanceSums(Query[Sequence[Array]]):
         return totals
 
 
-def weigh(bound: Bound, model: Fitted, formula: str) -> Steps[tuple[InverseChances, Weighting]]:
+def _trimmed(bound: Bound, weights: InverseChances, least_chance: float) -> Steps[InverseChances]:
+    """If a cap changed only a few weights, the difference that it made would describe those few."""
+    asked = (1 - least_chance) / least_chance
+    most = np.array([asked, math.inf if weights.on_treated else asked])
+    while True:
+        limits = np.multiply.outer(most, _LOWERING)
+        counts = yield from ask(LargeWeights(bound.patients, weights, limits))
+        is_fine = np.array([[not bound.limits.is_thin(n) for n in own] for own in counts.tolist()])
+        lowered = limits[:, -1] * _LOWERING[1]
+        most = np.where(is_fine.any(axis=1), limits[[0, 1], is_fine.argmax(axis=1)], lowered)
+        if is_fine.any(axis=1).all():
+            break
+        if most.min() < 1e-6:
+            raise WithheldError(f"One arm has {bound.limits.few}.")
+    for arm in (arm for arm, odds in zip(_ARMS, most, strict=True) if odds < asked):
+        text = (
+            f"In the {arm} arm, the weights are capped lower than --trim asks, since its cap would "
+            f"change those of {bound.limits.few}."
+        )
+        bound.note(RULE, text)
+    return attrs.evolve(weights, most_odds=tuple(most.tolist()))
+
+
+def _warn_of_extremes(bound: Bound, weights: InverseChances, treated: int) -> Steps[None]:
+    sizes = np.array([bound.size - treated, treated])
+    limits = _EXTREME * bound.size / sizes - 1
+    if weights.on_treated:
+        limits = np.array([_EXTREME * treated / sizes[0], math.inf])
+    if (yield from ask(LargeWeights(bound.patients, weights, limits[:, None]))).any():
+        bound.note(
+            METHOD,
+            f"Some propensity weights are over {_EXTREME} times their arm's average, so the arms "
+            "overlap poorly, and the estimate leans on few patients.",
+            "Cap them with --trim, or narrow the criteria.",
+        )
+
+
+def weigh(
+    bound: Bound, model: Fitted, formula: str, estimand: str | None, trim: float | None
+) -> Steps[tuple[InverseChances, Weighting]]:
     """Returns the weights, scaled to a mean of 1, and the balance table."""
     if model.fit.is_lost.any():
         raise InvalidValueError(
             f"The propensity model predicts {model.outcome.name} perfectly for some rows, so they "
             "have no counterparts in the other arm. Drop or merge its terms."
         )
-    weights, design, treated = InverseChances(model.point), model.design, model.outcome.node
+    weights = InverseChances(model.point, estimand == ON_THE_TREATED)
+    if trim:
+        weights = yield from _trimmed(bound, weights, trim)
+    design, treated = model.design, model.outcome.node
     # An arm's size times its mean of a 0/1 term is a count.
     flags = {
         c.name: c.node for c, p in zip(design.columns, design.profiles, strict=True) if p.is_binary
     }
     counting = Counts(bound.patients, [EVERYONE, *flags.values()], [call("not", treated), treated])
-    (sums, squares, weighted, mass, mass_squares), counts = yield from together(
-        [ask(BalanceSums(bound.patients, weights)), ask(counting)]
+    (sums, squares, weighted, mass, mass_squares), counts, _ = yield from together(
+        [
+            ask(BalanceSums(bound.patients, weights)),
+            ask(counting),
+            _warn_of_extremes(bound, weights, int(model.events or 0)),
+        ]
     )
     if np.isnan(mass).any():
         raise InvalidValueError("Some propensity weights are too extreme to use.")
@@ -79,22 +165,25 @@ def weigh(bound: Bound, model: Fitted, formula: str) -> Steps[tuple[InverseChanc
     before, after = sums / sizes, weighted / mass[:, None]
     is_binary = [profile.is_binary for profile in design.profiles]
     variance = (squares - sums * before) / np.where(is_binary, sizes, sizes - 1)
+    # The differences are in SDs of those whose effect is estimated.
+    variance = variance[1] if weights.on_treated else (variance[0] + variance[1]) / 2
     basis, balance = model.likelihood.basis, {}
     for index, column in enumerate(design.columns):
         stages = []
         for means in (before[:, index], after[:, index]):
             with np.errstate(all="ignore"):
                 figures = basis.means[index] + means / basis.standard[index + 1]
-                smd = abs(means[1] - means[0]) / np.sqrt(
-                    (variance[0, index] + variance[1, index]) / 2
-                )
+                smd = abs(means[1] - means[0]) / np.sqrt(variance[index])
             needs = (*arms, *gives_away.get(column.name, ()))
             stages.append(Means(*(about(figure, *needs) for figure in (*figures, smd))))
         if smd > BALANCED:
             text = f"After weighting, the arms still differ in {column.name}."
             bound.note(METHOD, text, column=column.variable)
         balance[column.name] = Balance(column.label, *stages)
-    effective = zip(("control", "treated"), arms, mass * mass / mass_squares, strict=True)
-    by_arm = {name: Arm(size, about(rows, size)) for name, size, rows in effective}
+    caps = [odds + (not weights.on_treated) for odds in weights.most_odds]
+    by_arm = {
+        name: Arm(size, about(rows, size), cap if cap < math.inf else None)
+        for name, size, rows, cap in zip(_ARMS, arms, mass * mass / mass_squares, caps, strict=True)
+    }
     scaled = attrs.evolve(weights, scale=bound.size / (float(mass[0]) + float(mass[1])))
-    return scaled, Weighting(formula, model.outcome.name, by_arm, balance)
+    return scaled, Weighting(formula, model.outcome.name, by_arm, balance, estimand or ON_ALL, trim)

@@ -111,6 +111,8 @@ class FollowUp:
 class Arm:
     rows: int | None
     effective_rows: float | None
+    # The most that a weight may be, if they are trimmed.
+    cap: float | None = optional()
 
 
 @attrs.frozen
@@ -133,6 +135,8 @@ class Weighting:
     treatment: str
     arms: dict[str, Arm]
     balance: dict[str, Balance]
+    estimand: str = "ate"
+    trim: float | None = optional()
 
 
 @attrs.frozen(kw_only=True)
