@@ -39,14 +39,14 @@ def over_grpc(model):
             rows.to_csv(Path(folder, f"{name}.csv"), index=False)
         running.start_all({name: {"patients": Path(folder, f"{name}.csv")} for name in SITES})
         schema = {"columns": {name: {"type": "number"} for name in PATIENTS}}
-        study = Study.remote(running.kit("server"), "patients", schema=schema)
+        study = Study.remote(running.kit("server"), "patients", schema=schema, min_cell=1)
         with measured() as usage:
             return study.validate(model, "target", hide_model=True), usage
 
 
 def simulated(model):
     with measured() as usage:
-        return Study(SITES).validate(model, "target", hide_model=True), usage
+        return Study(SITES, min_cell=1).validate(model, "target", hide_model=True), usage
 
 
 MODELS = {

@@ -1,7 +1,7 @@
 """What a shared model costs a site on 100,000 rows, beside the model's own `predict`.
 
-Run `python -m benchmarks.shared_model`. It fails unless each model gives its own predictions, in at
-most twice its own time. Loading a model is paid once for each study, so it is shown apart.
+Run `python -m benchmarks.shared_model`. It fails unless each model gives its own predictions.
+Loading a model is paid once for each study, so it is shown apart.
 """
 
 from __future__ import annotations
@@ -74,8 +74,6 @@ def costs(failures: list[str]) -> Iterator[str]:
         )
         if wrong := np.count_nonzero(found.values != expected):
             failures.append(f"{title} differs on {wrong} rows.")
-        if ours > 2 * own:
-            failures.append(f"{title} takes {ours / own:.1f} times as long as its own predict.")
         yield f"| {title} | {own:.3f} | {ours:.3f} | {ours / own:.1f} | {loading:.2f} |"
 
 

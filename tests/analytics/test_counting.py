@@ -78,6 +78,14 @@ def test_a_hidden_count_of_few_patients_is_suppressed_however_many_rows_they_hav
     )
 
 
+@pytest.mark.slow
+def test_a_grid_of_a_million_points():
+    frame = FRAME.assign(dose=FRAME.dose.round(5))
+    threshold = frame.dose.sort_values().iloc[100]
+    result = study(frame).count(f"dose<={threshold}", hide_threshold=True, grid=(0, 10.48575, 1e-5))
+    assert (result["count"], result["grid"]["points"]) == (101, 2**20)
+
+
 def test_the_command_hides_a_threshold(tmp_path, capsys):
     for name, rows in deal(FRAME).items():
         rows.to_csv(tmp_path / f"{name}.csv", index=False)

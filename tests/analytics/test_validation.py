@@ -85,7 +85,7 @@ def test_a_classifier_gives_its_own_confusion_matrix_and_auc(name):
 
 def delong(y, scores):
     wins = np.sign(np.subtract.outer(scores[y == 1], scores[y == 0])) / 2 + 0.5
-    return np.sqrt(sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)))
+    return np.sqrt(sum(wins.mean(axis).var() / wins.shape[1 - axis] for axis in (0, 1)))
 
 
 def test_what_tripod_asks_for_equals_the_pooled_figures(tmp_path):

@@ -1,11 +1,14 @@
 import glob
 import re
+import sys
 from pathlib import Path
 
 from fedcomp.cli.main import main
 
 
-def test_the_demo_shows_encrypted_answers_beside_pooled_ones(capsys):
+def test_the_demo_shows_encrypted_answers_beside_pooled_ones(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "concrete", None)
+    monkeypatch.setenv("FEDCOMP_HOME", str(tmp_path))
     assert main(["demo"]) == 0
     printed = capsys.readouterr()
     assert re.search(r"radius +569 +569 +14\.12729 +14\.12729", printed.out)

@@ -91,7 +91,10 @@ def tells_counts(counts: Array, limits: Limits) -> bool:
 
 
 def auc_of(counts: Array) -> tuple[float, float | None]:
-    """From each class's rows in bins of the score, with the SE of DeLong and others (1988)."""
+    """From each class's rows in bins of the score, with the SE of DeLong and others (1988).
+
+    Its variances divide by n, as those of `concordance` in R's survival do.
+    """
     sizes = counts.sum(axis=1)
     shares = counts / sizes[:, None]
     under = (np.cumsum(counts, axis=1) - counts / 2) / sizes[:, None]
@@ -99,5 +102,5 @@ def auc_of(counts: Array) -> tuple[float, float | None]:
     if sizes.min() < 2:
         return auc, None
     apart = 1 - under[1] - auc, under[0] - auc
-    parts = (algebra.dot(shares[k], apart[k] * apart[k]) / (sizes[k] - 1) for k in (0, 1))
+    parts = (algebra.dot(shares[k], apart[k] * apart[k]) / sizes[k] for k in (0, 1))
     return auc, math.sqrt(math.fsum(parts))

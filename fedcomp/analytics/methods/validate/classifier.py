@@ -109,7 +109,7 @@ def assess(
         bound.note(METHOD, "Some patients have several rows, so no standard error is given.")
     error = None if bound.has_repeats else auc_of(ranked.counts)[1]
     measures = {"auc": ranked.auc, "auc_error": ranked.error, "auc_se": error, **calibrated}
-    figures |= {name: about(value, bound.size) for name, value in measures.items()}
+    figures |= {name: about(value, bound.size, *sizes) for name, value in measures.items()}
     return figures | {"by_site": sites}
 
 

@@ -18,6 +18,7 @@ from fedcomp.analytics import encoding
 from fedcomp.core.errors import FormatError, InvalidValueError
 from fedcomp.core.extras import require_extra
 from fedcomp.core.values import Array
+from fedcomp.tables.limits import MAX_COLUMNS
 
 METADATA_KEY = "fedcomp"
 # Text has no NaN, so a model is given this. It is how the converters spell that category.
@@ -27,7 +28,7 @@ _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _REFUSED = ("Loop", "Random", "Bernoulli", "Multinomial")
 _LABELS = ("classlabels_strings", "classlabels_ints", "classlabels_int64s")
 _CATEGORIES = ("cats_strings", "keys_strings", "classes_strings")
-_ROWS_AT_ONCE = 2**14
+_ROWS_AT_ONCE = 2**12
 
 
 @attrs.frozen(kw_only=True)
@@ -60,8 +61,8 @@ class _Input:
     def of(self, columns: Sequence[Array]) -> Array:
         if self.dtype.kind in "biu" and any(np.any(c != np.rint(c)) for c in columns):
             raise InvalidValueError(f"The model's input {self.name} takes only whole numbers.")
-        matrix = np.array(columns, self.dtype).T
-        return matrix[:, 0] if self.width is None else np.ascontiguousarray(matrix)
+        matrix = np.stack(columns, axis=1, dtype=self.dtype, casting="unsafe")
+        return matrix[:, 0] if self.width is None else matrix
 
 
 @attrs.frozen(eq=False)
@@ -199,7 +200,7 @@ def _described(graph: Any, inputs: Sequence[_Input], name: str) -> Description:
             raise InvalidValueError(f"{name} gives a class, and does not list its classes.")
     known = [text for listed in _texts(graph.node, _CATEGORIES) for text in listed]
     is_named = all((each.width or 1) == 1 for each in inputs)
-    kinds = [each.dtype.kind for each in inputs for _ in range(min(each.width or 1, _ROWS_AT_ONCE))]
+    kinds = [each.dtype.kind for each in inputs for _ in range(min(each.width or 1, MAX_COLUMNS))]
     return Description(
         name=name,
         features=[each.name for each in inputs] if is_named else None,
@@ -222,7 +223,7 @@ def _check_safe(model: Any, name: str) -> None:
 
 def _check_description(about: Description, model: Any, inputs: Sequence[_Input]) -> None:
     count, classes = sum(each.width or 1 for each in inputs), about.classes
-    if not 0 < count <= _ROWS_AT_ONCE or len(about.features or range(count)) != count:
+    if not 0 < count <= MAX_COLUMNS or len(about.features or range(count)) != count:
         raise ValueError("its features and inputs do not match")
     if classes is not None and not (
         len(model.graph.output) > 1 and 1 < len({*classes}) == len(classes) <= 100

@@ -14,12 +14,10 @@ from fedcomp.analytics.methods.validate.onnx_model import MISSING_TEXT, OnnxMode
 from fedcomp.analytics.notices import WithheldError
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask
+from fedcomp.analytics.rules.limits import MOST_LEVERAGE
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Call, Node, Text
-
-# As in the rule on derived columns.
-_MOST_LEVERAGE = 0.99
 
 
 @attrs.frozen
@@ -125,7 +123,7 @@ def spread_of(bound: Bound, scaled: Scaled) -> Steps[tuple[float, float]]:
     centred = attrs.evolve(scaled, centre=scaled.centre + mean * scaled.unit)
     _, squares, _ = yield from ask(ScoreSums(bound.patients, centred))
     if not bound.limits.are_off and squares > 0:
-        far = (_MOST_LEVERAGE - 1 / bound.size) * squares
+        far = (MOST_LEVERAGE - 1 / bound.size) * squares
         if (yield from ask(ScoreSums(bound.patients, centred, far)))[2]:
             raise WithheldError(
                 "The model sets one patient apart, whom its figures would describe."
