@@ -61,7 +61,7 @@ class _Input:
     def of(self, columns: Sequence[Array]) -> Array:
         if self.dtype.kind in "biu" and any(np.any(c != np.rint(c)) for c in columns):
             raise InvalidValueError(f"The model's input {self.name} takes only whole numbers.")
-        matrix = np.stack(columns, axis=1, dtype=self.dtype, casting="unsafe")
+        matrix: Array = np.stack(columns, axis=1, dtype=self.dtype, casting="unsafe")
         return matrix[:, 0] if self.width is None else matrix
 
 
