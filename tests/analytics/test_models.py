@@ -52,6 +52,13 @@ def assert_named(result, wanted):
     np.testing.assert_allclose(result["covariance"], covariance, rtol=1e-5, atol=1e-10)
 
 
+@pytest.mark.parametrize("formula, model", [("died ~ arm", None), ("arm ~ died", "multinomial")])
+def test_a_level_may_be_had_only_by_rows_that_the_model_leaves_out(formula, model):
+    result = quick(deal(FRAME), TRIAL).regress(formula, model=model, where="arm != low")
+    (a, b), (c, d) = pd.crosstab(FRAME.arm, FRAME.died).loc[["high", "placebo"]].to_numpy()
+    assert [*result["terms"].values()][-1]["coef"] == pytest.approx(np.log(a * d / (b * c)))
+
+
 @pytest.mark.parametrize(
     ("ties", "strata", "female"),
     [("efron", "", -0.556593), ("breslow", "", -0.555825), ("efron", "+strata(site)", -0.547357)],

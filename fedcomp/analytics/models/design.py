@@ -137,7 +137,9 @@ def without_rare_levels(setting: Setting, variable: Variable, sizes: Sequence[Co
         setting.note(RULE, text, column=name)
     pairs = [(old, new) for new, group in enumerate(groups) for old in group]
     if len(groups) < len(levels):
-        value = call("recode", variable.node, *itertools.chain(*pairs))
+        # Rows outside the analysis can have the other levels, or one that no site has named.
+        others = [(old, 0) for old in range(len(levels) + variable.is_open) if old not in used]
+        value = call("recode", variable.node, *itertools.chain(*pairs, *others))
         variable = attrs.evolve(variable, levels=tuple(names), value=value)
     rows = [sum(int(sizes[index]) for index in group) for group in groups]
     return Category(variable, rows, {levels[old]: names[new] for old, new in pairs})

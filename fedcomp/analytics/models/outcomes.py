@@ -47,4 +47,6 @@ def outcome_levels(setting: Setting, model: Model) -> Steps[tuple[Node, dict[str
             raise InvalidValueError(f"No complete row has the reference {label.name}={given}.")
         codes.sort(key=lambda code: names[code] != reference)
     pairs = itertools.chain(*((code, place) for place, code in enumerate(codes)))
-    return call("recode", label.node, *pairs), {names[code]: sizes[code] for code in codes}
+    # Rows outside the analysis can have any other value.
+    value = call("only_if", label.node, call("in", label.node, *codes))
+    return call("recode", value, *pairs), {names[code]: sizes[code] for code in codes}
