@@ -7,6 +7,7 @@ import attrs
 from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.program import main_set
 from fedcomp.analytics.queries.rows import SiteTable
+from fedcomp.analytics.rehearsal.running import findings
 from fedcomp.analytics.report import Document, Facts, Item, Section
 from fedcomp.approval import approving, changes, contents
 from fedcomp.approval.admission import approved_studies
@@ -41,6 +42,7 @@ def review(study: StudyPlan, kit: Kit, policy: SitePolicy, source: DataSource) -
         *changes.what_differs(study, approved, source),
         _flags(examined),
         _verdict(obstacles),
+        *_rehearsed(study),
         _summary(study, kit, policy),
         contents.what_the_analyst_gets(study),
         _whom(study, examined.table),
@@ -67,6 +69,16 @@ def _flags(examined: approving.Examined) -> Section:
             "aim at one and draw no flag. Read its conditions yourself."
         )
     return Section("No flags", [text])
+
+
+def _rehearsed(study: StudyPlan) -> list[Section]:
+    if not (found := findings(study)):
+        return []
+    text = (
+        "The study was tried on made-up patients, as `fedcomp rehearse` does. This need not stop "
+        "you, but to mend it the analyst may need your approval again."
+    )
+    return [Section("It may have mistakes", [*map(Item, found), text], is_caution=True)]
 
 
 def _summary(study: StudyPlan, kit: Kit, policy: SitePolicy) -> Section:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tqdm import tqdm
@@ -27,7 +28,7 @@ def names(text: str) -> list[str]:
     return listed
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number, at least 1, not {text!r}")
     return int(text)
@@ -54,7 +55,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         ("rows", "usable rows that a file needs to take part (default: 1)"),
         ("cell", f"the smallest count that is reported (default: {MIN_CELL})"),
     ):
-        limits.add_argument(f"--min-{flag}", type=_positive, metavar="N", help=text)
+        limits.add_argument(f"--min-{flag}", type=positive, metavar="N", help=text)
 
 
 def _sites(files: list[str]) -> dict[str, str]:
@@ -105,16 +106,22 @@ def site_files(arguments: argparse.Namespace) -> dict[str, str]:
     return _sites(arguments.files)
 
 
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str], None]]:
+    with tqdm(bar_format="{elapsed} {desc}", leave=False, disable=not sys.stderr.isatty()) as bar:
+        yield bar.set_description_str
+
+
 def carry_out(
     arguments: argparse.Namespace, sites: dict[str, str], analyse: Callable[[Study], Result]
 ) -> Result:
-    with tqdm(bar_format="{elapsed} {desc}", leave=False, disable=not sys.stderr.isatty()) as bar:
+    with progress_bar() as progress:
         options = {
             "schema": arguments.schema,
             "min_clients": arguments.min_clients,
             "min_cell": arguments.min_cell,
             "sums": arguments.sums,
-            "progress": bar.set_description_str,
+            "progress": progress,
         }
         if arguments.kit:
             study = Study.remote(arguments.kit, arguments.data, **options)

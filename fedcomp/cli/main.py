@@ -26,6 +26,7 @@ COMMANDS = {
     "stats": "describe the pooled columns of several sites' files, under encryption",
     "regress": "fit a linear, logistic, Cox or other regression model to several sites' files",
     "survival": "give Kaplan-Meier curves and the log-rank test of several sites' files",
+    "rehearse": "try a study file on made-up data, and write the sites' data dictionary",
     "run": "run every analysis of a study file, and write the results",
     "report": "write the report, tables and figures of saved results again",
     "verify": "check that every site of a study signed the figures in its results",

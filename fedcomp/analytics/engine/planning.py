@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,7 @@ from fedcomp.analytics.rules.limits import MIN_CELL, MIN_CLIENTS, Limits
 from fedcomp.analytics.study.file import Header, StudyFile, load_study_file
 from fedcomp.analytics.study.scope import Columns, Scope
 from fedcomp.analytics.study.variables import Variable
-from fedcomp.core.errors import FormatError, InvalidValueError, PrivacyError
+from fedcomp.core.errors import FedcompError, FormatError, InvalidValueError, PrivacyError
 from fedcomp.expressions.nodes import Node, to_json
 from fedcomp.expressions.sources import EVERYONE, columns_in, reads_site
 from fedcomp.tables.schema import Schema
@@ -203,6 +204,26 @@ def in_analysis(name: str) -> Iterator[None]:
         raise type(error)(f"analyses.{name}: {error.message}") from None
 
 
+@contextmanager
+def collecting(errors: list[FedcompError]) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidValueError, FormatError) as error:
+        errors.append(error)
+
+
+def raise_together(errors: Sequence[FedcompError]) -> None:
+    """Several analyses can meet one mistake, such as one in a derived column. It is told once."""
+    causes: dict[str, str] = {}
+    for error in errors:
+        causes.setdefault(re.sub(r"^analyses\.[^:]*: (?=.*\n)", "", error.message), error.message)
+    if len(causes) > 1:
+        listed = "\n".join(f"- {text}" for text in causes.values())
+        raise InvalidValueError(f"The study has {len(causes)} mistakes.\n{listed}")
+    if errors:
+        raise errors[0]
+
+
 def declare(name: str, method: Method[Any], columns: Columns) -> Planned:
     scope = Scope(columns)
     scope.expect([], method.categorical)
@@ -221,18 +242,20 @@ def bind_criteria(columns: Columns) -> tuple[Scope, tuple[Node, ...]]:
 
 
 def plan_study(document: Any, methods: Sequence[str] = ()) -> StudyPlan:
-    """Raises whatever error needs no data to be found. Only the `methods` listed are imported."""
+    """Raises, all at once, the errors that need no data. Only the `methods` listed are imported."""
     file = load_study_file(document)
     columns, header = Columns(file), file.header or Header()
     if unlisted := [name for name in header.methods if name not in methods]:
         raise PrivacyError(
             f"The study uses the method {unlisted[0]!r}, which is not in this site's `methods`."
         )
-    scope, criteria = bind_criteria(columns)
-    analyses = {}
+    analyses, errors = {}, list[FedcompError]()
+    with collecting(errors):
+        scope, criteria = bind_criteria(columns)
     for name, table in file.analyses.items():
-        with in_analysis(name):
+        with collecting(errors), in_analysis(name):
             method = registry.from_table(table, header.methods, f"analyses.{name}")
             analyses[name] = declare(name, method, columns)
+    raise_together(errors)
     limits = Limits(header.min_cell or MIN_CELL, header.min_clients or MIN_CLIENTS)
     return StudyPlan(file, limits, criteria, analyses, scope)

@@ -17,7 +17,8 @@ from fedcomp.analytics.queries.steps import Query, Steps
 from fedcomp.analytics.report import Context, Document
 from fedcomp.analytics.rules.limits import Limits
 from fedcomp.analytics.study.scope import Scope
-from fedcomp.analytics.study.variables import Variable
+from fedcomp.analytics.study.variables import Holds, Variable
+from fedcomp.expressions.nodes import Node
 
 R = TypeVar("R")
 
@@ -32,6 +33,9 @@ class Declaration:
 
     `words` finish the sentence "The analysis ...". `meaning` has whatever else the options that
     are expressions say, however they are spelled.
+
+    Only a rehearsal reads the last two. `holds` says which numbers must be 0 or 1, counts, times,
+    or among some codes. `spans` has values that a number should lie on both sides of, as knots are.
     """
 
     words: str
@@ -44,6 +48,8 @@ class Declaration:
     meaning: Any = None
     only_counts: bool = False
     shows_sites: bool = False
+    holds: Mapping[Node, Holds | tuple[float, ...]] = attrs.field(factory=dict)
+    spans: Mapping[Node, Sequence[float]] = attrs.field(factory=dict)
 
 
 @attrs.frozen(eq=False, kw_only=True)

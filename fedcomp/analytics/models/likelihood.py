@@ -15,6 +15,7 @@ from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.moments import Profile
 from fedcomp.analytics.queries.rows import Patients, Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done
+from fedcomp.analytics.study.variables import Holds
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
 
@@ -134,6 +135,8 @@ class Family(abc.ABC):
     takes_offset: ClassVar[bool] = True
     # Whether it predicts the outcome's mean, by `means`.
     has_mean: ClassVar[bool] = False
+    # What a rehearsal makes of an outcome that need not be binary, if not any number.
+    outcome_holds: ClassVar[Holds | None] = None
     follows_up: ClassVar[bool] = False
     # Whether its linear predictor is the log of the odds of the outcome.
     gives_odds: ClassVar[bool] = False

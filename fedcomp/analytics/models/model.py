@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcomp.analytics.models import design
@@ -12,9 +12,9 @@ from fedcomp.analytics.models.formula import Formula
 from fedcomp.analytics.notices import METHOD, Notice
 from fedcomp.analytics.study.phrases import Phrase
 from fedcomp.analytics.study.scope import SITE, Scope
-from fedcomp.analytics.study.variables import Variable
+from fedcomp.analytics.study.variables import Holds, Variable
 from fedcomp.core.errors import InvalidValueError
-from fedcomp.expressions.nodes import COMPARISONS, Call, Name
+from fedcomp.expressions.nodes import COMPARISONS, Call, Name, Node
 
 INTERCEPT = "intercept"
 
@@ -153,6 +153,27 @@ class Model:
     def needs(self) -> list[Variable]:
         time = [self.time] if self.time else []
         return [self.label, *time, *self.factors.values(), *self.offsets, *self.strata]
+
+    @property
+    def holds(self) -> dict[Node, Holds | tuple[float, ...]]:
+        """The outcome is of a kind only if every family that the model may be needs that."""
+        kinds = {Holds.FLAG if own.needs_binary else own.outcome_holds for own in self.families}
+        found: dict[Node, Holds | tuple[float, ...]] = (
+            {self.time.node: Holds.TIME} if self.time else {}
+        )
+        if self.has_levels and self.label.levels is None:
+            found[self.outcome.node] = Holds.GRADE
+        elif len(kinds) == 1 and (kind := kinds.pop()):
+            found[self.outcome.node] = kind
+        return found
+
+    @property
+    def spans(self) -> dict[Node, Sequence[float]]:
+        knots: dict[Node, Sequence[float]] = {
+            self.factors[name].node: at for name, at in self.splines.items() if isinstance(at, list)
+        }
+        # An offset is on the scale of the linear predictor, where ordinary numbers are huge.
+        return knots | {own.node: [0.5] for own in self.offsets if isinstance(own.node, Name)}
 
     @property
     def meaning(self) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+
 import attrs
 
 from fedcomp.core.errors import InvalidValueError
@@ -10,6 +12,15 @@ from fedcomp.tables.schema import ColumnRule
 from fedcomp.tables.spelling import level_of
 
 MAX_GROUPS = 20
+
+
+class Holds(enum.Enum):
+    """What an analysis needs a number to be, in the words of the data dictionary."""
+
+    FLAG = "0 or 1"
+    GRADE = "a whole number for each level, from 0 on"
+    COUNT = "a count"
+    TIME = "a length of time, not negative"
 
 
 @attrs.frozen

@@ -259,6 +259,8 @@ class Regress(Method[Regression]):
             clusters=[*dict.fromkeys(filter(None, (cluster, patient)))],
             meaning=models.meaning,
             shows_sites=self.site_estimates,
+            holds=model.holds | (treatment.holds if treatment else {}),
+            spans=model.spans | (treatment.spans if treatment else {}),
         )
 
     def _words(self) -> str:

@@ -19,6 +19,7 @@ from fedcomp.analytics.queries.search import Times, significant
 from fedcomp.analytics.queries.steps import Steps, ask_all
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.scope import Scope
+from fedcomp.analytics.study.variables import Holds
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.expressions.nodes import call
 from fedcomp.expressions.sources import EVERYONE
@@ -60,6 +61,8 @@ class Survival(Method[Curves]):
             groups_by=by,
             meaning=[outcome.as_event().node, [[*each.groups().values()] for each in by]],
             only_counts=True,
+            holds={time.node: Holds.TIME, outcome.as_event().node: Holds.FLAG},
+            spans={time.node: self.at},
         )
 
     def run(self, bound: Bound) -> Steps[Curves]:

@@ -12,7 +12,7 @@ from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.queries.counts import Count, Counts
 from fedcomp.analytics.queries.steps import Steps, ask
 from fedcomp.analytics.study.scope import Scope
-from fedcomp.analytics.study.variables import Variable
+from fedcomp.analytics.study.variables import Holds, Variable
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.expressions.nodes import Name, Node, call
 from fedcomp.tables.spelling import to_number
@@ -28,6 +28,14 @@ class ModelColumns:
     features: tuple[Variable, ...]
     classes: tuple[Any, ...]
     are_class: tuple[Node, ...]
+
+    @property
+    def holds(self) -> dict[Node, Holds | tuple[float, ...]]:
+        """A label of numbers has only the model's classes."""
+        if self.label.levels is not None or not self.classes:
+            return {}
+        codes = tuple(_codes(self.label, [*self.classes]))
+        return {self.label.node: Holds.FLAG if codes == (0, 1) else codes}
 
     def check(self, bound: Bound) -> Steps[list[Count]]:
         """Gives the size of each class."""

@@ -80,6 +80,7 @@ class Validate(Method[Validated]):
             # The features are summed only through the model, whose leverage is checked apart.
             only_counts=bool(classes),
             shows_sites=self.by_site,
+            holds=found.holds,
         )
 
     def run(self, bound: Bound) -> Steps[Validated]:

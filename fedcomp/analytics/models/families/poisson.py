@@ -14,6 +14,7 @@ from fedcomp.analytics.models.likelihood import (
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import METHOD
 from fedcomp.analytics.queries import algebra
+from fedcomp.analytics.study.variables import Holds
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 
@@ -25,6 +26,7 @@ class Poisson(Family):
     name = "poisson"
     ratio_of = "rate"
     has_mean = True
+    outcome_holds = Holds.COUNT
 
     def check(self, outcome_name: str) -> None:
         if self.outcome.negatives:

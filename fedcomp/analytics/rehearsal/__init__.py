@@ -1,0 +1,1 @@
+"""Tries a study on files that are made up from its study file alone."""
