@@ -1,11 +1,7 @@
 """Runs the commands of docs/deployment.md as they are printed."""
 
-import contextlib
-import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
 
 import attrs
@@ -13,7 +9,8 @@ import pytest
 
 from fedcomp.deployment.trust import policy
 from fedcomp.deployment.trust.roster import Roster
-from tests.deployment.harness import ROOT, environment, free_address
+from tests.deployment.harness import ROOT, free_address
+from tests.deployment.shell import run_shell
 
 pytestmark = pytest.mark.slow
 
@@ -31,28 +28,7 @@ def run_section(title, folder):
     for index, name in enumerate("abc"):
         rows = [f"{40 + 3 * row + index},{120 + row}" for row in range(10)]
         (folder / f"{name}.csv").write_text("\n".join(["age,pressure", *rows]))
-    launcher = folder / "bin" / "fedcomp"
-    launcher.parent.mkdir()
-    launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m fedcomp "$@"\n')
-    launcher.chmod(0o755)
-    with (folder / "output").open("w+") as output:
-        shell = subprocess.Popen(
-            ["bash", "-c", text.replace("$AGREED_FINGERPRINT", agreed)],
-            cwd=folder,
-            env=environment(PATH=f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"),
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            shell.wait(300)
-        finally:
-            if shell.returncode != 0:  # The parties that it started are still running.
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(shell.pid, signal.SIGKILL)
-    printed = (folder / "output").read_text()
-    assert shell.returncode == 0, printed
-    return printed
+    return run_shell(text.replace("$AGREED_FINGERPRINT", agreed), folder)
 
 
 def test_the_trial(tmp_path):
