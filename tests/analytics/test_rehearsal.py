@@ -26,6 +26,7 @@ from fedcomp.analytics.queries.steps import ask
 from fedcomp.analytics.rehearsal import reading, running
 from fedcomp.analytics.rehearsal.cohort import make_up
 from fedcomp.analytics.rehearsal.files import files_of
+from fedcomp.analytics.report import as_text
 from fedcomp.analytics.study.file import load_study_file
 from fedcomp.cli.main import main
 from tests.processes import ROOT
@@ -106,7 +107,8 @@ def test_a_demanding_study_runs_whole(demanding):
     assert (done.mistakes, done.slips) == ([], [])
     flow = done.result["flow"]
     assert all(step["excluded"] >= 10 for step in flow[1:]) and flow[-1]["rows"] >= 600
-    assert "Suppressed" not in done.result.to_text(warnings=False)
+    for name in ("curve", "cox", "weighted", "standardised", "obese"):
+        assert "*" not in as_text(done.result.documents[name])
     checked = Study(sorted((folder / "data").iterdir()), schema=DEMANDING, sums="masks").check()
     assert [each["message"] for each in checked["findings"]] == []
 

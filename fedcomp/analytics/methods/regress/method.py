@@ -32,9 +32,9 @@ from fedcomp.analytics.notices import METHOD, Notice
 from fedcomp.analytics.queries.steps import Steps, done, each, together
 from fedcomp.analytics.study.phrases import Phrase
 from fedcomp.analytics.study.scope import SITE, Scope
-from fedcomp.analytics.study.variables import Variable
+from fedcomp.analytics.study.variables import Holds, Variable
 from fedcomp.core.errors import InvalidValueError
-from fedcomp.expressions.nodes import Name
+from fedcomp.expressions.nodes import Name, Node
 from fedcomp.tables.spelling import matching_names
 
 
@@ -48,6 +48,13 @@ class _Models:
     weights: Variable | None
     splits: list[subgroups.Split]
     marginal: Variable | None
+
+    @property
+    def holds(self) -> dict[Node, Holds | tuple[float, ...]]:
+        """A number whose levels are compared has to be 0 or 1."""
+        compared = filter(None, [self.marginal, *(own.variable for own in self.splits)])
+        flags = {each.node: Holds.FLAG for each in compared if each.levels is None}
+        return {**flags, **self.outcome.holds, **(self.treatment.holds if self.treatment else {})}
 
     @property
     def needs(self) -> list[Variable]:
@@ -259,7 +266,7 @@ class Regress(Method[Regression]):
             clusters=[*dict.fromkeys(filter(None, (cluster, patient)))],
             meaning=models.meaning,
             shows_sites=self.site_estimates,
-            holds=model.holds | (treatment.holds if treatment else {}),
+            holds=models.holds,
             spans=model.spans | (treatment.spans if treatment else {}),
         )
 
