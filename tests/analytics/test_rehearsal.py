@@ -110,7 +110,8 @@ def test_a_demanding_study_runs_whole(demanding):
     for name in ("curve", "cox", "weighted", "standardised", "obese"):
         assert "*" not in as_text(done.result.documents[name])
     checked = Study(sorted((folder / "data").iterdir()), schema=DEMANDING, sums="masks").check()
-    assert [each["message"] for each in checked["findings"]] == []
+    # The study gives Graz no code for one level of sex, so its real file would stand out too.
+    assert {each["column"] for each in checked["findings"]} == {"sex"}
 
 
 def test_each_site_writes_its_own_way(demanding):
