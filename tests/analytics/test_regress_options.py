@@ -15,9 +15,10 @@ from fedcomp.analytics import Result
 from fedcomp.analytics.engine.planning import plan_study
 from fedcomp.cli.main import main
 from tests.analytics.support import deal, patients, warned
-from tests.analytics.test_families import column, graded
+from tests.analytics.test_families import GRADES, column, graded
 from tests.analytics.test_ordinary_studies import study_of, trial
 from tests.analytics.trials import assert_terms, by_centre, quick
+from tests.approval.support import SITES, Hospitals
 
 ADJUSTED = "y ~ t + risk + age + gender"
 STUDY = {
@@ -349,3 +350,50 @@ def test_a_cap_changes_no_weights_or_those_of_enough_patients(tmp_path):
     changed = [np.sum(1 / chance[rows.t == arm] > cap) for arm, cap in enumerate(caps)]
     assert min(changed) == 0 and max(changed) >= 5 and warned(result, "capped lower than --trim")
     assert "Weights were capped at" in reopened(result, tmp_path)
+
+
+EVERY_OPTION = {
+    "study": {"data": "cgd", "sites": [*SITES]},
+    "columns": {
+        "arm": {"levels": ["placebo", "low", "high"]},
+        "sex": {"levels": ["f", "m"]},
+        "grade": {"levels": GRADES},
+    },
+    "analyses": {
+        name: {"kind": "regress", **options}
+        for name, options in {
+            "visits": {"formula": "visits ~ arm + age + site", "model": "negbin"},
+            "ordinal": {"formula": "grade ~ arm + age", "model": "ordinal", "weights": "w"},
+            "multinomial": {"formula": "grade ~ arm + age", "model": "multinomial", "crude": True},
+            "risks": {"formula": "died == 1 ~ arm + age", "marginal": "arm", "subgroups": ["sex"]},
+            "treated": {
+                "formula": "died == 1 ~ sex",
+                "iptw": "sex ~ age",
+                "estimand": "att",
+                "trim": 0.05,
+            },
+        }.items()
+    },
+}
+
+
+@pytest.mark.slow
+def test_an_approved_study_over_grpc_gives_the_local_figures(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = graded().assign(visits=rng.negative_binomial(2, 0.4, 400), w=rng.uniform(1, 3, 400))
+    with Hospitals(tmp_path) as hospitals:
+        for path, own in zip(
+            hospitals.files.values(), deal(rows, len(SITES)).values(), strict=True
+        ):
+            own.to_csv(path, index=False)
+        file = hospitals.file_of(EVERY_OPTION)
+        review = ["review", hospitals.kit("US"), file, "--data", f"cgd={hospitals.files['US']}"]
+        assert "numbers of patients in subgroups" in " ".join(hospitals.command(*review).split())
+        hospitals.approve(file)
+        hospitals.start_parties()
+        hospitals.command("run", file, "--kit", hospitals.kit("server"), "--out", tmp_path / "out")
+        local = quick(hospitals.files, EVERY_OPTION).run()["analyses"]
+    for name, found in Result.load(tmp_path / "out")["analyses"].items():
+        assert None not in column(found, "coef")
+        for key in ("terms", "theta", "thresholds", "crude", "subgroups", "marginal", "iptw"):
+            assert found.get(key) == local[name].get(key)
