@@ -142,6 +142,13 @@ def test_a_thin_level_of_the_outcome_withholds_the_model(model):
         quick(deal(rows)).regress("code ~ age", model=model)
 
 
+def test_rows_outside_the_analysis_can_have_other_outcomes():
+    rows = graded()
+    rows.loc[rows.age < 40, "code"] = 99
+    result = quick(deal(rows)).regress("code ~ age", model="ordinal", where="age >= 40")
+    assert [*result["outcome_levels"]] == ["0", "1", "2"]
+
+
 def test_a_saturated_multinomial_model_does_not_give_away_a_thin_cell():
     rows = graded()
     rows = rows.drop(rows.query("sex == 'm' and code == 0").index[3:])

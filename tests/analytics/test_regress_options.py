@@ -230,10 +230,12 @@ def test_a_thin_subgroup_does_not_follow_from_the_whole_and_the_others():
     assert result["subgroups"]["arm"]["p"] is None
 
 
-def test_an_adjusted_subgroup_needs_enough_patients_in_each_arm():
+@pytest.mark.parametrize(("outcome", "few"), [("dose", "t == 0"), ("died", "t == 1 and died == 1")])
+def test_an_adjusted_subgroup_needs_enough_patients_and_events_in_each_arm(outcome, few):
     rows = patients(600).assign(t=lambda rows: 1 * (rows.sex == "m"))
-    rows = rows.drop(rows.query("arm == 'high' and t == 0").index[3:])
-    found = quick(deal(rows)).regress("dose ~ t + age", subgroups=["arm"])["subgroups"]["arm"]
+    rows = rows.drop(rows.query(f"arm == 'high' and {few}").index[3:])
+    result = quick(deal(rows)).regress(f"{outcome} ~ t + age", subgroups=["arm"])
+    found = result["subgroups"]["arm"]
     assert [level["coef"] is None for level in found["levels"].values()] == [True, False, False]
     assert found["interaction"]["dof"] == 1
 

@@ -157,7 +157,7 @@ class _Levels:
         conditions: list[Node] = cells.told_conditions(fitted, rank) if is_saturated else [EVERYONE]
         told = len(conditions)
         if has_events and told == 1:
-            conditions.append(fitted.outcome.node)
+            conditions += cells.outcome_conditions(fitted)[: 1 if likelihood.follow_up else 2]
         sizes, (whole, *tables) = yield from together(
             [
                 ask(Counts(bound.patients, [EVERYONE], self.levels.values())),
@@ -168,10 +168,11 @@ class _Levels:
         for (level, places), [size], table in zip(self._effects(), sizes, tables, strict=True):
             size.gives_way = 1
             needs = [count for line in table for count in line[:told]]
-            thin = [*filter(bound.limits.is_thin, needs)]
+            # An adjusted effect is near enough to the crude one to give a thin count by rounding.
+            thin = [*filter(bound.limits.is_thin, itertools.chain(*table))]
             # The whole, less the other levels, would give this one.
             needs += [count for line in whole for count in line[:told]]
-            needs = needs if is_saturated and not likelihood.weights else thin
+            needs = [*thin, *(needs if is_saturated and not likelihood.weights else ())]
             terms = {name: self._estimate(index, needs) for name, index in places.items()}
             lines = zip(arms, table, strict=False)
             shown = {arm: LevelSize(*line[: 1 + has_events]) for arm, line in lines}
