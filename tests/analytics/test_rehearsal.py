@@ -180,7 +180,7 @@ def test_the_dictionary_says_what_to_export(demanding):
     assert "multiplies by 38.67" in page and "not needed" in page
     book = openpyxl.load_workbook(folder / "dictionary.xlsx")
     cells = [cell for sheet in book for row in sheet for cell in row]
-    assert "=1+1" in [c.value for c in cells] and all(c.data_type != "f" for c in cells)
+    assert {"=1+1", "-9"} <= {c.value for c in cells} and all(c.data_type != "f" for c in cells)
     with (folder / "dictionary.csv").open(encoding="utf-8-sig") as file:
         assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
 

@@ -46,7 +46,7 @@ def dictionary(plan: StudyPlan, survey: Survey) -> Document:
             rows.insert(
                 0, [schema.id, rule.label or "", "identifier", values, "", "every analysis"]
             )
-        blocks.append(Table(_title(plan, table), _HEADER, rows, [*_layout(schema)]))
+        blocks.append(Table(_title(plan, table), _HEADER, rows, [*_layout(schema)], is_text=True))
         for site in plan.sites if plan.schema.sites else ():
             there = plan.schema.at(site)
             own = there if table == MAIN else there.tables[table]
@@ -128,7 +128,9 @@ def _values(column: Column, rule: ColumnRule, is_guessed: bool) -> Iterator[str]
     if rule.scale:
         yield f"in a unit that the study multiplies by {number_text(rule.scale)}"
     if rule.bounds:
-        low, high = (f"{end / (rule.scale or 1):.10g}" for end in rule.bounds)
+        low, high = (
+            f"{end / rule.scale:.6g}" if rule.scale else number_text(end) for end in rule.bounds
+        )
         yield f"{low} to {high}"
     if rule.step and not rule.scale:
         yield f"in steps of {number_text(rule.step)}"

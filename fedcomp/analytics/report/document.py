@@ -58,12 +58,14 @@ class Table(_Captioned):
     """`header` starts with the heading of the rows' labels. A row may stop short of the rest.
 
     `legend` has what a journal wants spelled out, such as abbreviations. The terminal omits it.
+    If it `is_text`, a page or a sheet sets its cells to the left and lets them wrap.
     """
 
     header: Sequence[str]
     rows: list[Row] = attrs.field(converter=_rows)
     notes: Sequence[str] = ()
     legend: str = ""
+    is_text: bool = False
 
     @property
     def footnote(self) -> str:

@@ -39,13 +39,15 @@ def as_excel(document: Document) -> bytes:
         put(sheet, 0, 0, table.caption, bold=True)
         put(sheet, 1, 0, section)
         for column, (name, width) in enumerate(zip(table.header, table.widths(), strict=True)):
-            side = "right" if column else "left"
+            side = "right" if column and not table.is_text else "left"
             put(sheet, 2, column, name, bold=True, top=1, bottom=1, align=side, text_wrap=True)
             sheet.set_column(column, column, width)
         for line, row in enumerate(table.rows, 3):
             put(sheet, line, 0, row.label, indent=int(row.is_indented), text_wrap=True)
             for column, text in enumerate(row.cells, 1):
-                if is_number(text):
+                if table.is_text:
+                    put(sheet, line, column, text, text_wrap=True)
+                elif is_number(text):
                     decimals = len(text.partition(".")[2])
                     look = style(num_format=f"#,##0.{'0' * decimals}".rstrip("."))
                     sheet.write_number(line, column, float(text.replace(",", "")), look)

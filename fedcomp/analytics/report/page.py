@@ -47,6 +47,7 @@ _STYLE = """
 & tbody th { font-weight: 400; min-width: 9em; }
 & tbody tr:not(.part) { border-top: 1px solid #e3e7ec; }
 & .part th { padding-left: 1.8rem; }
+& .text th, & .text td { text-align: left; vertical-align: top; white-space: normal; }
 & .note { color: #535e6d; font-size: 13px; }
 & .caution { border-left: 4px solid #c98a00; padding-left: 1rem; }
 & .small { display: grid; gap: 0 1.5rem; align-items: end;
@@ -126,7 +127,8 @@ def _block(block: Block, level: int) -> Iterator[str]:
             yield from _blocks(blocks, level + bool(title))
             yield "</section>"
         case Table():
-            yield from (_captioned(part, part.footnote) for part in block.split(_WIDEST_TABLE))
+            parts = [block] if block.is_text else block.split(_WIDEST_TABLE)
+            yield from (_captioned(part, part.footnote) for part in parts)
         case Figure():
             yield _captioned(block, block.footnote)
 
@@ -151,8 +153,9 @@ def _table(table: Table) -> str:
         kind = ' class="part"' if row.is_indented else ""
         cells = "".join(_tag("td", cell) for cell in table.cells_of(row)[1:])
         rows.append(f'<tr{kind}><th scope="row">{_escaped(row.label)}</th>{cells}</tr>\n')
-    size = ' class="wide"' if sum(table.widths()) > UPRIGHT else ""
+    wide = ' class="wide"' if sum(table.widths()) > UPRIGHT else ""
+    look = ' class="text"' if table.is_text else wide
     return (
-        f'<div class="scroll"><table{size}><thead><tr>{header}</tr></thead>\n'
+        f'<div class="scroll"><table{look}><thead><tr>{header}</tr></thead>\n'
         f"<tbody>{''.join(rows)}</tbody></table></div>"
     )
