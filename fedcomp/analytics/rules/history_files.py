@@ -43,7 +43,7 @@ class Entry:
     `data` is None if the patients are not known.
     """
 
-    sites: tuple[str, ...] = attrs.field(converter=lambda sites: tuple(sites))
+    sites: tuple[str, ...] = attrs.field(converter=tuple[str, ...])
     data: str | None
     id: FileColumn | None
     columns: tuple[Recorded, ...]

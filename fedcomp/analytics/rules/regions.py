@@ -16,6 +16,7 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
+from fedcomp.analytics.rules.units import in_own_units
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 from fedcomp.expressions.evaluation import Rows, evaluate
@@ -190,7 +191,7 @@ class Space:
 
     def __init__(self, conditions: Iterable[Node], domains: Mapping[Node, Domain]) -> None:
         constants: dict[Node, set[float]] = {}
-        for condition in conditions:
+        for condition in map(in_own_units, conditions):
             for subject, own in _subjects_in(condition, [0.0]):
                 constants.setdefault(subject, set()).update(own)
         self._numbers = {subject: index for index, subject in enumerate(constants)}
@@ -211,7 +212,7 @@ class Space:
 
     def region(self, conditions: Iterable[Node]) -> Region:
         region: Region = frozenset()
-        for conjunct in (part for condition in conditions for part in _conjuncts(condition)):
+        for conjunct in (part for each in conditions for part in _conjuncts(in_own_units(each))):
             try:
                 region = overlap(region, self._region_of(conjunct))
             # Recoding fails on a value that the data turned out not to have.
