@@ -63,7 +63,14 @@ def place_knots(
 ) -> Steps[list[float]]:
     if isinstance(count, list):
         return count
-    outer, limits = _OUTER_SHARES[count], setting.limits
+    limits = setting.limits
+    if (outer := max(_OUTER_SHARES[count], limits.outer_share(setting.size))) > _OUTER_SHARES[
+        count
+    ]:
+        text = (
+            f"The outer knots of {variable.name} are moved in, away from its most extreme values."
+        )
+        setting.note(RULE, text, column=variable.name)
     found = yield from quantiles(
         setting.patients,
         variable.node,

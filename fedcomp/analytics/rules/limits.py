@@ -19,6 +19,8 @@ MIN_CELL, MIN_CLIENTS = 5, 3
 MOST_LEVERAGE = 0.99
 _PATIENTS_A_PARAMETER = 3
 _COMPOSITE_DIGITS = 3
+# In a small group, any value is shared by all but a few.
+_ROWS_AN_EXCEPTION = 5
 
 
 @attrs.frozen
@@ -46,6 +48,13 @@ class Limits:
 
     def is_enough(self, size: Count | int) -> bool:
         return size > 0 and not self.is_thin(size)
+
+    def is_nearly_constant(self, exceptions: Count, size: Count) -> bool:
+        return self.is_thin(exceptions) and exceptions * _ROWS_AN_EXCEPTION <= size
+
+    def outer_share(self, size: Count) -> float:
+        """The least share of the patients beyond a quantile, which is else the extreme one's."""
+        return min((self.min_cell - 1) / max(size.patients - 1, 1), 0.25)
 
     def has_quartiles(self, size: Count) -> bool:
         return size.patients >= 2 * self.min_cell

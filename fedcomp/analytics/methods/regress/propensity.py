@@ -146,9 +146,10 @@ def weigh(
     if trim:
         weights = yield from _trimmed(bound, weights, trim)
     design, treated = model.design, model.outcome.node
-    # An arm's size times its mean of a 0/1 term is a count.
+    # An arm's size times its mean is a count for a 0/1 term, or the total of a few unusual values.
     flags = {
-        c.name: c.node for c, p in zip(design.columns, design.profiles, strict=True) if p.is_binary
+        c.name: c.node if p.is_binary else call("!=", c.node, p.usual or 0)
+        for c, p in zip(design.columns, design.profiles, strict=True)
     }
     counting = Counts(bound.patients, [EVERYONE, *flags.values()], [call("not", treated), treated])
     (sums, squares, weighted, mass, mass_squares), counts, _ = yield from together(
@@ -167,14 +168,16 @@ def weigh(
     variance = (squares - sums * before) / np.where(is_binary, sizes, sizes - 1)
     # The differences are in SDs of those whose effect is estimated.
     variance = variance[1] if weights.on_treated else (variance[0] + variance[1]) / 2
-    basis, balance = model.likelihood.basis, {}
+    basis, limits, balance = model.likelihood.basis, bound.limits, {}
     for index, column in enumerate(design.columns):
         stages = []
         for means in (before[:, index], after[:, index]):
             with np.errstate(all="ignore"):
                 figures = basis.means[index] + means / basis.standard[index + 1]
                 smd = abs(means[1] - means[0]) / np.sqrt(variance[index])
-            needs = (*arms, *gives_away.get(column.name, ()))
+            pairs = zip(gives_away[column.name], arms, strict=True)
+            told = (n for n, arm in pairs if is_binary[index] or limits.is_nearly_constant(n, arm))
+            needs = (*arms, *told)
             stages.append(Means(*(about(figure, *needs) for figure in (*figures, smd))))
         if smd > BALANCED:
             text = f"After weighting, the arms still differ in {column.name}."

@@ -93,13 +93,16 @@ def correlate(
     spread[spread <= 1e-10 * squares] = np.nan
     r = np.clip((products - sums * sums.T) / np.sqrt(spread * spread.T), -1, 1)
 
-    def table(values: Array) -> list[list[float | None]]:
+    def table(values: Array, *, are_counts: bool = False) -> list[list[float | None]]:
         lines: list[list[float | None]] = [[None] * len(nodes) for _ in nodes]
         for i, j in np.argwhere(is_open).tolist():
             needs = [*described[i].needs[0], *described[j].needs[0]]
+            if are_counts:
+                needs += [described[i].counts[0], described[j].counts[0]]
             lines[i][j] = about(
                 values[i, j].item(), *needs, *([gives[i, j]] if (i, j) in gives else [])
             )
         return lines
 
-    return Correlations([each.name for each in columns], table(r), table(rows))  # type: ignore[arg-type]
+    names = [each.name for each in columns]
+    return Correlations(names, table(r), table(rows, are_counts=True))  # type: ignore[arg-type]

@@ -21,6 +21,7 @@ from fedcomp.analytics.queries.steps import Steps, ask, done, together
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.expressions.nodes import Node, call
+from fedcomp.expressions.sources import has
 
 QUARTILES = (0.25, 0.5, 0.75)
 # Of the interquartile range.
@@ -87,16 +88,29 @@ def overall(
     return (yield from ask(Moments(among, variable.node, will_search=True)))
 
 
+def _has_few_codes(profile: Profile) -> bool:
+    return profile.is_coded and int(np.count_nonzero(profile.codes)) <= _FEW_CODES
+
+
 def _codes(
     among: Patients, node: Node, members: Sequence[Node], profile: Profile
 ) -> Steps[Sequence[Sequence[Count]]]:
     used = [0, 1] if profile.is_binary else np.flatnonzero(profile.codes).tolist()
-    if profile.is_coded and len(used) <= _FEW_CODES:
+    if _has_few_codes(profile):
         return ask(Tabulation(among, node, [code - 0.5 for code in used[1:]], members, True))
     if profile.usual is not None:
         # The mean is then the total of the few values that differ.
         return ask(Counts(among, [call("!=", node, profile.usual)], members))
     return done([()] * len(members))
+
+
+def _exceptions(
+    bound: Bound, among: Patients, node: Node, members: Sequence[Node], usual: float
+) -> Steps[Sequence[Sequence[Count]]]:
+    """One group's mean is the total of its few other values, as a dose in a placebo arm is."""
+    found = yield from ask(Counts(among, [call("!=", node, usual), has(node)], members))
+    is_few = any(bound.limits.is_nearly_constant(*counts) for counts in found)
+    return [counts[:is_few] for counts in found]
 
 
 def describe(
@@ -142,7 +156,14 @@ def describe(
         bound.note(RULE, text, column=variable.name)
     doubts.of_zeros(bound, variable.name, profile)
     _doubt_digits(bound, variable.name, profile, quartiles[0])
-    needs = [(size, *own) for size, own in zip(sizes, codes, strict=True)]
+    usuals = {own.usual for own in profiles if own and own.usual not in (None, profile.usual)}
+    if limits.are_off or _has_few_codes(profile):
+        usuals = set()
+    others = yield from together(
+        _exceptions(bound, among, node, members, u) for u in sorted(usuals)
+    )
+    lines = zip(sizes, codes, *others, strict=True)
+    needs = [(size, *itertools.chain(*own)) for size, *own in lines]
     return Described(variable, members, counts, profiles, quartiles, codes, needs)
 
 

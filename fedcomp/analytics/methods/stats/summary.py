@@ -175,7 +175,8 @@ class _Table:
         extras: dict[str, Any] = {"histogram": histogram}
         if has_groups:
             needs = [*itertools.chain(*described.needs)]
-            extras["tests"] = [about(test, *needs) for test in tests if test]
+            # Degrees of freedom give the number of values.
+            extras["tests"] = [about(test, *needs, described.counts[0]) for test in tests if test]
             extras["smd"] = about(group_tests.difference_of_means(described.in_groups), *needs)
         return extras
 
