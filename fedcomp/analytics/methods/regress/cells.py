@@ -8,7 +8,7 @@ import math
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.models.fitting import Fitted
 from fedcomp.analytics.queries.counts import Count, Counts
-from fedcomp.analytics.queries.steps import Steps, ask
+from fedcomp.analytics.queries.steps import Steps, ask, ask_all
 from fedcomp.expressions.nodes import Node, call
 from fedcomp.expressions.sources import EVERYONE, all_of
 
@@ -40,6 +40,8 @@ def told_conditions(fitted: Fitted, cells: int) -> list[Node]:
 
 def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
     """A model with a parameter for each cell of a table gives back each cell's outcomes."""
+    if thin := (yield from _thin_in_interactions(bound, fitted)):
+        return thin
     design, likelihood = fitted.design, fitted.likelihood
     left_out = {own.name for own, rare in zip(design.columns, design.is_rare, strict=True) if rare}
     found = [levels_of(fitted, name) for name in fitted.model.factors if name not in left_out]
@@ -54,3 +56,17 @@ def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
         return counts
     # No count follows exactly from a mean, but that of a thin cell describes its patients.
     return [*filter(bound.limits.is_thin, counts)]
+
+
+def _thin_in_interactions(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
+    """A full interaction has a parameter for each of its cells, whatever else is in the model."""
+    design, terms, queries = fitted.design, fitted.model.terms, []
+    left_out = {design.columns[term - 1].variable for term in fitted.likelihood.basis.collinear}
+    for term in terms:
+        is_full = len(term) > 1 and all([name] in terms for name in term)
+        if is_full and not left_out & {":".join(term), *term}:
+            options = [own.values() for name in term if (own := levels_of(fitted, name))]
+            if len(options) == len(term):
+                queries.append(Counts(bound.patients, [*map(all_of, itertools.product(*options))]))
+    found = yield from ask_all(queries)
+    return [count for [counts] in found for count in counts if bound.limits.is_thin(count)]

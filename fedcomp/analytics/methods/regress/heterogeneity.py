@@ -19,8 +19,10 @@ from fedcomp.analytics.notices import METHOD
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done, together
+from fedcomp.analytics.rules.limits import Limits
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Node
 
 MAX_TERMS = 30
 _STEPS = 30
@@ -32,15 +34,26 @@ _STRIDE = 4.0
 
 @attrs.frozen(eq=False)
 class OwnFit:
-    """`terms` take parameters to coefficients, each in units of its pooled standard error."""
+    """`terms` take parameters to coefficients, each in units of its pooled standard error.
+
+    A site gives no estimate of a term if one of its `splits` sets a few patients there apart.
+    """
 
     pooled: Point
     terms: Array
     least_patients: int
+    splits: Sequence[Sequence[Node]]
+    limits: Limits
 
     def at_site(self, rows: Rows) -> tuple[Array, Array]:
         """How far each is from the pooled estimate, and its variance, which is infinite if none."""
         return rows.cached(self, lambda: self._fit(rows))
+
+    def _sets_few_apart(self, rows: Rows, node: Node) -> bool:
+        values = rows.values(node)
+        differs = values != np.median(values)
+        patients = np.flatnonzero(differs) if rows.ids is None else np.unique(rows.ids[differs])
+        return self.limits.is_thin(len(patients))
 
     def _fit(self, rows: Rows) -> tuple[Array, Array]:
         """The extra parameters, such as theta, stay at their pooled values."""
@@ -61,6 +74,8 @@ class OwnFit:
             at = at + move * _STRIDE / np.abs(changes).max(initial=_STRIDE)
         variance = np.sum((self.terms @ inverse) * self.terms, axis=1)
         is_told = variance * per_row < _MOST_VARIANCE * np.sum(self.terms**2, axis=1)
+        for place, nodes in enumerate(self.splits):
+            is_told[place] &= not any(self._sets_few_apart(rows, node) for node in nodes)
         dof = len(rows) - np.rint(np.sum(inverse * found.hessian))
         if not (gain < 1e-6 and dof > 0 and (scale := family.variance(found.loss, dof))):
             return nothing
@@ -115,6 +130,15 @@ class OwnEstimates(Query[Sequence[Array]]):
         return totals
 
 
+def _splits_behind(reporter: Reporter, index: int) -> list[Node]:
+    """The outcome, the term's column, and the reference level of each of its categories."""
+    design, column = reporter.fitted.design, reporter.columns[index]
+    [term] = (own for own in reporter.fitted.model.terms if ":".join(own) == column.variable)
+    categories = (name for name in term if name in design.categories)
+    references = (design.categories[n].conditions[design.references[n]] for n in categories)
+    return [reporter.fitted.likelihood.outcome, column.node, *references]
+
+
 def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
     bound, fitted, columns = reporter.bound, reporter.fitted, reporter.columns
     if not 1 < len(columns) <= MAX_TERMS:
@@ -123,9 +147,9 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
     names = reporter.names
     terms, among = fitted.to_units[chosen], bound.patients
     errors = algebra.lengths(algebra.product(terms, fitted.fit.root))
-    fit = OwnFit(
-        fitted.point, terms / errors[:, None], bound.limits.least_patients(len(fitted.fit.at))
-    )
+    least = bound.limits.least_patients(len(fitted.fit.at))
+    splits = [_splits_behind(reporter, index) for index in chosen if shows_sites]
+    fit = OwnFit(fitted.point, terms / errors[:, None], least, splits, bound.limits)
     sites = yield from ask(HasEstimates(among, fit))
     is_open = sites >= max(bound.limits.min_clients, 2)
     fixed, by_site = yield from together(
