@@ -69,6 +69,11 @@ def _in_the_settings(study: StudyPlan, site: str) -> Iterator[str]:
     for name, planned in study.analyses.items():
         if planned.shows_sites:
             yield f"The analysis {name!r} can give one site's own figures."
+        if planned.method.kind == "validate":
+            yield (
+                f"The analysis {name!r} runs the analyst's model, which this review cannot look "
+                "into. A model can be made to give away one patient's values."
+            )
     for other, column in itertools.product(study.schema.sites, study.columns):
         rules = study.schema.sites[other].get("columns", {})
         for scale in (rules[name].get("scale") for name in matching_names(column, rules)):
@@ -80,7 +85,7 @@ def _in_the_settings(study: StudyPlan, site: str) -> Iterator[str]:
         if (first := by_source.setdefault(name_key(source), name)) != name:
             yield (
                 f"It reads this site's column {source!r} twice, as {first} and as {name}. The "
-                "rules take them for different columns."
+                "rules on counts take them for different columns."
             )
         if is_key_header(source) and not matching_names(name, [study.schema.id or ""]):
             yield (

@@ -2,9 +2,12 @@
 
 import pandas as pd
 import pytest
+from sklearn.linear_model import LinearRegression
 
 from examples.study.write_files import write_files
+from fedcomp.analytics import save_onnx
 from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.analytics.study.attachments import attach
 from fedcomp.approval.approving import examine
 from fedcomp.deployment.trust.policy import SitePolicy
 from fedcomp.tables import open_source
@@ -129,6 +132,14 @@ def test_patients_with_several_rows_need_their_id():
     assert flags(document, visits) == []
     for other in ({**document, "id": "visit"}, {k: v for k, v in document.items() if k != "id"}):
         assert "'patient' repeat" in " ".join(flags(other, visits))
+
+
+def test_a_model_of_the_analysts(tmp_path):
+    rows = PATIENTS["Bern"]
+    save_onnx(LinearRegression().fit(rows[["age"]], rows.sbp), tmp_path / "model.onnx")
+    document = study({"kind": "validate", "model": "model.onnx", "label": "sbp"})
+    [flag] = flags(attach(document, tmp_path), {"Lyon": PATIENTS["Lyon"]})
+    assert "runs the analyst's model" in flag
 
 
 def test_a_method_from_outside():
