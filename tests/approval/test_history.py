@@ -257,7 +257,10 @@ def test_only_the_analysis_that_conflicts_is_withheld_or_recorded(sites):
 def test_only_all_the_officers_together_override(sites):
     first = sites.run(MEANS)
     assert sites.withheld(YOUNGER, overriding=SITES[:2])
-    assert not sites.withheld(YOUNGER, overriding=SITES)
+    overridden = sites.run(YOUNGER, overriding=SITES)
+    assert not any("withheld" in each for each in overridden["analyses"].values())
+    assert "overrode the history" in str(overridden["notices"])
+    assert "overrode" not in str(first)
     assert not sites.withheld(YOUNGER)
     assert sites.run(MEANS) == first
 

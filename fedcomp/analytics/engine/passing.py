@@ -18,11 +18,12 @@ from fedcomp.analytics.rules.census import Extent, Gaps
 from fedcomp.analytics.rules.flow import shown_steps
 from fedcomp.analytics.rules.gate import Facts, Gate
 from fedcomp.analytics.rules.regions import Domain
+from fedcomp.analytics.rules.sets import Conflicts
 from fedcomp.analytics.rules.subtraction import Size
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, FedcompError
 from fedcomp.expressions.nodes import Name, Node, call
-from fedcomp.expressions.sources import all_of, columns_in, has
+from fedcomp.expressions.sources import all_of, columns_in, has, is_composite
 from fedcomp.tables.spelling import to_number
 
 
@@ -34,7 +35,7 @@ class Inspected:
     gaps: Mapping[Variable, Gaps]
     extents: Sequence[Extent]
     comparison: Comparison
-    hides_flow: bool
+    conflicts: Conflicts
 
 
 @attrs.frozen(eq=False)
@@ -125,8 +126,10 @@ def pass_the_gate(
         return node in facts.domains and facts.domains[node].is_blank
 
     sizes = [Size(*size) for size in inspected.flow]
-    is_shown = shown_steps(sizes, plan.criteria, plan.limits, is_blank, gate.allows(included))
-    if inspected.hides_flow:
+    is_pointed = not plan.limits.are_off and is_composite(all_of(plan.criteria))
+    shows_last = gate.allows(included) and (included > 0 or not is_pointed)
+    is_shown = shown_steps(sizes, plan.criteria, plan.limits, is_blank, shows_last)
+    if inspected.conflicts.hides_flow:
         is_shown = [False] * len(sizes)
     everyone = sizes[0].rows if is_shown[0] else None
     outcomes: dict[str, Outcome | Withheld] = {
@@ -135,6 +138,12 @@ def pass_the_gate(
     }
     outcomes |= {name: _withheld(error) for name, error in errors.items()}
     notices = [] if all(is_shown) else [_hidden_steps(plan)]
+    if inspected.conflicts.is_overridden:
+        text = (
+            "The sites' officers overrode the history, so these results were not compared with "
+            "earlier studies, and their difference from one may describe a few patients."
+        )
+        notices.append(Notice(RULE, text))
     return StudyOutcome(
         title=plan.title,
         flow=[*_steps(plan, sizes, is_shown)],

@@ -18,14 +18,14 @@ from fedcomp.analytics.notices import DOUBT, RULE, Notice, WithheldError
 from fedcomp.analytics.queries.basis import Basis
 from fedcomp.analytics.queries.rows import INCLUDED, Patients, Selection
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done, each, together
-from fedcomp.analytics.rules import leverage, sets
+from fedcomp.analytics.rules import leverage, sets, splits, twins
 from fedcomp.analytics.rules.census import Extent, Flow, Gaps, HowMany, WhatIsMissing
 from fedcomp.analytics.rules.gate import counts_in
 from fedcomp.analytics.rules.sets import Conflicts, History, Use
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, InvalidValueError
 from fedcomp.core.formatting import counted
-from fedcomp.expressions.sources import columns_in, sources_of
+from fedcomp.expressions.sources import EVERYONE, columns_in, sources_of
 
 
 def main_set(planned: Planned) -> Patients:
@@ -67,12 +67,26 @@ def grouping_of(planned: Planned) -> Iterator[Use]:
         yield Use(planned.name, None, columns, main_set(planned), only_groups=True)
 
 
+def splits_of(planned: Planned) -> Iterator[splits.Split]:
+    declared, among = planned.declaration, main_set(planned)
+    if declared.only_counts:
+        return
+    columns = frozenset[str]().union(*(use.columns for use in uses_of(planned)))
+    if planned.where != EVERYONE:
+        where = Variable(str(planned.method.where), "", value=planned.where)
+        yield splits.Split(planned.name, where, INCLUDED, columns, is_term=False)
+    for own in dict.fromkeys([*declared.needs, *declared.groups_by]):
+        if own.value is not None and (own.is_condition or own.levels):
+            yield splits.Split(planned.name, own, among, columns, is_term=own in declared.needs)
+
+
 class Program:
     """`errors` has what stopped each analysis that has no result. `finished` grows as they end."""
 
     def __init__(self, plan: StudyPlan, history: History | None) -> None:
         self._plan, self._limits, self._history = plan, plan.limits, history
         self._rules = Permit("", frozenset(plan.columns))
+        self._first_names = twins.first_names(plan.schema, plan.columns)
         self._gaps: dict[Variable, Gaps] = {}
         self._extents: dict[Patients, Extent] = {}
         self._among: dict[tuple[str, str | None], Patients] = {}
@@ -108,7 +122,7 @@ class Program:
         if self._history:
             self._history.finish()
         extents = [*self._extents.values()]
-        inspected = Inspected(flow, self._gaps, extents, comparison, conflicts.hides_flow)
+        inspected = Inspected(flow, self._gaps, extents, comparison, conflicts)
         finished = {name: results[name] for name in self._going}
         return pass_the_gate(self._plan, inspected, finished, self.errors)
 
@@ -165,7 +179,9 @@ class Program:
     def _require_enough(self, planned: Planned, extent: Extent) -> None:
         limits = self._limits
         for variable in (*planned.declaration.needs, *planned.declaration.groups_by):
-            if variable.value is None and not self._gaps[variable].present:
+            # That a study includes nobody, and not a few, could tell of the one at whom it aims.
+            gaps = self._gaps[variable]
+            if variable.value is None and not gaps.present and limits.is_enough(gaps.missing):
                 raise InvalidValueError(f"{variable.name} has no values.")
         if not limits.is_enough(extent.size):
             few = "no patients" if limits.are_off else limits.few
@@ -195,9 +211,13 @@ class Program:
         return main_set(self._plan.analyses[use.analysis]) & Patients(tuple(added))
 
     def _settle(self) -> Steps[Conflicts]:
+        in_order = sorted(self._going.values(), key=lambda own: not own.method.primary)
+        found = [split for own in in_order for split in splits_of(own)]
+        alike = yield from splits.conflicts(found, self._first_names, self._limits)
+        self.errors |= {name: WithheldError(reason) for name, reason in alike.items()}
         going = self._going
         uses = [self._narrowest(own, use) for own in going.values() for use in uses_of(own)]
-        settled = yield from sets.settle(uses, self._limits)
+        settled = yield from sets.settle(uses, self._first_names, self._limits)
         now = [attrs.evolve(use, among=among) for use, among in settled.among.items()]
         summed = {use: self._summed_over(use, among) for use, among in settled.among.items()}
         changed = [among for among in summed.values() if among not in self._extents]
@@ -290,10 +310,16 @@ class Program:
             if size is not None and self._limits.is_enough(size) and not variable.is_condition:
                 summed.setdefault(size.among, []).append(variable)
         for among, variables in summed.items():
+            variables += [
+                *leverage.differences_from_twins(variables, self._summed, self._first_names)
+            ]
             yield leverage.check_derived(self._limits, among, variables, groups, self._derived)
 
     @functools.cached_property
-    def _derived(self) -> list[Variable]:
+    def _summed(self) -> list[Variable]:
         summing = (own for own in self._going.values() if not own.declaration.only_counts)
-        found = leverage.derived_numbers(v for own in summing for v in own.variables)
-        return [variable for variable in dict.fromkeys(found) if not variable.is_condition]
+        return [*dict.fromkeys(variable for own in summing for variable in own.variables)]
+
+    @functools.cached_property
+    def _derived(self) -> list[Variable]:
+        return [each for each in leverage.derived_numbers(self._summed) if not each.is_condition]

@@ -167,7 +167,7 @@ class SiteHistory:
         if not reasons:
             passed += [claim for claim in tags if claim.among is None]
         self._record(tags, {claim: traces[claim] for claim in passed})
-        return Conflicts(withheld, hides_flow=bool(reasons))
+        return Conflicts(withheld, hides_flow=bool(reasons), is_overridden=self._overrides)
 
     def finish(self) -> None:
         with self._files.changing():

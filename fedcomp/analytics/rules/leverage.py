@@ -6,7 +6,7 @@ of those columns then give that patient's values.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -20,7 +20,7 @@ from fedcomp.analytics.queries.steps import Query, Steps, ask, ask_all, together
 from fedcomp.analytics.rules.limits import MOST_LEVERAGE, Limits
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.values import Array
-from fedcomp.expressions.nodes import Call, Node
+from fedcomp.expressions.nodes import Call, Node, call, to_text
 from fedcomp.expressions.sources import EVERYONE, columns_in, is_source, sources_of
 
 # In a smaller group, an ordinary patient's leverage can be that high by chance.
@@ -70,6 +70,31 @@ def parts_of(node: Node) -> Iterator[Node]:
 
 def derived_numbers(variables: Iterable[Variable]) -> list[Variable]:
     return [each for each in variables if each.levels is None and not is_plain(each.node)]
+
+
+def differences_from_twins(
+    variables: Iterable[Variable], summed: Sequence[Variable], first_names: Mapping[str, str]
+) -> Iterator[Variable]:
+    """Two names for one measurement are checked as if their difference were a derived column."""
+
+    def numbers(listed: Iterable[Variable]) -> Iterator[tuple[Variable, str]]:
+        for each in dict.fromkeys(listed):
+            if (
+                each.levels is None
+                and is_plain(each.node)
+                and len(own := columns_in(each.node)) == 1
+            ):
+                yield each, min(own)
+
+    twins = {first for name, first in first_names.items() if name != first}
+    others = (
+        [(b, name) for b, name in numbers(summed) if first_names[name] in twins] if twins else []
+    )
+    for a, column in numbers(variables) if others else ():
+        for b, other in others:
+            if column != other and first_names[column] == first_names[other]:
+                name = " less ".join(sorted((a.name, b.name)))
+                yield Variable(name, name, value=call("-", *sorted((a.node, b.node), key=to_text)))
 
 
 def _sharing_inputs(variables: Sequence[Variable]) -> list[list[Variable]]:

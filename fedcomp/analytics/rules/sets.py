@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import attrs
@@ -37,6 +37,7 @@ class Conflicts:
 
     withheld: dict[str, str] = attrs.Factory(dict)
     hides_flow: bool = False
+    is_overridden: bool = False
 
 
 class History(Protocol):
@@ -92,20 +93,23 @@ class Settled:
     withheld: dict[str, str]
 
 
-def _sharing_a_column(uses: Sequence[Use]) -> list[tuple[Use, Use]]:
+def _sharing_a_column(uses: Sequence[Use], names: Mapping[str, str]) -> list[tuple[Use, Use]]:
     """The first of each pair has precedence."""
     by_column: dict[str, list[Use]] = collections.defaultdict(list)
     for use in sorted(uses, key=lambda use: not use.is_primary):
-        for column in sorted(use.columns):
+        for column in sorted({names[each] for each in use.columns}):
             by_column[column].append(use)
     pairs = (pair for each in by_column.values() for pair in itertools.combinations(each, 2))
     return list(dict.fromkeys(pairs))
 
 
-def settle(uses: Sequence[Use], limits: Limits) -> Steps[Settled]:
-    """Leaves a few patients who lack a value out of both sets, or else withholds the later one."""
+def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Steps[Settled]:
+    """Leaves a few patients who lack a value out of both sets, or else withholds the later one.
+
+    Columns that have the same one of the `names` count as one.
+    """
     settled = Settled({use: use.among for use in uses}, {}, {})
-    pairs = [] if limits.are_off else _sharing_a_column(uses)
+    pairs = [] if limits.are_off else _sharing_a_column(uses, names)
     known: dict[tuple[Patients, Patients], Difference] = {}
     while True:
         sets = [(settled.among[first], settled.among[second]) for first, second in pairs]
@@ -122,12 +126,15 @@ def settle(uses: Sequence[Use], limits: Limits) -> Steps[Settled]:
             return settled
         if beyond_repair := [each for each in conflicts if _is_beyond_repair(*each)]:
             first, second, _ = beyond_repair[0]
+            shared = {names[c] for c in first.columns} & {names[c] for c in second.columns}
             reason = (
                 f"Its patients differ from those of {first.analysis} by {limits.few}, and both sum "
-                f"{min(first.columns & second.columns)}. Their difference would describe those few."
+                f"{min(shared)}. Their difference would describe those few."
             )
             # The others start again, so that none loses patients for this one's sake.
-            rest = yield from settle([u for u in uses if u.analysis != second.analysis], limits)
+            rest = yield from settle(
+                [u for u in uses if u.analysis != second.analysis], names, limits
+            )
             return attrs.evolve(rest, withheld={second.analysis: reason, **rest.withheld})
         for first, second, difference in conflicts:
             both = settled.among[first] & settled.among[second]
