@@ -19,7 +19,7 @@ from fedcomp.core.formatting import counted
 from fedcomp.core.values import Array
 from fedcomp.expressions.evaluation import Rows, evaluate
 from fedcomp.expressions.functions import is_true
-from fedcomp.expressions.nodes import Call, Node, call
+from fedcomp.expressions.nodes import Call, Constant, Node, call
 from fedcomp.expressions.sources import columns_in, is_composite, is_source, sources_of
 from fedcomp.tables.view import rows_of
 
@@ -76,6 +76,21 @@ def _operands(node: Node, joint: str) -> list[Node]:
     return [operand for each in _arguments(node) for operand in _operands(each, joint)]
 
 
+def _without_level_for_missing(node: Node) -> Node:
+    """A model's subgroups are a column's own, and one for those who lack it, however few."""
+    match node:
+        case Call(
+            "if_else",
+            (
+                Call("missing", (inner,)),
+                Constant(),
+                Call("if_else", (Call("in", (tested, *codes)), kept, Constant())),
+            ),
+        ) if inner == tested == kept and codes == [*map(Constant, range(len(codes)))]:
+            return inner
+    return node
+
+
 def differ(first: Array, second: Array) -> Array:
     """Marks the rows that have both values, and not the same."""
     return np.asarray(np.abs(first - second) > 1e-12 * np.abs(first))
@@ -94,6 +109,7 @@ class Search:
         yield from self._by_itself(node, (True,))
 
     def in_column(self, node: Node, is_category: bool) -> Iterator[str]:
+        node = _without_level_for_missing(node) if is_category else node
         while _function(node) == "recode":
             node = _arguments(node)[0]
         if _function(node) in CONDITIONS:

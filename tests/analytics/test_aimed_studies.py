@@ -87,6 +87,11 @@ def test_a_cut_point_that_is_moved_past_one_patient(first):
     assert "withheld" not in found[0] and "split the patients alike" in found[1]["withheld"]
 
 
+def test_subgroups_that_differ_by_two_patients():
+    [found] = analyses(study(model("sbp ~ arm + height", subgroups=["age >= 82", "age > 82"])))
+    assert "split the patients alike" in found["withheld"]
+
+
 def test_cut_points_that_are_apart_or_about_other_columns():
     formulas = ["sbp ~ I(age >= 88)", "sbp ~ I(age >= 80)", "height ~ I(age > 88) + hiv"]
     document = study(*map(model, formulas), model("sbp ~ I(age > 80)", where="hiv == 0"))

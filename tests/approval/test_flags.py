@@ -54,6 +54,7 @@ AIMED = {
     "two criteria": (study(stats("sbp"), include=["age > 95", "hiv == 1"]), OLDEST),
     "where": (study(stats("sbp", where="age > 95")), OLDEST),
     "by": (study(stats("sbp", by="age <= 95")), "is false for 1 of 120"),
+    "a model's subgroup": (study(model("sbp ~ arm", subgroups=["age > 95"])), OLDEST),
     "subgroups": (
         study(stats("sbp", where="age >= 65"), stats("sbp", where="age >= 65 and age <= 95")),
         "both use sbp, and differ by 1 of",
@@ -162,6 +163,7 @@ def test_a_method_from_outside():
         mean_of("(age >= 75) * 2 + (sbp > 140) + hiv + (sex == F)"),
         mean_of("0.03 * age + 0.8 * hiv + log(crp) - sbp / 200"),
         mean_of("coalesce(crp, 3)", "age"),
+        study(model("died ~ arm + age", subgroups=["sex", "hiv == 1", "crp > 3", "age >= 65"])),
         study(model("died ~ age + I(age ** 2) + log(crp) + arm * sex + site")),
     ],
 )

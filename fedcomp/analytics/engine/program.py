@@ -77,7 +77,7 @@ def splits_of(planned: Planned) -> Iterator[splits.Split]:
         yield splits.Split(planned.name, where, INCLUDED, columns, is_term=False)
     for own in dict.fromkeys([*declared.needs, *declared.groups_by]):
         if own.value is not None and (own.is_condition or own.levels):
-            yield splits.Split(planned.name, own, among, columns, is_term=own in declared.needs)
+            yield splits.Split(planned.name, own, among, columns, is_term=bool(declared.needs))
 
 
 class Program:
