@@ -11,8 +11,8 @@ import numpy as np
 
 from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.queries.rows import Patients, Selection, SiteTable
-from fedcomp.analytics.rules.leverage import MOST_LEVERAGE, PATIENTS_A_PART, is_plain, parts_of
-from fedcomp.analytics.rules.limits import MIN_CELL
+from fedcomp.analytics.rules.leverage import PATIENTS_A_PART, is_plain, parts_of
+from fedcomp.analytics.rules.limits import MIN_CELL, MOST_LEVERAGE
 from fedcomp.analytics.study.binding import CONDITIONS
 from fedcomp.approval.spelling import Speller
 from fedcomp.core.formatting import counted
