@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import fedcomp as fc
 from fedcomp.analytics import Study
 from tests.analytics.support import deal, patients, study, warned
 from tests.analytics.trials import quick
@@ -63,6 +64,22 @@ def test_a_subgroup_in_which_nobody_lacks_a_value_does_not_give_its_hidden_level
     assert [level["count"] for level in levels.values()] == [30, None, None]
     groups = given.stats(["age"], by="stage", where="sex == m")["groups"]
     assert [group["rows"] for group in groups.values()] == [30, None, None]
+
+
+def test_levels_that_the_sites_named_are_known_to_add_up_to_the_total():
+    rows = patients(600).assign(t=lambda rows: 1 * (rows.sex == "m"))
+    rows = rows.drop(rows.query("arm == 'high' and t == 1 and died == 1").index[3:])
+    table = quick(deal(rows)).stats(["arm"], by="t==1 and died==1")["columns"]["arm"]
+    for group in table["groups"].values():
+        assert [level["count"] for level in group["levels"].values()].count(None) == 2
+    groups = quick(deal(rows)).stats(["age"], by="arm", where="t==1 and died==1")["groups"]
+    assert [group["rows"] for group in groups.values()].count(None) == 2
+
+
+def test_an_ordered_category_of_words_is_no_number():
+    rows = FRAME.assign(arm=pd.Categorical(FRAME.arm, ["placebo", "low", "high"], ordered=True))
+    with pytest.raises(fc.InvalidValueError, match="arm"):
+        quick(deal(rows)).regress("age ~ I(2 * arm)")
 
 
 def test_no_zero_says_which_group_a_rare_levels_patients_are_in():

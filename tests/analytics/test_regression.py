@@ -89,9 +89,7 @@ def test_a_term_that_rests_on_a_few_patients_is_suppressed():
     frame = FRAME.assign(rare=(FRAME.index < 2).astype(int))
     result = study(frame).regress("age", ["died", "rare"])
     assert result["terms"]["rare"]["coef"] is None and warned(result, "rare is suppressed")
-    with pytest.raises(
-        fc.InvalidValueError, match="One of the two outcomes has fewer than 5"
-    ):
+    with pytest.raises(fc.InvalidValueError, match="One of the two outcomes has fewer than 5"):
         study(frame).regress("rare", ["age"])
 
 

@@ -165,7 +165,9 @@ def test_a_file_that_changes_during_an_analysis_is_read_as_it_was_at_first(tmp_p
     paths = [tmp_path / f"{name}.csv" for name in "abcd"]
     for path in paths:
         path.write_text("x\n1.5\n2.5\n")
-    edited = Study(paths, progress=lambda step: "sum" in step and paths[0].write_text("x\n1.5\n10.5\n"))
+    edited = Study(
+        paths, progress=lambda step: "sum" in step and paths[0].write_text("x\n1.5\n10.5\n")
+    )
     assert [edited.stats()["columns"]["x"]["mean"] for _ in range(2)] == [2, 3]
 
 

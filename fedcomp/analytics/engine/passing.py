@@ -23,7 +23,7 @@ from fedcomp.analytics.rules.subtraction import Size
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, FedcompError
 from fedcomp.expressions.nodes import Name, Node, call
-from fedcomp.expressions.sources import all_of, columns_in, has, is_composite
+from fedcomp.expressions.sources import all_of, columns_in, has, is_composite, sources_of
 from fedcomp.tables.spelling import to_number
 
 
@@ -40,12 +40,25 @@ class Inspected:
 
 @attrs.frozen(eq=False)
 class Finished:
-    """`chosen` counts the rows that meet `where`, and `counts` are all those in the `body`."""
+    """`chosen` counts the rows that meet `where`, and `counts` are all those in the `body`.
+
+    The sites have named the level of each of its patients in the columns that are `all_named`.
+    """
 
     extent: Extent
     chosen: Count
     body: Any
     counts: Sequence[Count]
+    all_named: Sequence[Variable]
+
+    def unnamed(self) -> Iterator[Count]:
+        """Beside the count of a level stands one of nobody, which is left unsaid."""
+        levels = {variable.node: len(variable.levels or ()) for variable in self.all_named}
+        for count in self.counts if levels else ():
+            for node in dict.fromkeys(n for each in count.conditions for n in sources_of(each)):
+                if node in levels:
+                    others = [each for each in count.conditions if node not in sources_of(each)]
+                    yield Count(0, 0, count.among, others, [call("==", node, levels[node])])
 
 
 def _is_blank(plan: StudyPlan, variable: Variable) -> bool:
@@ -62,7 +75,7 @@ def _is_blank(plan: StudyPlan, variable: Variable) -> bool:
 def _as_codes(variable: Variable) -> Node | None:
     """A category's numbers, in terms of its levels."""
     codes = [*(variable.rule.levels or {}).values()]
-    if not variable.is_ordered or variable.is_open or any(len(own) != 1 for own in codes):
+    if not variable.has_numeric_codes or variable.is_open or any(len(own) != 1 for own in codes):
         return None
     pairs = ((index, to_number(code) or 0.0) for index, (code,) in enumerate(codes))
     return call("recode", variable.node, *(item for pair in pairs for item in pair))
@@ -111,7 +124,9 @@ def pass_the_gate(
     facts, included = _facts(plan, inspected), Count(*inspected.flow[-1], INCLUDED)
     samples = [(own.extent.size, own.extent.complete, own.chosen) for own in finished.values()]
     shown = (count for own in finished.values() for count in own.counts)
-    gate = Gate(plan.limits, [included, *(n for own in samples for n in own), *shown], facts)
+    counts = [included, *(n for own in samples for n in own), *shown]
+    empty = [count for own in finished.values() for count in own.unnamed()]
+    gate = Gate(plan.limits, counts, facts, empty)
     order = sorted(finished, key=lambda name: not plan.analyses[name].method.primary)
     for name in order:
         if not gate.allows(finished[name].extent.size):

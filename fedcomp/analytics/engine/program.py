@@ -16,6 +16,7 @@ from fedcomp.analytics.engine.results import StudyOutcome
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.notices import DOUBT, RULE, Notice, WithheldError
 from fedcomp.analytics.queries.basis import Basis
+from fedcomp.analytics.queries.counts import Counts
 from fedcomp.analytics.queries.rows import INCLUDED, Patients, Selection
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done, each, together
 from fedcomp.analytics.rules import leverage, sets, splits, twins
@@ -25,6 +26,7 @@ from fedcomp.analytics.rules.sets import Conflicts, History, Use
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, InvalidValueError
 from fedcomp.core.formatting import counted
+from fedcomp.expressions.nodes import call
 from fedcomp.expressions.sources import EVERYONE, columns_in, sources_of
 
 
@@ -78,6 +80,15 @@ def splits_of(planned: Planned) -> Iterator[splits.Split]:
     for own in dict.fromkeys([*declared.needs, *declared.groups_by]):
         if own.value is not None and (own.is_condition or own.levels):
             yield splits.Split(planned.name, own, among, columns, is_term=bool(declared.needs))
+
+
+def _all_named(planned: Planned, among: Patients) -> Steps[list[Variable]]:
+    drafted = [each for each in planned.variables if each.is_open and each.value is None]
+    if not drafted:
+        return []
+    unnamed = [call("==", each.node, len(each.levels or ())) for each in drafted]
+    [counts] = yield from ask(Counts(among, unnamed))
+    return [each for each, count in zip(drafted, counts, strict=True) if not count]
 
 
 class Program:
@@ -256,9 +267,11 @@ class Program:
             permit = Permit(planned.name, planned.columns, queries, allowed)
             rules = attrs.evolve(self._rules, task=planned.name)
             checks = under(rules, together(self._leverage_checks(planned, bound)))
-            _, body = yield from together([checks, under(permit, planned.method.run(bound))])
+            naming = under(rules, _all_named(planned, bound.patients))
+            running = under(permit, planned.method.run(bound))
+            _, named, body = yield from together([checks, naming, running])
             chosen = self._extents[Patients((Selection(planned.where),), in_full=True)].size
-            return Finished(self._extents[bound.patients], chosen, body, [*counts_in(body)])
+            return Finished(self._extents[bound.patients], chosen, body, [*counts_in(body)], named)
 
         outcome = yield from attempt(analyse)
         self.finished.append(planned.name)

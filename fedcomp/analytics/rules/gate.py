@@ -13,7 +13,7 @@ from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.rows import Patients
 from fedcomp.analytics.rules.figures import Figure
 from fedcomp.analytics.rules.limits import Limits
-from fedcomp.analytics.rules.regions import Domain, Region, Space, overlap
+from fedcomp.analytics.rules.regions import EMPTY, Domain, Region, Space, overlap
 from fedcomp.analytics.rules.subtraction import Auditor, Size
 from fedcomp.core.errors import PrivacyError
 from fedcomp.expressions.nodes import Node
@@ -64,16 +64,22 @@ def counts_in(value: Any, is_marked: bool = False) -> Iterator[Count]:
 
 
 class Gate:
-    """Is told all of a study's counts, and then judges them in the order of their importance."""
+    """Is told all of a study's counts, and then judges them in the order of their importance.
 
-    def __init__(self, limits: Limits, counts: Sequence[Count], facts: Facts) -> None:
+    A reader knows that the `empty` sets are so, without being shown their counts.
+    """
+
+    def __init__(
+        self, limits: Limits, counts: Sequence[Count], facts: Facts, empty: Sequence[Count] = ()
+    ) -> None:
         self._facts, self._verdicts = facts, dict[Region, bool]()
         self._auditor: Auditor | None = None
         if limits.are_off:
             return
         conditions = [self._conditions(count) for count in counts]
         implied = [self._has_values(count.among) for count in counts]
-        every = dict.fromkeys(c for own in (*conditions, *implied) for c in own)
+        of_empty = [self._conditions(count) for count in empty]
+        every = dict.fromkeys(c for own in (*conditions, *implied, *of_empty) for c in own)
         self._space = Space(every, facts.domains)
         self._regions = {
             id(count): self._region(count, own)
@@ -92,6 +98,7 @@ class Gate:
             for count, own, more in zip(counts, conditions, implied, strict=True)
             if count.among in facts.complete
         )
+        same |= dict.fromkeys((region, EMPTY) for region in map(self._region, empty, of_empty))
         self._auditor = Auditor(self._space, sizes, hidden, same, limits)
 
     def _has_values(self, among: Patients) -> list[Node]:

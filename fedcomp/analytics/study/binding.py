@@ -113,7 +113,7 @@ class Binder:
                 cause = "The value should be a number, with a point before its decimals."
                 raise error_at(node.at, cause)
             return Constant(number)
-        if not bound.is_ordered:
+        if not bound.has_numeric_codes:
             raise error_at(
                 node.at,
                 "This is a category whose codes are words, or differ between sites, so compare "

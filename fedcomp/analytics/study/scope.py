@@ -71,12 +71,14 @@ class Columns:
         if not (levels := rule.levels or {level: (level_of(level),) for level in found.levels}):
             raise InvalidValueError(f"To use {name} as a category, list its `levels` in a schema.")
         is_numeric = all(to_number(code) is not None for own in levels.values() for code in own)
+        is_numeric = is_numeric and name_key(name) not in self._recoded
         return attrs.evolve(
             plain,
             levels=tuple(levels),
             is_open=not rule.levels,
             rule=attrs.evolve(rule, levels=levels),
-            is_ordered=found.ordered or (is_numeric and name_key(name) not in self._recoded),
+            has_numeric_codes=is_numeric,
+            is_ordered=found.ordered or is_numeric,
         )
 
 

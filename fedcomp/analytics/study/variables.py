@@ -39,6 +39,7 @@ class Variable:
     value: Node | None = None
     is_date: bool = False
     is_condition: bool = False
+    has_numeric_codes: bool = False
     is_ordered: bool = False
     opposite: str = ""
 

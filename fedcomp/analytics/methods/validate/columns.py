@@ -111,7 +111,7 @@ def numbers_of(variable: Variable) -> list[float]:
     listed, numbers = variable.rule.levels or {}, []
     for level in variable.levels or ():
         number, codes = _number(level), {*map(_number, listed.get(level, ()))} - {None}
-        if number is None and variable.is_ordered and len(codes) == 1:
+        if number is None and variable.has_numeric_codes and len(codes) == 1:
             [number] = codes
         if number is None or not np.isfinite(number):
             raise InvalidValueError(
