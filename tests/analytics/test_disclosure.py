@@ -82,6 +82,14 @@ def test_an_ordered_category_of_words_is_no_number():
         quick(deal(rows)).regress("age ~ I(2 * arm)")
 
 
+def test_a_derived_category_is_shown_whole_where_no_row_lacks_its_inputs():
+    document = {"derive": {"band": "cut(age * dose, [60])"}, "include": ["not missing(dose)"]}
+    table = quick(deal(FRAME), document).stats(["band"], where="age > 40")
+    rows = FRAME[FRAME.age > 40].dropna()
+    wanted = [sum(rows.age * rows.dose < 60), sum(rows.age * rows.dose >= 60)]
+    assert [level["count"] for level in table["columns"]["band"]["levels"].values()] == wanted
+
+
 def test_no_zero_says_which_group_a_rare_levels_patients_are_in():
     assert [line[1] for line in table_of([[30, 2], [30, 0]])] == [None] * 3
 

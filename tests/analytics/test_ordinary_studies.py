@@ -209,8 +209,8 @@ def test_errors_clustered_in_a_few_sites_get_students_test():
 
 
 def test_a_poisson_model_of_a_yes_or_no_gives_risk_ratios():
-    text = study_of("indo_rct", "y t age").regress("y ~ t + age", model="poisson").to_text()
-    assert "Risk ratio" in text and "Rate ratio" not in text
+    text = study_of("indo_rct", "y rx age").regress("y ~ rx + age", model="poisson").to_text()
+    assert "Risk ratio" in text and "Rate ratio" not in text and "*" not in text
 
 
 def test_a_model_of_the_intercept_alone():

@@ -108,14 +108,15 @@ class Tabulation(Query[list[list[Count]]]):
         return [np.array([tally(bins[m], size, None if ids is None else ids[m]) for m in members])]
 
     def decode(self, totals: Sequence[Array]) -> list[list[Count]]:
-        lows = [has(self.node), *(call(">=", self.node, e) for e in self.edges)]
-        highs = [*(call("<", self.node, edge) for edge in self.edges), EVERYONE]
+        present = has(self.node)
+        lows: list[Node] = [EVERYONE, *(call(">=", self.node, e) for e in self.edges)]
+        highs: list[Node] = [*(call("<", self.node, edge) for edge in self.edges), EVERYONE]
         bins = list(zip(lows, highs, strict=True))
 
         def count(rows: int, patients: int, group: Node, ends: tuple[Node, Node]) -> Count:
             if self.are_levels:
-                return Count(rows, patients, self.among, (group, *ends))
-            return Count(rows, patients, self.among, (group,), ends)
+                return Count(rows, patients, self.among, (group, *ends), [present])
+            return Count(rows, patients, self.among, (group,), [present, *ends])
 
         return [
             [count(n, few, group, ends) for n, few, ends in zip(rows, patients, bins, strict=True)]

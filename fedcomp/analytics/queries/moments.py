@@ -71,7 +71,9 @@ def _vote(values: Array, middle: float) -> Array:
     """A site's rows that have its usual value, and as many times each byte of that value."""
     rows = int(np.count_nonzero(values == middle))
     parts = np.array([middle + 0.0], "<f8").view(np.uint8).tolist()
-    return np.array([1, *parts]) * rows * (rows >= _LEAST_VOTE and 2 * rows > len(values))
+    if rows < _LEAST_VOTE or 2 * rows <= len(values):
+        rows = 0
+    return np.array([rows * part for part in (1, *parts)])
 
 
 def _usual(count: int, codes: Array, votes: Array) -> tuple[float | None, int]:

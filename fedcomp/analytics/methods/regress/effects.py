@@ -8,6 +8,7 @@ import attrs
 
 from fedcomp.analytics.methods.inference import Estimate
 from fedcomp.analytics.methods.regress.results import SUPPRESSED, LevelSize, Regression, Term
+from fedcomp.analytics.models.families import families
 from fedcomp.analytics.report import Context
 from fedcomp.analytics.report.charts import Line
 from fedcomp.analytics.report.numbers import (
@@ -129,7 +130,12 @@ class Effects:
     def size_header(self) -> list[str]:
         if not any(factor.sizes for factor in self.result.variables.values()):
             return []
-        return ["Events/n" if self.result.outcomes else "n"]
+        return ["Events/n" if self._has_events_by_level() else "n"]
+
+    def _has_events_by_level(self) -> bool:
+        """A model of counts has only their total."""
+        family = families().get(self.result.model)
+        return bool(self.result.outcomes and family and family.needs_binary)
 
     def header(self) -> list[str]:
         effect = f"{measure(self.result)} (95% CI)"
@@ -155,7 +161,7 @@ class Effects:
         self, size: LevelSize | None, effect: str, p: float | None, crude: str = ""
     ) -> list[str]:
         sizes = "" if size is None else count(size.rows)
-        if size and self.result.outcomes:
+        if size and self._has_events_by_level():
             sizes = f"{count(size.events)}/{sizes}"
         effects = [effect] if self.result.crude is None else [crude, effect]
         return [*([sizes] if self.size_header() else []), *effects, p_value(p)]
