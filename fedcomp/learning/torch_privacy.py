@@ -18,8 +18,10 @@ import fedcomp as fc
 from fedcomp.learning.mechanism import Mechanism
 from fedcomp.learning.torch_modules import Network
 
-# Covers float32's rounding in a norm, and in the sum of a batch.
+# Covers float64's rounding in a norm, and in the sum of a batch of up to a million examples.
 _MARGIN = 1 - 2.0**-12
+# So many values are widened to float64 at a time. On a processor, they stay in its cache.
+_CPU_BLOCK, _GPU_BLOCK = 2**17, 2**24
 
 
 def poisson_sample(count: int, one_in: int) -> list[int]:
@@ -39,14 +41,24 @@ def check_examples_stay_apart(network: Network) -> None:
                 f"The BatchNorm {name!r} mixes a batch's examples, so none has a gradient of its "
                 "own. Freeze it, or use GroupNorm, as opacus.validators.ModuleValidator.fix does."
             )
+        is_embedding = isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        if is_embedding and layer.max_norm is not None and layer.weight.requires_grad:
+            raise fc.InvalidValueError(
+                f"The embedding {name!r} has a max_norm, so it rescales the rows that examples "
+                "use, with no noise on that. Leave max_norm out."
+            )
 
 
 def opacus_takes(network: Network) -> bool:
     """If not, as with nn.LSTM, the examples go through the model one at a time."""
+    import torch
+
     try:
         import opacus
     except ImportError:
         raise fc.MissingExtraError("ExamplePrivacy needs Opacus: pip install opacus") from None
+    if any(isinstance(layer, torch.nn.EmbeddingBag) for layer in network.module.modules()):
+        return False  # Opacus accepts it, and then fails unless it is called with offsets.
     checks = (opacus.validators.ModuleValidator.validate, opacus.GradSampleModule.validate)
     return not any(check(network.module) for check in checks)
 
@@ -60,8 +72,8 @@ class NoisyGradient:
         self._network, self._clip_norm = network, clip_norm
         self._parameters = list(network.trainable.values())
         self._sizes = [parameter.numel() for parameter in self._parameters]
-        dtype = torch.promote_types(network.placement[1], torch.float32)
-        self._sums = [torch.zeros_like(each, dtype=dtype) for each in self._parameters]
+        # In float32, a large layer's norm and a large batch's sum are off by more than the margin.
+        self._sums = [each.new_zeros(each.shape, dtype=torch.float64) for each in self._parameters]
         # The sum is rounded to the noise's grid, where one example can move each value a step more.
         self._step = Mechanism(clip_norm, 1).step
         self._limit = clip_norm * _MARGIN - self._step * math.sqrt(sum(self._sizes))
@@ -104,17 +116,19 @@ class NoisyGradient:
         """Each has a row for each example, or is None for a parameter that went unused."""
         import torch
 
-        pairs = zip(self._sums, gradients, strict=True)
-        used = [
-            (total, g.reshape(len(g), -1).to(total.dtype)) for total, g in pairs if g is not None
-        ]
-        norms = torch.stack([rows.norm(dim=1) for _, rows in used]).norm(dim=0)
+        used: list[tuple[Any, Any]] = []
+        for total, each in zip(self._sums, gradients, strict=True):
+            if each is not None:
+                width = max((_CPU_BLOCK if total.is_cpu else _GPU_BLOCK) // len(each), 1)
+                blocks = each.reshape(len(each), -1).split(width, dim=1)
+                used += zip(total.view(-1).split(width), blocks, strict=True)
+        norms = torch.stack([rows.double().norm(dim=1) for _, rows in used]).norm(dim=0)
         if not norms.isfinite().all():  # It counts as zero, or the whole model would show it.
             used = [(total, rows[norms.isfinite()]) for total, rows in used]
             norms = norms[norms.isfinite()]
         factors = self._limit / norms.clamp(min=self._limit)
         for total, rows in used:
-            total += (factors.to(rows.dtype) @ rows).view_as(total)
+            total += factors @ rows.double()
 
     def release(self, noise_multiplier: float, expected_examples: float) -> None:
         import torch
@@ -130,6 +144,6 @@ class NoisyGradient:
         noise = Mechanism(self._clip_norm, noise_multiplier).noise((sum(self._sizes),))
         parts = torch.from_numpy(noise).split(self._sizes)
         for parameter, total, part in zip(self._parameters, self._sums, parts, strict=True):
-            noisy = (total.double() / step).round() * step + part.to(total.device).view_as(total)
+            noisy = (total / step).round() * step + part.to(total.device).view_as(total)
             parameter.grad = (noisy / expected_examples).to(parameter.dtype)
             total.zero_()

@@ -18,7 +18,8 @@ from fedcomp.learning import (
     torch_models,
     torch_trainer,
 )
-from fedcomp.learning.torch_privacy import poisson_sample
+from fedcomp.learning.torch_modules import Network
+from fedcomp.learning.torch_privacy import NoisyGradient, poisson_sample
 from fedcomp.plans.roles import Role
 from tests.deployment.harness import Deployment
 from tests.learning.support import encrypted, run
@@ -106,6 +107,25 @@ def test_one_row_moves_the_sum_by_at_most_the_clip_norm(no_noise, odd_row):
     assert np.linalg.norm(sums[0]) > 2 and np.linalg.norm(sums[1] - sums[0]) <= 0.5001
 
 
+def clipped_sum(gradients):
+    """Of rows that each stand for one example's gradient, at a clip norm of 1."""
+    model = Network(lambda: nn.Linear(gradients.shape[1], 1, bias=False), "cpu")
+    total = NoisyGradient(model, 1.0)
+    total._add([gradients])
+    return total._sums[0].double()
+
+
+def test_a_large_layers_gradient_is_within_the_clip_norm():
+    """In float32, PyTorch finds this norm to be 0.8% less than it is."""
+    assert 0.99 < clipped_sum(torch.full((1, 10**7), 0.1)).norm() <= 1
+
+
+def test_a_large_batchs_rounding_does_not_add_to_what_one_row_moves():
+    rows = torch.tensor([0.3, 0.7, 0.2, 0.9]).repeat(10**6, 1)
+    moves = [(clipped_sum(rows[:n]) - clipped_sum(rows[1:n])).norm() for n in (10**4, 10**5, 10**6)]
+    assert 0.99 < min(moves) <= max(moves) <= 1
+
+
 def test_the_noise_has_the_size_that_was_charged_and_never_repeats(tmp_path):
     trainer = torch_trainer(
         lambda: nn.Linear(4, 2000), optimizer=sgd, loss=lambda outputs, _: 0 * outputs.sum()
@@ -166,6 +186,7 @@ def rows_of_halves():
     [
         (lambda: nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), SITES["A"], "mixes"),
         (lambda: Remembering(), SITES["A"], "'seen' changes"),
+        (lambda: nn.Embedding(2, 2, max_norm=1), (LABELS, LABELS), "max_norm"),
         (rows_of_halves, SITES["A"], "one example at a time"),
         (network, [SITES["A"]], "list of batches"),
     ],
@@ -188,6 +209,7 @@ def test_ordinary_models_and_data_are_not_refused():
         (torch_trainer(lambda: transformers.BertForSequenceClassification(config)), tokens),
         (torch_trainer(frozen_norm, precision="bfloat16", proximal=0.1), dataset),
         (torch_trainer(lambda: Recurrent()), dataset),
+        (torch_trainer(lambda: nn.EmbeddingBag(9, 2)), (tokens["input_ids"], LABELS[:12])),
         (torch_trainer(rows_of_halves, batch_size=1), torch.utils.data.DataLoader(dataset)),
     ]:
         change = change_in_one_round(trainer, data)
