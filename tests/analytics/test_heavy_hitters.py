@@ -74,6 +74,12 @@ def test_a_sketch_holds_its_capacity(capacity, repetitions):
     assert read.count(capacity) >= 0.99 * len(sketches)
 
 
+def test_the_sum_does_not_show_which_strings_share_a_client():
+    sketch, strings = Sketch(30, 4, 3, 0), [str(number).encode() for number in range(200)]
+    together = sketch.encode(dict.fromkeys(strings, 1))
+    np.testing.assert_array_equal(together, sum(sketch.encode({each: 1}) for each in strings))
+
+
 def test_a_count_past_the_bitwidth_is_an_error():
     with pytest.raises(fc.BoundsError):
         build(secure_sum_bitwidth=2)(WORDS)

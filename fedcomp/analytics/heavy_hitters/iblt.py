@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.analytics.heavy_hitters.sketch import DIGITS, PRIME, Sketch
+from fedcomp.analytics.heavy_hitters.sketch import DIGIT_SUM_LIMIT, DIGITS, Sketch
 
 __all__ = ["ServerOutput", "build_iblt_computation"]
 
@@ -109,7 +109,7 @@ def build_iblt_computation(
         table = table.reshape(cells, columns)
         return {
             "counts": fc.bounded(table[:, :DIGITS], fc.Bounds(0, 2 ** int(bits) - 1)),
-            "digits": fc.bounded(table[:, DIGITS:], fc.Bounds(0, PRIME - 1)),
+            "digits": fc.bounded(table[:, DIGITS:], fc.Bounds(0, DIGIT_SUM_LIMIT - 1)),
             "clients": np.int32(1),
         }
 

@@ -19,6 +19,9 @@ from fedcomp.core.values import Array
 
 # A string is written in digits below this prime. Clients' digits are added modulo it.
 PRIME = 2**31 - 1
+# The server sees the sum of whole numbers, where a client's wrap-around would show which strings
+# are the same client's. This takes over 1,000 of them in one cell, which can never be read.
+DIGIT_SUM_LIMIT = PRIME * 2**9
 # A cell has these two columns, and then the digits. HOLDERS counts a string once for each client.
 HOLDERS, COUNT, DIGITS = 0, 1, 2
 _DIGIT_BITS = 30
@@ -57,7 +60,7 @@ class Sketch:
             number = int.from_bytes(check + string + b"\1", "little")
             digits = (number >> shift & 2**_DIGIT_BITS - 1 for shift in self._shifts)
             table[cells] += [1, count, *digits]
-        table[:, DIGITS:] %= PRIME
+        table[:, DIGITS:] %= DIGIT_SUM_LIMIT
         return table
 
     def decode(self, total: Array) -> tuple[list[Entry], int]:
