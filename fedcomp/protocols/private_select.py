@@ -62,6 +62,10 @@ class SelectSpec(Spec):
     def protocol(self) -> CommandSet:  # type: ignore[override]
         return PROTOCOL
 
+    @property
+    def is_summed(self) -> bool:
+        return False
+
 
 def _products(rows: int, width: int, keys: int) -> products.Products:
     """With no rows or no keys there is one of each, so that the messages look as usual."""

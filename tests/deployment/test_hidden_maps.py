@@ -8,7 +8,7 @@ from fedcomp.core.sources import DataSource
 from fedcomp.deployment.parties.site import Site
 from tests.deployment.threaded import Threaded
 from tests.hidden_maps import COMMON, HiddenMap
-from tests.programs import sum_of_selected
+from tests.programs import selecting, sum_of_selected
 
 ROWS = dict(zip("ABCD", (40, 0, 13, 5), strict=True))
 LARGE = HiddenMap(
@@ -57,6 +57,13 @@ def test_sites_select_under_encryption(parties):
     table = np.array([1, 100, 10_000])
     with parties.context(fc.fhe_pipeline()):
         assert sum_of_selected(fc.SiteData("keys"), 2, table) == table[keys].sum()
+
+
+def test_sites_can_keep_what_they_select_with_no_sum(parties):
+    select = selecting(fc.TensorType(np.int64, [3]), lambda table, key: table[key])
+    with parties.context(fc.fhe_pipeline()), fc.collect_dropouts() as lost:
+        assert isinstance(select(fc.SiteData("keys"), 2, [1, 100, 10_000]), fc.SiteData)
+    assert not lost
 
 
 def test_a_site_takes_part_only_if_it_allows_encrypted_maps(parties):

@@ -37,7 +37,8 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
     """
     check_plan(plan, Role.CLIENT)
     check_protocols(plan, policy.protocols)
-    if not policy.allow_clear and any(sends_in_the_clear(a) for _, _, a in plan.actions()):
+    is_clear = any(sends_in_the_clear(action) for _, _, action in plan.actions())
+    if is_clear and not policy.allow_clear:
         raise PrivacyError("The plan would send values in the clear, and allow_clear is false.")
     if not policy.encrypted_maps and any(each.hides_servers_values for each in protocols_of(plan)):
         raise PrivacyError("The plan has an encrypted map, and encrypted_maps is false.")
@@ -52,7 +53,9 @@ def check_site_plan(plan: Plan, policy: SitePolicy) -> None:
         raise PrivacyError(
             "The plan opens a sum at the sites, where no key holder checks `cohort`."
         )
-    if basic.send in plan.commands and max(plan.min_clients, 1) < policy.min_clients:
+    # A selection has no aggregate, and so a plan with nothing else has no min_clients.
+    is_aggregated = is_clear or any(spec.is_summed for spec in plan.specs)
+    if is_aggregated and max(plan.min_clients, 1) < policy.min_clients:
         raise PrivacyError(
             f"The plan's min_clients is {max(plan.min_clients, 1)}, and this site's is "
             f"{policy.min_clients}."
