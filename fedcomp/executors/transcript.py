@@ -35,6 +35,10 @@ class Message:
     def is_upload(self) -> bool:
         return self.receiver == SERVER_NAME and not self._with_keyholder
 
+    @property
+    def is_download(self) -> bool:
+        return self.sender == SERVER_NAME and not self._with_keyholder
+
 
 class Transcript(Sequence[Message]):
     """The messages of some calls, in order, without their payloads."""

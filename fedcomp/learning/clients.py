@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,10 +14,6 @@ import fedcomp as fc
 from fedcomp.learning.data_types import infer_data_type
 from fedcomp.learning.handles import handle_for, is_handle
 from fedcomp.learning.scores import reword_count_error
-
-
-def is_client(party: str) -> bool:
-    return not re.fullmatch(r"server|keyholder\d*", party)
 
 
 @attrs.frozen(eq=False)
@@ -150,7 +145,7 @@ class Clients:
             reword_count_error(error)
             raise
         dropouts = {own.get(name, name): reason for name, reason in lost.items()}
-        sent = (message.nbytes for message in transcript if is_client(message.sender))
+        sent = (message.nbytes for message in transcript if message.is_upload)
         return Outcome(result, dropouts, sum(sent))
 
 
@@ -166,7 +161,7 @@ def _rename_in(error: Exception, own: Mapping[str, str]) -> None:
 def _greet(data: fc.SiteData) -> tuple[list[str], bool]:
     with fc.record() as transcript, fc.collect_dropouts() as lost:
         result = greeting()(data, False)
-    names = [message.receiver for message in transcript if is_client(message.receiver)]
+    names = [message.receiver for message in transcript if message.is_download]
     if isinstance(result, fc.SiteData):
         return sorted({*names, *lost}), True
     return list(dict.fromkeys(names)), False

@@ -17,7 +17,7 @@ from fedcomp.learning import hidden, rounds
 from fedcomp.learning.arrays import check_whole, weights_in
 from fedcomp.learning.averaging import Averaging
 from fedcomp.learning.budget import Budget
-from fedcomp.learning.clients import Clients, Outcome, greeting, is_client, warn_of_dropouts
+from fedcomp.learning.clients import Clients, Outcome, greeting, warn_of_dropouts
 from fedcomp.learning.config import plain_config
 from fedcomp.learning.explanation import explain_round
 from fedcomp.learning.groups import Variables
@@ -140,8 +140,8 @@ class Process:
             raise
         except fc.DropoutError as error:
             # The exchanges whose sums may be open. Round 0 is the key holders' own.
-            asked = {m.round for m in transcript if is_client(m.receiver)}
-            opened = {m.round for m in transcript if m.receiver.startswith("keyholder")}
+            asked = {m.round for m in transcript if m.is_download}
+            opened = {m.round for m in transcript if not (m.is_download or m.is_upload)}
             if not round.averaging.second_try or max(asked, default=0) != 2 or 2 in opened:
                 raise
             cause = error.message.splitlines()[0]
@@ -317,8 +317,7 @@ class Process:
             held = ages.argument(state, clients, None)
             counts, _ = clients.call(self._roll_call(ages), None, held, reads_data=False).result
         # The first exchange carries the run's name. All that follows it is the probe's sum.
-        sent_back = [m for m in transcript if m.sender == "server" and is_client(m.receiver)]
-        sent_back = [message for message in sent_back if message.round > 1]
+        sent_back = [message for message in transcript if message.is_download and message.round > 1]
         if not sent_back or not all(message.encrypted for message in sent_back):
             raise fc.PrivacyError(
                 "hide_model is set, but this context would show the server the sums. Run under "

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import fedcomp as fc
+from fedcomp.executors import layers
+from fedcomp.executors.transcript import note_message
 from fedcomp.learning import federated_averaging, fit
 from tests.learning.support import encrypted
 
@@ -93,3 +95,19 @@ def test_a_hidden_model_is_tried_again_unless_its_sum_was_opened():
     assert process.client_weights(lose_in_training(2), 3)["w"] == pytest.approx([0.007] * 3)
     with pytest.raises(fc.DropoutError, match="client3"):
         lose_in_training(3)
+
+
+def test_the_parties_are_told_apart_by_their_roles_and_not_their_names(monkeypatch):
+    """A hospital names its own key holder, and that one's releases are no client's upload."""
+
+    def upload_bytes():
+        with encrypted(sums="masks", keyholders=2):
+            return fit(process_of(3), [1.0, 2.0, 3.0], 1, progress=False)[1][0]["upload_bytes"]
+
+    def note_renamed(*message, **options):
+        names = [name.replace("keyholder", "Bern") for name in message[:2]]
+        note_message(*names, *message[2:], **options)
+
+    usual = upload_bytes()
+    monkeypatch.setattr(layers, "note_message", note_renamed)
+    assert upload_bytes() == usual
