@@ -2,9 +2,9 @@
 
 The distribution is that of Canonne, Kamath and Steinke, "The Discrete Gaussian for Differential
 Privacy" (NeurIPS 2020). It is sampled by rejection from a table with a piecewise constant hat,
-cells of equal area and immediate acceptance: the method of Ahrens (1993), TABL in UNU.RAN. Cover
-the curve with cells, draw a point in one, and keep it if it lies under the curve. Most cells are
-wholly under it, and need no arithmetic.
+cells of equal area and immediate acceptance: UNU.RAN's method TABL, which it credits to Ahrens,
+adapted to whole numbers. Cover the curve with cells, draw a point in one, and keep it if it lies
+under the curve. Most cells are wholly under it, and need no arithmetic.
 
 A float decides about a point only if its rounding cannot matter. Exact arithmetic decides the rest,
 so rounding has no effect on the distribution.

@@ -311,7 +311,7 @@ class _SeparableMaps(EncryptedProtocol):
         layout = spec.layout(clients)
         upload, lanes = layout.shape.message_bytes + seeds.MESSAGE_BYTES, layout.lanes
         sent = sum(lane.question_bytes for lane in lanes)
-        margin = math.floor(min(lane.margin_bits for lane in lanes))
+        margin = math.floor(-math.log2(sum(2.0**-lane.margin_bits for lane in lanes)))
         return Cost(
             upload,
             f"BFV inner products, with no bootstrap, because the map is separable. Each client "
