@@ -42,6 +42,26 @@ def test_two_names_for_a_column_have_the_same_patients(alias):
     assert first["rows"] == second["rows"] == 359
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_model_of_one_arm_has_the_patients_of_that_arm_in_the_table(step):
+    [arm] = POOLED.arm[POOLED.crp.isna()]
+    of_arm = {"kind": "regress", "formula": "sbp ~ crp", "where": f"arm == {arm}"}
+    table = {"kind": "stats", "columns": ["sbp", "age"], "by": "arm"}
+    table, of_arm, of_all = analyses(study(*[table, of_arm, model("sbp ~ age")][::step]))[::step]
+    rows, shown = POOLED.dropna(subset="crp"), table["columns"]["sbp"]
+    assert shown["groups"][arm]["count"] == of_arm["rows"] == sum(rows.arm == arm)
+    assert shown["groups"][arm]["mean"] == pytest.approx(rows.sbp[rows.arm == arm].mean())
+    assert shown["count"] == of_all["rows"] == 359
+
+
+def test_a_subgroup_that_is_a_tables_group_but_for_one_patient_is_withheld():
+    [arm] = POOLED.arm[POOLED.age > 95]
+    nearly = {"kind": "stats", "columns": ["sbp"], "where": f"arm == {arm} and age <= 95"}
+    assert (
+        "withheld" in analyses(study({"kind": "stats", "columns": ["sbp"], "by": "arm"}, nearly))[1]
+    )
+
+
 def test_the_second_name_of_a_column_hides_no_set():
     document = study(
         stats("sbp"), stats("bp", where="not missing(crp)"), columns={"bp": {"from": "sbp"}}

@@ -101,6 +101,7 @@ def test_a_model_on_one_patient_each_from_two_hospitals_is_refused():
         fc.CohortError, match="at least 3 contributing sites.*more than one patient"
     ):
         Study(sites).regress("died", ["dose"])
+    sites |= {name: sites[name].assign(dose=np.nan) for name in ("s1", "s2")}
     sites |= {f"t{name}": own for name, own in deal(FRAME, 2).items()}
     with fc.collect_dropouts():  # A caller's own block must not hide them from the result.
         result = Study(sites).regress("died", ["dose"])

@@ -13,6 +13,7 @@ import fedcomp as fc
 from fedcomp.crypto.masks.seeds import CallKey
 from fedcomp.deployment.trust.kit import AUDIT_LOG
 from fedcomp.executors.threads import run_blocking
+from fedcomp.expressions.parsing import parse
 from fedcomp.plans.roles import Role
 from fedcomp.tables import view
 from tests.deployment import programs
@@ -233,8 +234,7 @@ def test_different_views(cheat, refused):
         return fc.federated_sum(fc.bounded(fc.federated_map(add_up, values), BOUNDS))
 
     def rows_over(limit):
-        where = view.Condition(((view.Comparison("value", ">", limit),),))
-        selection = view.View(blocks=(view.Block((view.Number("value"),), where),))
+        selection = view.View(terms=(parse(f"if_else(value > {limit}, value, 0)"),))
         return fc.SiteData("table", view=selection.to_json())
 
     def attack():

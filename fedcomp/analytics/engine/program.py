@@ -55,10 +55,14 @@ def _compared(planned: Planned) -> Patients:
 def uses_of(planned: Planned) -> Iterator[Use]:
     """The sets of patients over which an analysis would sum each column."""
     declared, is_primary = planned.declaration, planned.method.primary
+    use = functools.partial(Use, planned.name, is_primary=is_primary)
+    if not declared.only_counts:
+        groups = tuple(group for by in declared.groups_by for group in by.groups().values())
+        use = functools.partial(use, groups=groups, is_subgroup=planned.where != EVERYONE)
     if columns := frozenset().union(*(columns_in(each.node) for each in declared.needs)):
-        yield Use(planned.name, None, columns, _compared(planned), is_primary)
-    for own in declared.describes:
-        yield Use(planned.name, own.name, columns_in(own.node), _with(planned, own), is_primary)
+        yield use(None, columns, _compared(planned))
+    for variable in declared.describes:
+        yield use(variable.name, columns_in(variable.node), _with(planned, variable))
 
 
 def grouping_of(planned: Planned) -> Iterator[Use]:

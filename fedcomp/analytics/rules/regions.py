@@ -57,12 +57,17 @@ EMPTY: Region = frozenset([Factor((), (), b"\0")])
 
 
 def region_of(subjects: tuple[int, ...], marks: Array) -> Region:
-    """Leaves out the subjects that make no difference."""
+    """Leaves out the subjects that make no difference, and splits off those that act alone."""
     if not marks.any():
         return EMPTY
     for axis in reversed(range(marks.ndim)):
         if (marks == marks.take([0], axis)).all():
             subjects, marks = subjects[:axis] + subjects[axis + 1 :], marks.take(0, axis)
+    for axis in range(marks.ndim if marks.ndim > 1 else 0):
+        others = tuple(each for each in range(marks.ndim) if each != axis)
+        alone, rest = marks.any(others, keepdims=True), marks.any(axis, keepdims=True)
+        if (marks == (alone & rest)).all():
+            return region_of(subjects, alone) | region_of(subjects, rest)
     return frozenset([Factor(subjects, marks.shape, marks.tobytes())] if subjects else [])
 
 

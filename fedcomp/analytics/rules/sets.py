@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import attrs
@@ -14,13 +14,15 @@ from fedcomp.analytics.queries.rows import INCLUDED, Patients, Rows, Selection
 from fedcomp.analytics.queries.steps import Query, Steps, ask_all
 from fedcomp.analytics.rules.limits import Limits
 from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Node, call
 
 
 @attrs.frozen(eq=False)
 class Use:
     """An analysis's sums of some of the files' `columns`. `subject` names what it describes.
 
-    With `only_groups`, the columns split the patients into groups or clusters.
+    With `only_groups`, the columns split the patients into groups or clusters. A table also sums
+    them within each of its `groups`, which could nearly be the set of one that `is_subgroup`.
     """
 
     analysis: str
@@ -29,6 +31,8 @@ class Use:
     among: Patients
     is_primary: bool = False
     only_groups: bool = False
+    groups: tuple[Node, ...] = ()
+    is_subgroup: bool = False
 
 
 @attrs.frozen
@@ -103,16 +107,46 @@ def _sharing_a_column(uses: Sequence[Use], names: Mapping[str, str]) -> list[tup
     return list(dict.fromkeys(pairs))
 
 
+@attrs.frozen
+class _Part:
+    """All of a use's patients, or one `group` of them."""
+
+    use: Use
+    group: Node | None = None
+
+    def within(self, among: Patients) -> Patients:
+        return among if self.group is None else among & Patients((Selection(self.group),))
+
+    def matching(self, other: Patients) -> Patients:
+        """What the use must add to its set, for this part to lose those whom `other` lacks."""
+        if self.group is None:
+            return other
+        needs = dict.fromkeys(node for each in other.selections for node in each.needs)
+        # Missing just where the node is, within the group.
+        known = (call("or", call("<", node, 0), call(">=", node, 0)) for node in needs)
+        outside = call("not", self.group)
+        return Patients((Selection(needs=tuple(call("or", outside, each) for each in known)),))
+
+
+def _compared(first: Use, second: Use) -> Iterator[tuple[_Part, _Part]]:
+    yield _Part(first), _Part(second)
+    if second.is_subgroup and first.analysis != second.analysis:
+        yield from ((_Part(first, group), _Part(second)) for group in first.groups)
+    if first.is_subgroup and first.analysis != second.analysis:
+        yield from ((_Part(first), _Part(second, group)) for group in second.groups)
+
+
 def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Steps[Settled]:
     """Leaves a few patients who lack a value out of both sets, or else withholds the later one.
 
     Columns that have the same one of the `names` count as one.
     """
     settled = Settled({use: use.among for use in uses}, {}, {})
-    pairs = [] if limits.are_off else _sharing_a_column(uses, names)
+    sharing = [] if limits.are_off else _sharing_a_column(uses, names)
+    pairs = [pair for both in sharing for pair in _compared(*both)]
     known: dict[tuple[Patients, Patients], Difference] = {}
     while True:
-        sets = [(settled.among[first], settled.among[second]) for first, second in pairs]
+        sets = [(a.within(settled.among[a.use]), b.within(settled.among[b.use])) for a, b in pairs]
         differing = [(a, b) for a, b in sets if {*a.selections} != {*b.selections}]
         unknown = [pair for pair in dict.fromkeys(differing) if pair not in known]
         found = yield from ask_all(Differs(INCLUDED, *pair) for pair in unknown)
@@ -124,7 +158,8 @@ def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Ste
         ]
         if not conflicts:
             return settled
-        if beyond_repair := [each for each in conflicts if _is_beyond_repair(*each)]:
+        uses_of = ((a.use, b.use, difference) for a, b, difference in conflicts)
+        if beyond_repair := [each for each in uses_of if _is_beyond_repair(*each)]:
             first, second, _ = beyond_repair[0]
             shared = {names[c] for c in first.columns} & {names[c] for c in second.columns}
             reason = (
@@ -136,13 +171,13 @@ def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Ste
                 [u for u in uses if u.analysis != second.analysis], names, limits
             )
             return attrs.evolve(rest, withheld={second.analysis: reason, **rest.withheld})
-        for first, second, difference in conflicts:
-            both = settled.among[first] & settled.among[second]
-            settled.among[second] = both
-            settled.because.setdefault(second, []).append(first.analysis)
+        for a, b, difference in conflicts:
+            of_a, of_b = settled.among[a.use], settled.among[b.use]
+            settled.among[b.use] = of_b & b.matching(of_a)
+            settled.because.setdefault(b.use, []).append(a.use.analysis)
             if difference.first_has_more:
-                settled.among[first] = both
-                settled.because.setdefault(first, []).append(second.analysis)
+                settled.among[a.use] = of_a & a.matching(of_b)
+                settled.because.setdefault(a.use, []).append(b.use.analysis)
 
 
 def _is_beyond_repair(first: Use, second: Use, difference: Difference) -> bool:
