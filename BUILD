@@ -101,7 +101,7 @@ python_library(
         ("wire", "medium", [":api"]),
         ("tables", "medium", [":analytics"]),
         ("executors", "medium", [":api"]),
-        ("executors/dask", "medium", [":api"]),
+        ("executors/dask", "medium", [":learning"]),
         ("deployment", "large", [":aggregators", ":cli"]),
         ("approval", "large", [":cli"]),
         ("aggregators", "medium", [":aggregators"]),

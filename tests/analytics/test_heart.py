@@ -1,7 +1,6 @@
 """The UCI heart-disease files of four hospitals, which are not in the repository."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,14 +9,9 @@ import statsmodels.api as sm
 
 from fedcomp.cli.main import main
 from tests.analytics.support import assert_matches
+from tests.analytics.trials import FILES, FOLDER, NAMES
 from tests.deployment.harness import Deployment
 
-FOLDER = Path(__file__).absolute().parents[3] / "shared" / "data" / "heart"
-FILES = {
-    site: FOLDER / f"processed.{site}.data"
-    for site in ("cleveland", "hungarian", "switzerland", "va")
-}
-NAMES = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num".split(",")  # noqa: SIM905
 MODEL = "age,sex,cp,trestbps,chol,thalach,exang,oldpeak"
 
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the heart files are absent")

@@ -11,8 +11,7 @@ from fedcomp.analytics.study.attachments import attach
 from fedcomp.approval.approving import examine
 from fedcomp.deployment.trust.policy import SitePolicy
 from fedcomp.tables import open_source
-from tests.analytics.test_ordinary_studies import trial
-from tests.analytics.trials import by_centre
+from tests.analytics.trials import by_centre, trial
 from tests.approval.crafted import INNOCENT, count, curve, model, patients, stats, study
 from tests.approval.support import TUTORIAL
 

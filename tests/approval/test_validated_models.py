@@ -16,7 +16,7 @@ from fedcomp.analytics import Study, save_onnx
 from fedcomp.cli.main import main
 from tests.analytics.predictors import MINE, MIXED, THEIRS, WHOLE, encoded, with_weights
 from tests.analytics.support import deal
-from tests.analytics.test_heart import FILES, FOLDER, NAMES
+from tests.analytics.trials import FILES, FOLDER, NAMES
 from tests.deployment.harness import Deployment
 
 pytestmark = pytest.mark.slow
