@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -76,6 +77,8 @@ class Gate:
         self._auditor: Auditor | None = None
         if limits.are_off:
             return
+        self._has_values = functools.cache(self._find_has_values)
+        counts = list({id(count): count for count in counts}.values())
         conditions = [self._conditions(count) for count in counts]
         implied = [self._has_values(count.among) for count in counts]
         of_empty = [self._conditions(count) for count in empty]
@@ -101,7 +104,7 @@ class Gate:
         same |= dict.fromkeys((region, EMPTY) for region in map(self._region, empty, of_empty))
         self._auditor = Auditor(self._space, sizes, hidden, same, limits)
 
-    def _has_values(self, among: Patients) -> list[Node]:
+    def _find_has_values(self, among: Patients) -> list[Node]:
         needs = (node for selection in among.selections for node in selection.needs)
         return [replaced(has(node), self._facts.rewrites) for node in needs]
 
