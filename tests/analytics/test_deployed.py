@@ -65,7 +65,7 @@ def test_stats_falls_back_on_the_schemas_columns(deployment):
 
 
 def test_a_sites_fault_stays_in_its_own_log(deployment):
-    with pytest.raises(fc.CohortError, match="s0 declined") as caught:
+    with pytest.raises(fc.InvalidValueError, match="s0 could not read") as caught:
         remote(deployment, {"columns": {"dose": {"type": "number"}}}).count("dose>1")
     assert "line 2" in deployment.log("s0") and "line 2" not in str(caught.value)
     assert "secret" not in deployment.log("s0")

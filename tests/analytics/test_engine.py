@@ -74,7 +74,7 @@ def test_a_method_from_outside_runs_in_an_approved_study_at_the_sites_that_list_
         assert found["odds_ratio"] == pytest.approx(0.931925, abs=5e-7)
         hospitals.command("report", results, "--schema", file, "--out", tmp_path / "again")
         assert "Mantel-Haenszel" in (tmp_path / "again" / "report.html").read_text()
-        roster = ["--roster", server / "roster.toml", "--schema", file]
+        roster = ["--roster", server / "roster.json", "--method", OUTSIDE]
         hospitals.command("verify", results, *roster)
         hospitals.set_policy("US", methods=[])
         hospitals.restart("US")

@@ -149,7 +149,7 @@ def test_a_hidden_mean_opens_only_the_decision_on_it():
 def test_keys_past_the_limit_are_refused_before_any_is_made():
     policy = {"hide_from_clients": ["threshold"], "bounds": IN_DEGREES, "max_key_bytes": 10**6}
     with (
-        encrypted(**policy),
+        encrypted(**policy, separate_maps=False),
         fc.record() as transcript,
         pytest.raises(fc.CompileError, match="key"),
     ):
