@@ -30,4 +30,4 @@ export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
     tests/local/tensor tests/local/test_*.py \
     tests/crypto/bfv tests/crypto/encoding tests/crypto/test_*.py \
     tests/executors/test_*.py tests/cli/test_stats.py \
-    tests/project/test_docs.py::test_the_readme_runs_as_a_script_with_no_main_guard
+    tests/project/test_docs.py::test_the_readme_runs_as_a_script_with_no_main_guard_and_no_concrete
