@@ -10,10 +10,6 @@ import fedcomp as fc
 from fedcomp.crypto.tfhe.runtime import environment
 
 
-def require_concrete() -> None:
-    environment.python_for_worker()
-
-
 def set_up_concrete(python: str | None = None) -> Path:
     """Returns the environment's folder. One that works is kept, unless `python` is given."""
     if python is None and environment.installed_python():
@@ -31,7 +27,9 @@ def _try_a_circuit() -> None:
 
     types = fc.FederatedType(np.int32, fc.CLIENTS), fc.FederatedType(np.int32, fc.SERVER)
     digit = fc.Bounds(0, 9)
-    policy = fc.Encryption(hide_from_clients=["weight"], bounds={"values": digit, "weight": digit})
+    bounds = {"values": digit, "weight": digit}
+    # This map is separable, and would otherwise run without Concrete.
+    policy = fc.Encryption(hide_from_clients=["weight"], bounds=bounds, separate_maps=False)
     with fc.local_context(fc.fhe_pipeline(policy)):
         if fc.federated_computation(*types)(weighed)([1, 2, 3], 7) != 42:
             raise fc.ExecutionError("Concrete is installed, but gave a wrong result.")

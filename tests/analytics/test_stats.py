@@ -125,6 +125,7 @@ def test_a_spike_at_zero_is_warned_of_and_honest_zeros_are_not():
             "code": rng.integers(0, 3, 200),
             "visits": rng.geometric(0.2, 200) - 1,
             "flag": rng.choice([0, 100], 200),
+            "edema": rng.choice([0, 0.5, 1], 200, p=[0.8, 0.14, 0.06]),
         }
     )
     [warning] = study(frame).stats()["warnings"]

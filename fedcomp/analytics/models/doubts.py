@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import DOUBT
-from fedcomp.analytics.queries.moments import Profile
+from fedcomp.analytics.queries.moments import CODES, Profile
 from fedcomp.analytics.queries.search import quantiles
 from fedcomp.analytics.queries.steps import Steps, together
 from fedcomp.core.errors import InvalidValueError
@@ -29,7 +29,9 @@ def of_zeros(setting: Setting, name: str, profile: Profile) -> None:
     mean = profile.mean * count / others
     squares = (count - 1) * profile.std * profile.std + count * profile.mean * profile.mean
     variance = squares / others - mean * mean
-    if 0 < 2.5 * math.sqrt(max(variance - 1e-9 * mean * mean, 0)) < mean:
+    # On a short scale, such as a grade of 0, 0.5 or 1, zero is seldom far from the rest.
+    gap = 4 if mean < CODES else 2.5
+    if 0 < gap * math.sqrt(max(variance - 1e-9 * mean * mean, 0)) < mean:
         key = name if re.fullmatch(r"[\w-]+", name, re.A) else json.dumps(name)
         setting.note(
             DOUBT,
