@@ -150,6 +150,8 @@ def test_the_command_lists_every_files_problems(tmp_path, capsys):
 
 def test_in_a_deployment_only_the_sites_own_log_has_its_figures(tmp_path, capsys):
     sites = dealt(BIRTHS[["weight", "age"]], weight=lambda rows: rows.weight * 2.2046)
+    sites = {site: rows.assign(gaps=rows.age) for site, rows in sites.items()}
+    sites["c"] = sites["c"].assign(gaps=sites["c"].age.head(6))
     files = {site: saved(rows, tmp_path, "sqlite", site) for site, rows in sites.items()}
     schema = {"columns": {"weight": {"type": "number"}, "age": {"type": "number"}}}
     with Deployment(tmp_path, sites) as running:
@@ -164,3 +166,5 @@ def test_in_a_deployment_only_the_sites_own_log_has_its_figures(tmp_path, capsys
         assert "median" not in finding["message"] and ": c" not in finding["message"]
         assert "the median is about 120 here" in running.log("c")
         assert "the median is about 120" in (running.kit("c") / "audit.jsonl").read_text()
+        assert warned(study.stats(["gaps"]), "for the share of missing values")
+        assert "is missing here" in running.log("c")

@@ -165,7 +165,7 @@ def _log_chance(count: int, rows: int, other_rows: int) -> float:
 
 
 def _grade(gap: float, grades: tuple[float, ...]) -> int:
-    return sum(gap >= grade for grade in grades)
+    return sum(bool(gap >= grade) for grade in grades)
 
 
 def _chi_squared(here: Array, there: Array) -> float:
