@@ -61,14 +61,14 @@ def dealt(rows):
 
 
 def published_counts(study, results):
-    """Each as a condition and its count. The rules say if they left out those with no stage."""
+    """Each as a condition and its count. The rules say if they left out a few with no stage."""
     for name, options in study["analyses"].items():
         if "withheld" in (result := results[name]):
             continue
 
         def without_few(condition, subject="the analysis", result=result):
             are_out = warned(result, f"patients are left out of {subject},")
-            return f"{condition} and stage.notna()" if are_out else condition
+            return f"{condition} and kept" if are_out else condition
 
         where = without_few(options.get("where", "arm == arm"))
         if options["kind"] == "count":
@@ -102,12 +102,17 @@ def test_no_thin_count_is_published_or_follows_by_subtraction(seed):
         .n.sum()
         .to_numpy()
     )
-    known = []
-    for condition, count in published_counts(study, results):
-        if count is not None:
-            assert not 0 < count < 5, condition
-            known.append(CELLS.eval(condition, engine="python").to_numpy())
-            assert sizes @ known[-1] == count, condition
+    shown = [(cells, n) for cells, n in published_counts(study, results) if n is not None]
+    counts = [count for _, count in shown]
+    assert not any(0 < count < 5 for count in counts)
+    # Those few are left out everywhere, or only in the group that a subgroup's analysis is of.
+    for group in ["arm == arm", *CONDITIONS]:
+        cells = CELLS.assign(kept=CELLS.stage.notna() | ~CELLS.eval(group))
+        known = [cells.eval(condition, engine="python").to_numpy() for condition, _ in shown]
+        if (np.array(known) @ sizes).tolist() == counts:
+            break
+    else:
+        pytest.fail("The published counts are not the true ones.")
     assert len(known) > 10
     basis = linalg.orth(np.array(known, float).T)
     marks = {condition: CELLS.eval(condition).to_numpy() for condition in CONDITIONS}
