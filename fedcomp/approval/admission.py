@@ -15,7 +15,7 @@ from fedcomp.analytics.engine import amendments, summing
 from fedcomp.analytics.engine.driver import SiteFailedError
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
 from fedcomp.analytics.engine.remote import FAILED
-from fedcomp.analytics.engine.run import Share, SiteRun
+from fedcomp.analytics.engine.run import Share, SiteRun, secret_of_draws
 from fedcomp.analytics.study import attachments
 from fedcomp.approval import received
 from fedcomp.approval.checks import check_acceptable, data_name, plan_at_site
@@ -242,4 +242,5 @@ def begin_study(
         history = open_history(
             Path(folder), study, source, min_rows=min_rows, all_data=all_data, overrides=overrides
         )
-    return _SiteRun(study, source, min_rows=min_rows, only=only, history=history)
+    secret = secret_of_draws(bytes.fromhex(salt), source)
+    return _SiteRun(study, source, min_rows=min_rows, only=only, history=history, secret=secret)

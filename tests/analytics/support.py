@@ -1,9 +1,13 @@
 """Seeded patients, dealt to sites."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 
 from fedcomp.analytics import Study
+from fedcomp.analytics.engine import run
+from fedcomp.deployment.trust.kit import Kit
 
 
 def patients(rows=300, seed=0):
@@ -28,6 +32,17 @@ def deal(frame, sites=3):
 
 def study(frame, **options):
     return Study(deal(frame), **options)
+
+
+def drawing_as(deployment):
+    """Inside, a local run on the same files makes the random draws that the real sites make."""
+    table_of = run.table_of
+
+    def with_secret(plan, source, min_rows):
+        salt = Kit.load(deployment.kit(source.site), "site").salt
+        return table_of(plan, source, min_rows, run.secret_of_draws(salt, source))
+
+    return mock.patch.object(run, "table_of", with_secret)
 
 
 def warned(result, words):

@@ -48,11 +48,18 @@ class Ran:
     signed: dict[str, Any] | None = None
 
 
-def table_of(plan: StudyPlan, source: TableSource, min_rows: int) -> SiteTable:
+def secret_of_draws(salt: bytes, source: TableSource) -> bytes:
+    """The study is no part of it, so that a new study or an amendment brings no fresh draws."""
+    return digest_of(("draws", salt, source.fingerprint()))
+
+
+def table_of(plan: StudyPlan, source: TableSource, min_rows: int, secret: bytes = b"") -> SiteTable:
     found = plan.header.found or {}
     unlisted = frozenset(name for name in found if not plan.file.schema.rule(name).levels)
     reader = source.reader(plan.schema)
-    return SiteTable(reader, source.site, plan.criteria, min_rows=min_rows, unlisted=unlisted)
+    return SiteTable(
+        reader, source.site, plan.criteria, min_rows=min_rows, unlisted=unlisted, secret=secret
+    )
 
 
 def _figures(outcome: StudyOutcome, only: Sequence[str] | None) -> bytes:
@@ -103,9 +110,10 @@ class SiteRun:
         min_rows: int,
         only: Sequence[str] | None = None,
         history: History | None = None,
+        secret: bytes = b"",
     ) -> None:
         self._source = source
-        self._run = _Run(plan, [table_of(plan, source, min_rows)], only, history)
+        self._run = _Run(plan, [table_of(plan, source, min_rows, secret)], only, history)
 
     def step(self, total: Array | None) -> Share | bytes:
         found = self._run.advance(total)

@@ -11,6 +11,7 @@ from fedcomp.expressions.parsing import Parser
 
 MAX_TERMS = 300
 
+_RANDOM = "random effects as (1 | group) or (1 + x | group)"
 _USAGE = {
     "Surv": "Surv(time, event), before the ~",
     "rcs": "rcs(x, 4) or rcs(x, [40, 55, 70]), after the ~ and in no other function",
@@ -35,6 +36,14 @@ Product = tuple[Factor, ...]
 
 
 @attrs.frozen
+class RandomEffects:
+    """`(1 + x | group)`: each group has an intercept of its own, and a slope for each term."""
+
+    group: Phrase
+    slopes: tuple[Product, ...]
+
+
+@attrs.frozen
 class Formula:
     """With `time`, the outcome is whether follow-up ended in the event."""
 
@@ -43,6 +52,7 @@ class Formula:
     time: Phrase | None = None
     offsets: tuple[Phrase, ...] = ()
     strata: tuple[Phrase, ...] = ()
+    random: tuple[RandomEffects, ...] = ()
 
     @property
     def factors(self) -> list[Factor]:
@@ -50,7 +60,7 @@ class Formula:
 
     @property
     def phrases(self) -> list[Phrase]:
-        """All but the strata, which may be the sites."""
+        """All but the strata and the random effects, which may name the sites."""
         time = [self.time] if self.time else []
         return [self.outcome, *time, *(factor.phrase for factor in self.factors), *self.offsets]
 
@@ -86,6 +96,7 @@ class _Terms:
 
     def __init__(self, parser: Parser) -> None:
         self._parser, self._depth = parser, 0
+        self.random: list[RandomEffects] = []
 
     def sum(self) -> list[tuple[Node, ...]]:
         terms = self._crossed()
@@ -113,13 +124,28 @@ class _Terms:
         if self._depth > nodes.MAX_DEPTH:
             raise error_at(self._parser.next.at, "The formula is nested too deeply.")
         terms = self.sum()
+        if self._parser.next.at.text == "|":
+            return self._random_effects(terms)
         self._parser.expect(")", "')'. Put arithmetic and comparisons inside I(...)")
         self._depth -= 1
         return terms
 
+    def _random_effects(self, terms: list[tuple[Node, ...]]) -> list[tuple[Node, ...]]:
+        bar = self._parser.next.at
+        self._parser.expect("or")
+        group = self._parser.atom()
+        if self._depth > 1 or not isinstance(group, Name) or not self._parser.take(")"):
+            raise error_at(bar, f"Write {_RANDOM}. Put a condition with | inside I(...).")
+        self._depth -= 1
+        slopes = (tuple(map(_factor, term)) for term in terms if term != (Constant(1.0),))
+        self.random.append(RandomEffects(_phrase(group), tuple(slopes)))
+        return []
+
     def _products(
         self, left: list[tuple[Node, ...]], right: list[tuple[Node, ...]]
     ) -> list[tuple[Node, ...]]:
+        if not (left and right):
+            raise error_at(self._parser.next.at, f"Write {_RANDOM}, as a term of its own.")
         return [tuple(dict.fromkeys(first + second)) for first in left for second in right]
 
     def _distinct(self, terms: list[tuple[Node, ...]]) -> list[tuple[Node, ...]]:
@@ -135,7 +161,8 @@ def parse_formula(text: str, origin: str = "the formula") -> Formula:
     parser = Parser(text, origin, tuple(_USAGE))
     left = parser.expression()
     parser.expect("~", "a ~ between the outcome and the terms")
-    products = _Terms(parser).sum()
+    reader = _Terms(parser)
+    products = reader.sum()
     parser.expect("end", "+, * or :. Put arithmetic and comparisons inside I(...)")
     terms: list[Product] = []
     offsets: list[Phrase] = []
@@ -155,4 +182,5 @@ def parse_formula(text: str, origin: str = "the formula") -> Formula:
         time, left = _phrase(left.arguments[0]), left.arguments[1]
     if time and not terms:
         raise error_at(parser.next.at, "A model of a time to an event needs at least one term.")
-    return Formula(_phrase(left), tuple(terms), time, tuple(offsets), tuple(strata))
+    random = tuple(reader.random)
+    return Formula(_phrase(left), tuple(terms), time, tuple(offsets), tuple(strata), random)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcomp.core.errors import InvalidValueError, PrivacyError
 from fedcomp.core.sources import Notice
+from fedcomp.core.structural import digest_of
 from fedcomp.core.values import Array
 from fedcomp.expressions.evaluation import evaluate
 from fedcomp.expressions.functions import is_true
@@ -52,7 +53,10 @@ INCLUDED = Patients()
 
 
 class SiteTable:
-    """One site's table, for one run. `doubts` are for its own operator."""
+    """One site's table, for one run. `doubts` are for its own operator.
+
+    `secret` seeds its random draws. It lasts as long as the data, so that a rerun repeats them.
+    """
 
     def __init__(
         self,
@@ -62,7 +66,9 @@ class SiteTable:
         *,
         min_rows: int = 1,
         unlisted: frozenset[str] = frozenset(),
+        secret: bytes = b"",
     ) -> None:
+        self.secret = secret
         self.reader, self.site, self.min_rows = reader, site, min_rows
         self.doubts: list[Notice] = []
         self.criteria = criteria
@@ -197,6 +203,20 @@ class Rows:
     def ids(self) -> Array | None:
         """Each row's patient, or None if no patient has two rows."""
         return None if not self._count or self.table.ids is None else self._own(self.table.ids)
+
+    def draws(self, *purpose: str | int) -> np.random.Generator:
+        """The same in every run, or the analyst could average them away."""
+        seed = digest_of((self.table.secret, self.site, np.packbits(self.marked), purpose))
+        return np.random.default_rng(int.from_bytes(seed))
+
+    def folds(self, count: int) -> Array:
+        """Each row's fold. Their sizes are as near as can be, and a patient is in only one."""
+        ids = np.arange(self._count) if self.ids is None else self.ids
+        patients, of_row = np.unique(ids, return_inverse=True)
+        draws = self.draws("folds", count)
+        # The first fold is drawn too, or each site's spare patients would all fall in the same.
+        folds: Array = (draws.permutation(len(patients)) + draws.integers(count)) % count
+        return folds[of_row]
 
     def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """Keeps what later queries of the analysis will need again."""

@@ -40,8 +40,23 @@ _MEASURES = {
 _LEAST_RISK_GROUPS = 3
 
 
-def document(result: Regression, context: Context) -> Document:
-    blocks = [*_blocks(Effects(result, context))]
+@attrs.frozen
+class Wording:
+    """What a report calls the model and its `records`, and its `notes` on the method."""
+
+    name: str
+    records: str
+    notes: tuple[str, ...]
+
+
+def wording(result: Regression, context: Context) -> Wording:
+    family = families().get(result.model)
+    name = f"{(family and family.title) or result.model.capitalize()} regression"
+    return Wording(name, "the complete records", tuple(_method_notes(result, context)))
+
+
+def document(result: Regression, context: Context, words: Wording) -> Document:
+    blocks = [*_blocks(Effects(result, context), words)]
     if result.table:
         tables = described.tables(result.table, context)
         blocks = [*tables, *blocks, *described.histograms(result.table, context)]
@@ -52,7 +67,7 @@ def document(result: Regression, context: Context) -> Document:
     return Document(blocks, data=data)
 
 
-def methods_sentence(result: Regression, context: Context) -> str:
+def methods_sentence(result: Regression, context: Context, words: Wording) -> str:
     effects = Effects(result, context)
     variables = dict.fromkeys(t.variable for t in result.terms.values() if t.variable != INTERCEPT)
     terms = [
@@ -62,8 +77,8 @@ def methods_sentence(result: Regression, context: Context) -> str:
     ]
     outcome = context.label(result.label, result.outcome_label)
     parts = f"terms for {listed(terms)}" if terms else "only an intercept"
-    text = f"{_name(result)} of {outcome}, on the complete records, had {parts}."
-    sentences = [text, *_method_notes(result, context)]
+    text = f"{words.name} of {outcome}, on {words.records}, had {parts}."
+    sentences = [text, *words.notes]
     if result.marginal:
         sentences.append(
             f"The {result.marginal.of} at each level of "
@@ -82,23 +97,18 @@ def methods_sentence(result: Regression, context: Context) -> str:
     return " ".join(sentences)
 
 
-def _name(result: Regression) -> str:
-    family = families().get(result.model)
-    return f"{(family and family.title) or result.model.capitalize()} regression"
-
-
-def _blocks(effects: Effects) -> Iterator[Table | Figure]:
+def _blocks(effects: Effects, words: Wording) -> Iterator[Table | Figure]:
     result, context = effects.result, effects.context
     outcome = context.label(result.label, result.outcome_label)
     levels = [*dict.fromkeys(term.outcome for term in result.terms.values())]
     reference = next(iter(result.outcome_levels or ()), None)
     for level in levels:
         if level is None:
-            yield from _coefficients(effects, outcome)
+            yield from _coefficients(effects, outcome, words)
             continue
         terms, crude = (_at_level(level, result, each) for each in (result.terms, result.crude))
         own = Effects(attrs.evolve(result, terms=terms, crude=crude, joint_tests={}), context)
-        yield from _coefficients(own, f"{outcome}, {level} against {reference}")
+        yield from _coefficients(own, f"{outcome}, {level} against {reference}", words)
     if any(levels) and any(result.joint_tests.values()):
         rows = [
             Row(effects.variable_label(name), [count(test.dof), p_value(test.p)])
@@ -126,15 +136,15 @@ def _at_level(level: str, result: Regression, by_term: Mapping[str, Any] | None)
     return by_term and {n.removeprefix(f"{level}:"): by_term[n] for n in names if n in by_term}
 
 
-def _coefficients(effects: Effects, outcome: str) -> Iterator[Table | Figure]:
+def _coefficients(effects: Effects, outcome: str, words: Wording) -> Iterator[Table | Figure]:
     result, context, lines = effects.result, effects.context, effects.by_variable()
-    title = f"{_name(result)}: {outcome}"
+    title = f"{words.name}: {outcome}"
     sizes = f"n = {count(context.rows)}"
     if result.outcomes and result.outcomes.events is not None:
         sizes += f", with {counted(result.outcomes.events, 'event')}"
     if result.outcome_levels:
         sizes += f" ({'; '.join(f'{k}: {count(n)}' for k, n in result.outcome_levels.items())})"
-    notes = [" ".join([f"{sizes}.", *_method_notes(result, context)])]
+    notes = [" ".join([f"{sizes}.", *words.notes])]
     if any(len(effects.factors(name)) > 1 for name in lines):
         change = "multiplies" if has_ratios(result) else "adds to"
         notes.append(f"A term with × is an interaction: it {change} the effects of its parts.")

@@ -9,6 +9,10 @@ import attrs
 
 from fedcomp.analytics.encoding import inline, optional, signed_only
 from fedcomp.analytics.methods.inference import Estimate, Test
+from fedcomp.analytics.methods.regress.findings.gee import GeeFigures
+from fedcomp.analytics.methods.regress.findings.imputed import ImputedFigures
+from fedcomp.analytics.methods.regress.findings.mixed import MixedFigures
+from fedcomp.analytics.methods.regress.findings.penalised import PenalisedFigures
 from fedcomp.analytics.methods.stats.results import Summary
 
 COLLINEAR, SEPARATION, SUPPRESSED = "collinear", "separation", "suppressed"
@@ -244,7 +248,7 @@ class Marginal:
 
 
 @attrs.frozen(kw_only=True)
-class Regression:
+class Regression(ImputedFigures, PenalisedFigures, GeeFigures, MixedFigures):
     """`measures` are the family's own, such as log_likelihood or r_squared."""
 
     model: str

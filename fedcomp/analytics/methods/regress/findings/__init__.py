@@ -1,0 +1,1 @@
+"""What each way of fitting adds to the results of a regression."""

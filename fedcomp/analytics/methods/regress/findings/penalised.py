@@ -1,0 +1,8 @@
+"""What it adds to a regression."""
+
+import attrs
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class PenalisedFigures:
+    pass

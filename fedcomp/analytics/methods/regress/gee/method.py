@@ -1,0 +1,10 @@
+"""One way of fitting."""
+
+import attrs
+
+from fedcomp.analytics.methods.regress.ordinary import Ordinary
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Gee(Ordinary):
+    pass
