@@ -9,10 +9,11 @@ import attrs
 from fedcomp.compiler.policy import Encryption
 from fedcomp.core.errors import CompileError, MissingExtraError
 from fedcomp.crypto.encoding.grid import is_power_of_two
+from fedcomp.crypto.separable import Zeros
 from fedcomp.language.flow import MAP, Step, Var, make_step
 from fedcomp.local.builtins import BoundsCheck, tensor_program_of
-from fedcomp.local.tensor import Builder, TensorProgram
-from fedcomp.protocols.chain import Chain
+from fedcomp.local.tensor import Builder, TensorProgram, value_ranges
+from fedcomp.protocols.chain import Chain, operands_of
 from fedcomp.protocols.registry import SEPARABLE, protocol_named
 
 
@@ -60,18 +61,21 @@ def _separated(chain: Chain, origin: Mapping[Var, Step], policy: Encryption) -> 
 
 
 def _with_bounds(chain: Chain, each: Step, origin: Mapping[Var, Step]) -> TensorProgram:
-    """Applies a float's bounds again where their step is no power of two, which changes nothing.
+    """Applies a float's bounds again, which changes nothing, where they say more than its range.
 
-    It tells the search that the value is exactly on that grid. A range says only that it is close.
+    They tell the search that the value is exactly on a grid of steps such as 0.1, and is not -0.
     """
     program, builder = tensor_program_of(each.program), Builder()
     inputs = [builder.input(spec) for spec in program.input_types]
+    ranges = [x.range for x in (*chain.client_operands, *operands_of(each, each.inputs[1:]))]
+    signed = Zeros(program, value_ranges(program, ranges, finite=True)).whose_sign_matters
     for index, operand in enumerate(chain.client_operands):
         step = origin.get(chain.encrypt.inputs[index])
         if not (step and step.op == MAP and isinstance(step.program, BoundsCheck)):
             continue
         bounds = step.program.bounds
-        is_binary = bounds.step is None or is_power_of_two(bounds.step).all()
-        if operand.type.dtype.kind == "f" and not is_binary:
+        if operand.type.dtype.kind != "f" or bounds.step is None:
+            continue
+        if index in signed or not is_power_of_two(bounds.step).all():
             inputs[index] = builder.add("bounded", [inputs[index]], bounds=bounds, at=each.at)
     return builder.finish(program.name, builder.inline(program, inputs))

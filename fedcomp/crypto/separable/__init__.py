@@ -14,12 +14,14 @@ from fedcomp.crypto.separable.arithmetic import (
 from fedcomp.crypto.separable.forms import Form
 from fedcomp.crypto.separable.separation import Separation, separate
 from fedcomp.crypto.separable.terms import MAX_ROWS, NotSeparableError
+from fedcomp.crypto.separable.zeros import Zeros
 
 __all__ = [
     "MAX_ROWS",
     "Form",
     "NotSeparableError",
     "Separation",
+    "Zeros",
     "choose_moduli",
     "clients_residues",
     "hidden_residues",

@@ -38,6 +38,8 @@ class Expansion:
         self.claims: list[Claim] = []
         # Values that one party works out only because that can fail.
         self.checks: list[int] = []
+        # Each scatter's base and result. The copy adds +0 to every cell, so it loses a -0 there.
+        self.scatters: list[tuple[int, int, Op]] = []
         self._rows: dict[int, int] = {}
         # The flags behind each of their casts, and behind each count of them along some axes.
         self._flags: dict[int, int] = {}
@@ -177,4 +179,6 @@ class Expansion:
         spread = self._add("cast", is_here, dtype=spec.dtype)
         shares = self._add("multiply", spread, self._with_axis(values, 0))
         totals = self._add("sum", shares, axes=[*range(graph.rank(positions))])
-        return self._add("add", base, self._add("reshape", totals, shape=spec.static_shape))
+        node = self._add("add", base, self._add("reshape", totals, shape=spec.static_shape))
+        self.scatters.append((base, node, op))
+        return node

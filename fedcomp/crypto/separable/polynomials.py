@@ -16,6 +16,7 @@ from fedcomp.crypto.separable.forms import MAX_TERMS, check_size
 from fedcomp.crypto.separable.graph import MOVES, Graph, Labelled, Move, Reads
 from fedcomp.crypto.separable.tables import Table
 from fedcomp.crypto.separable.terms import (
+    FLAG,
     MAX_ROWS,
     Factor,
     NotSeparableError,
@@ -28,7 +29,6 @@ from fedcomp.local.tensor import Op
 Terms = tuple[Term, ...]
 
 _ONE: Terms = (Term(1),)
-_FLAG = Scale(Range(False, True, 1), False)
 _COUNT = Scale(Range(np.int64(0), np.int64(MAX_ROWS), 1), False)
 _SPARE_LABEL = -1000  # Those that a term adds up count down from -1.
 _LONGEST_AXIS = 2**12  # For an operation that becomes a square matrix.
@@ -233,7 +233,7 @@ class Polynomials:
             is_inside = graph.constant(
                 np.repeat([False, True, False], np.diff([0, start, end, whole]))
             )
-            place = Term(1, hidden=(self._factor(graph.squeezed(is_inside, [axis]), _FLAG),))
+            place = Term(1, hidden=(self._factor(graph.squeezed(is_inside, [axis]), FLAG),))
             found += _product(self._moved(self._terms_of(node), stretch), (place,))
             start = end
         return _collected(found)
@@ -267,5 +267,5 @@ class Polynomials:
         axis, rank = op.param("axis"), self._graph.rank(op.inputs[0])
         names = {n: n + new_axes - 1 for n in range(axis + 1, rank)} | {axis: _SPARE_LABEL}
         renamed = (term.renamed(names) for term in self._terms_of(op.inputs[0]))
-        flags = self._factor(matrix, _FLAG)
+        flags = self._factor(matrix, FLAG)
         return _collected(attrs.evolve(term, hidden=(*term.hidden, flags)) for term in renamed)

@@ -22,6 +22,7 @@ from fedcomp.crypto.separable.graph import Graph, Reads, is_elementwise
 from fedcomp.crypto.separable.polynomials import NotPolynomialError, Polynomial, Polynomials
 from fedcomp.crypto.separable.tables import Table, Tables
 from fedcomp.crypto.separable.terms import Factor, NotSeparableError, Term, span_of
+from fedcomp.crypto.separable.zeros import Zeros
 from fedcomp.local.tensor import Op, TensorProgram, value_ranges
 
 _T = TypeVar("_T")
@@ -97,6 +98,7 @@ class _Search:
         # With every value as an output, none is dropped, and so the numbers stay the graph's.
         whole = self._graph.builder.finish(program.name, list(self._graph.reads))
         self._ranges = value_ranges(whole, ranges, finite=True)
+        self._zeros = Zeros(whole, self._ranges)
         self._check_claims()
         self._tables: dict[int, Table | NotSeparableError] = {}
         self._sums: dict[int, Polynomial | NotSeparableError] = {}
@@ -119,6 +121,9 @@ class _Search:
                 raise NotSeparableError(
                     "an index or a size may be out of range. Limit it with np.clip", op.at
                 )
+        for base, node, op in self._expansion.scatters:
+            if base in self._zeros.may_be_negative and node in self._zeros.whose_sign_matters:
+                raise NotSeparableError("its result depends on the sign of a zero", op.at)
 
     def _check_shapes(self, op: Op) -> None:
         graph, result = self._graph, op.type.shape or ()
@@ -137,7 +142,8 @@ class _Search:
 
     def _clients_table(self, node: int, op: Op | None) -> Table | NotSeparableError:
         """Keyed by the value itself, or by what it was made from."""
-        own = _attempt(lambda: self._tabulate.keyed_by(node, op), None)
+        signs_zero = node in self._zeros.whose_sign_matters
+        own = _attempt(lambda: self._tabulate.keyed_by(node, op, signs_zero=signs_zero), None)
         if op is None:
             return own
         derived = _attempt(lambda: self._table(op), op)

@@ -23,7 +23,7 @@ from fedcomp.crypto.separable.graph import (
     Reads,
     is_elementwise,
 )
-from fedcomp.crypto.separable.terms import MAX_LEVELS, NotSeparableError, Scale
+from fedcomp.crypto.separable.terms import FLAG, MAX_LEVELS, NotSeparableError, Scale
 from fedcomp.local.tensor import Op
 
 _ALONG_AXES = frozenset({"sum", "prod", "min", "max", "argmax", "argmin", "cumsum"})
@@ -31,6 +31,7 @@ _ALONG_AXES = frozenset({"sum", "prod", "min", "max", "argmax", "argmin", "cumsu
 _DECISIONS = frozenset(
     {"less", "less_equal", "equal", "not_equal", "argmax", "argmin", "bounded", "heaviside"}
     | {"floor", "ceil", "rint", "trunc", "sign", "copysign", "floor_divide", "remainder"}
+    | {"arctan2"}
 )
 _TOO_MANY = (
     f"depends on more than {MAX_LEVELS - 1:,} possible values of a client's, too many for a table "
@@ -70,8 +71,8 @@ class Tables:
     ) -> None:
         self._graph, self._ranges, self._table_of = graph, ranges, table_of
 
-    def keyed_by(self, node: int, op: Op | None) -> Table:
-        """The table that lists a client's own value."""
+    def keyed_by(self, node: int, op: Op | None, *, signs_zero: bool) -> Table:
+        """The table that lists a client's own value. With `signs_zero`, it lists -0 too."""
         graph, known = self._graph, self._range(node)
         try:
             scale, dtype = Scale.of(known), known.dtype
@@ -94,7 +95,19 @@ class Tables:
         if (known.low.size > 1 or known.high.size > 1) and dtype.kind != "b":
             grid = graph.add("maximum", grid, graph.constant(known.low))
             grid = graph.add("minimum", grid, graph.constant(known.high))
-        return Table((Key(graph.squeezed(node), scale),), graph.squeezed(grid, labels))
+        table = Table((Key(graph.squeezed(node), scale),), graph.squeezed(grid, labels))
+        return self._with_negative_zero(table, node) if signs_zero else table
+
+    def _with_negative_zero(self, table: Table, node: int) -> Table:
+        graph, dtype = self._graph, self._graph.type(node).dtype
+        zero, one = graph.constant(0, dtype), graph.constant(1, dtype)
+        sign_bit = graph.add("less", graph.add("copysign", one, node), zero)
+        zeros = Labelled(graph.constant([0.0, -0.0], dtype), (-1,))
+        keys, parts = self._together([table, Table((Key(graph.squeezed(sign_bit), FLAG),), zeros)])
+        labels = [*_key_labels(keys), *range(graph.rank(node))]
+        grid, signed = (graph.aligned(part, labels) for part in parts)
+        entries = graph.add("where", graph.add("equal", grid, zero), signed, grid)
+        return Table(keys, graph.squeezed(entries, labels))
 
     def after(self, op: Op) -> Table:
         """The table of an operation's result, from those of its operands."""

@@ -82,6 +82,9 @@ class Scale(Structural):
         return max(map(abs, self.ends))
 
 
+FLAG = Scale(Range(False, True, 1), False)
+
+
 @attrs.frozen
 class Factor:
     """The tensor numbered `source`, with a label for each of its axes.
