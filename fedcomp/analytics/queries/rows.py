@@ -176,6 +176,11 @@ class Rows:
     def are_among(self, patients: Patients) -> Array:
         return self._own(self.table.marks(patients)) if len(self.marked) else self.marked
 
+    def subset(self, is_kept: Array) -> Rows:
+        marked = self.marked.copy()
+        marked[self.marked] = is_kept
+        return Rows(self.table, marked, self._permitted)
+
     def matrix(self, nodes: Sequence[Node]) -> Array:
         check_cells(self._count, len(nodes))
         matrix = np.empty((self._count, len(nodes)), order="F")
