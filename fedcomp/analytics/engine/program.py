@@ -10,6 +10,7 @@ import attrs
 
 from fedcomp.analytics.engine import comparing
 from fedcomp.analytics.engine.driver import Permit, SiteFailedError, attempt, under
+from fedcomp.analytics.engine.grouping import Grouping
 from fedcomp.analytics.engine.passing import Finished, Inspected, pass_the_gate
 from fedcomp.analytics.engine.planning import Planned, StudyPlan
 from fedcomp.analytics.engine.results import StudyOutcome
@@ -231,7 +232,12 @@ class Program:
         alike = yield from splits.conflicts(found, self._first_names, self._limits)
         self.errors |= {name: WithheldError(reason) for name, reason in alike.items()}
         going = self._going
-        uses = [self._narrowest(own, use) for own in going.values() for use in uses_of(own)]
+        within = Grouping(self._gaps, self._first_names).of([*going.values()])
+        uses = [
+            attrs.evolve(self._narrowest(planned, use), within=within[name])
+            for name, planned in going.items()
+            for use in uses_of(planned)
+        ]
         settled = yield from sets.settle(uses, self._first_names, self._limits)
         now = [attrs.evolve(use, among=among) for use, among in settled.among.items()]
         summed = {use: self._summed_over(use, among) for use, among in settled.among.items()}

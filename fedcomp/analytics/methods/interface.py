@@ -23,6 +23,15 @@ from fedcomp.expressions.nodes import Node
 R = TypeVar("R")
 
 
+@attrs.frozen(eq=False)
+class LinearModel:
+    """With `unless_flag`, an outcome of 0 and 1 gets another kind of model."""
+
+    outcome: Variable
+    terms: Sequence[Variable]
+    unless_flag: bool = False
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Declaration:
     """All that an analysis reads and asks. The review shows it, and the driver holds it to it.
@@ -33,6 +42,9 @@ class Declaration:
 
     `words` finish the sentence "The analysis ...". `meaning` has whatever else the options that
     are expressions say, however they are spelled.
+
+    Its figures give sums within each group of `sums_by`, which are by default the `groups_by`. A
+    `linear_model` ties the sums of its outcome to those of its terms.
 
     Only a rehearsal reads the last two. `holds` says which numbers must be 0 or 1, counts, times,
     or among some codes. `spans` has values that a number should lie on both sides of, as knots are.
@@ -45,6 +57,8 @@ class Declaration:
     groups_by: Sequence[Variable] = ()
     may_lack: Sequence[Variable] = ()
     clusters: Sequence[str] = ()
+    sums_by: Sequence[Variable] | None = None
+    linear_model: LinearModel | None = None
     meaning: Any = None
     only_counts: bool = False
     shows_sites: bool = False

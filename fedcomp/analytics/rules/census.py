@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import attrs
@@ -12,6 +13,8 @@ from fedcomp.analytics.queries.rows import Patients, Rows
 from fedcomp.analytics.queries.steps import Query
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
+
+_CODES = (0, 1, 2)
 
 
 @attrs.frozen(eq=False)
@@ -54,33 +57,41 @@ class HowMany(Query[Extent]):
 @attrs.frozen
 class Gaps:
     """Of a column, among the study's patients. It `follows_inputs` if it is missing in just the
-    rows in which one of the columns that it is made from is.
+    rows in which one of the columns that it is made from is. `codes` are those of 0, 1 and 2 that
+    it has, with None for any other value.
     """
 
     missing: int
     present: int
     sites: int
     follows_inputs: bool
+    codes: frozenset[int | None]
 
 
 @attrs.frozen(eq=False)
 class WhatIsMissing(Query[Gaps]):
-    reveals = "the number of missing values in each column"
+    reveals = "the number of missing values in each column, and whether it holds only codes"
 
     node: Node
     inputs: tuple[Node, ...]
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        is_missing, lacks_input = np.isnan(rows.values(self.node)), np.zeros(len(rows), np.bool_)
+        values, lacks_input = rows.values(self.node), np.zeros(len(rows), np.bool_)
+        is_missing = np.isnan(values)
         for each in self.inputs:
             lacks_input |= np.isnan(rows.values(each))
         missing, ids = np.count_nonzero(is_missing), rows.ids
         present = len(rows) - missing if ids is None else len(np.unique(ids[~is_missing]))
-        return [np.array([missing, present, present > 0, (is_missing != lacks_input).any()])]
+        coded = [np.count_nonzero(values == code) for code in _CODES]
+        return [
+            np.array([missing, present, present > 0, (is_missing != lacks_input).any()]),
+            np.array([*coded, len(rows) - missing - sum(coded)]) > 0,
+        ]
 
     def decode(self, totals: Sequence[Array]) -> Gaps:
         missing, present, sites, departures = totals[0].tolist()
-        return Gaps(missing, present, sites, not departures)
+        codes = frozenset(itertools.compress([*_CODES, None], totals[1]))
+        return Gaps(missing, present, sites, not departures, codes)
 
 
 @attrs.frozen(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -23,3 +24,10 @@ def about(value: _T, patients: Count, *gives_away: Count) -> _T:
     It becomes None if their count is hidden, or that of any other set whose size follows from it.
     """
     return cast(_T, Figure(value, (patients, *gives_away)))
+
+
+def changed(marked: _T, change: Callable[[_T], _T]) -> _T:
+    """Changes what `about` has marked, and keeps the marks."""
+    if not isinstance(marked, Figure):
+        return change(marked)
+    return cast(_T, Figure(changed(marked.value, change), marked.counts))

@@ -10,11 +10,24 @@ from typing import Protocol
 import attrs
 import numpy as np
 
-from fedcomp.analytics.queries.rows import INCLUDED, Patients, Rows, Selection
+from fedcomp.analytics.queries.rows import INCLUDED, Patients, Rows, Selection, SiteTable
 from fedcomp.analytics.queries.steps import Query, Steps, ask_all
 from fedcomp.analytics.rules.limits import Limits
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
+from fedcomp.expressions.sources import EVERYONE, columns_in
+
+
+@attrs.frozen
+class Within:
+    """The `groups` in which an analysis gives sums that another could give too.
+
+    Of a model that shows no table, only the sums of its `outcome` follow from another model's.
+    """
+
+    groups: tuple[Node, ...] = ()
+    outcome: frozenset[str] | None = None
+    is_table: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -33,6 +46,7 @@ class Use:
     only_groups: bool = False
     groups: tuple[Node, ...] = ()
     is_subgroup: bool = False
+    within: Within = Within()
 
 
 @attrs.frozen
@@ -63,29 +77,51 @@ class Difference:
 
     patients: int
     first_has_more: bool
+    second_has_more: bool
     by_choice: bool
+
+
+@attrs.frozen
+class _Set:
+    """A group is no selection, which a site would hold back if it had under its min_rows of it."""
+
+    among: Patients
+    group: Node
+
+    def marks(self, table: SiteTable) -> Array:
+        return table.marks(self.among) & self._in_group(table)
+
+    def chosen(self, table: SiteTable) -> Array:
+        """With those who lack a value, or are held back."""
+        wheres = tuple(Selection(each.where) for each in self.among.selections)
+        return table.marks(Patients(wheres, in_full=True)) & self._in_group(table)
+
+    def _in_group(self, table: SiteTable) -> Array:
+        return table.marks(Patients((Selection(self.group),), in_full=True))
+
+    def is_same(self, other: _Set) -> bool:
+        return self.group == other.group and {*self.among.selections} == {*other.among.selections}
 
 
 @attrs.frozen(eq=False)
 class Differs(Query[Difference]):
     reveals = "the numbers of patients by whom two analyses differ"
 
-    first: Patients
-    second: Patients
+    first: _Set
+    second: _Set
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         if not len(rows):
-            return [np.zeros(3, np.int64)]
-        table, selections = rows.table, (self.first & self.second).selections
-        first, second = table.marks(self.first), table.marks(self.second)
-        chosen = table.marks(Patients(tuple(Selection(s.where) for s in selections), in_full=True))
-        differs = first ^ second
-        flags = (first & differs).any(), (differs & ~chosen).any()
+            return [np.zeros(4, np.int64)]
+        table = rows.table
+        first, second = self.first.marks(table), self.second.marks(table)
+        differs, chosen = first ^ second, self.first.chosen(table) & self.second.chosen(table)
+        flags = ((differs & each).any() for each in (first, second, ~chosen))
         return [np.array([table.size(differs)[1], *flags], np.int64)]
 
     def decode(self, totals: Sequence[Array]) -> Difference:
-        patients, first_has_more, by_choice = totals[0].tolist()
-        return Difference(patients, first_has_more > 0, by_choice > 0)
+        patients, *flags = totals[0].tolist()
+        return Difference(patients, *map(bool, flags))
 
 
 @attrs.frozen(eq=False)
@@ -112,14 +148,11 @@ class _Part:
     """All of a use's patients, or one `group` of them."""
 
     use: Use
-    group: Node | None = None
-
-    def within(self, among: Patients) -> Patients:
-        return among if self.group is None else among & Patients((Selection(self.group),))
+    group: Node = EVERYONE
 
     def matching(self, other: Patients) -> Patients:
         """What the use must add to its set, for this part to lose those whom `other` lacks."""
-        if self.group is None:
+        if self.group == EVERYONE:
             return other
         needs = dict.fromkeys(node for each in other.selections for node in each.needs)
         # Missing just where the node is, within the group.
@@ -128,12 +161,80 @@ class _Part:
         return Patients((Selection(needs=tuple(call("or", outside, each) for each in known)),))
 
 
-def _compared(first: Use, second: Use) -> Iterator[tuple[_Part, _Part]]:
+def _compared(first: Use, second: Use, names: Mapping[str, str]) -> Iterator[tuple[_Part, _Part]]:
     yield _Part(first), _Part(second)
-    if second.is_subgroup and first.analysis != second.analysis:
-        yield from ((_Part(first, group), _Part(second)) for group in first.groups)
-    if first.is_subgroup and first.analysis != second.analysis:
-        yield from ((_Part(first), _Part(second, group)) for group in second.groups)
+    if first.analysis != second.analysis:
+        if second.is_subgroup:
+            groups = dict.fromkeys([*first.groups, *first.within.groups])
+            yield from ((_Part(first, group), _Part(second)) for group in groups)
+        if first.is_subgroup:
+            groups = dict.fromkeys([*second.groups, *second.within.groups])
+            yield from ((_Part(first), _Part(second, group)) for group in groups)
+    summed = _shared(first, second, names)
+    if first.within.outcome is not None and second.within.outcome is not None:
+        summed &= first.within.outcome | second.within.outcome
+    for group in first.within.groups:
+        if group in second.within.groups and summed - {names[c] for c in columns_in(group)}:
+            yield _Part(first, group), _Part(second, group)
+
+
+def _shared(first: Use, second: Use, names: Mapping[str, str]) -> set[str]:
+    return {names[c] for c in first.columns} & {names[c] for c in second.columns}
+
+
+@attrs.frozen
+class _Conflict:
+    """The `first` has precedence."""
+
+    first: _Part
+    second: _Part
+    difference: Difference
+
+    @property
+    def uses(self) -> tuple[Use, Use]:
+        return self.first.use, self.second.use
+
+    @property
+    def is_of_wholes(self) -> bool:
+        return self.first.group == self.second.group == EVERYONE
+
+    @property
+    def is_left_to_the_gate(self) -> bool:
+        """One group holds the other, so the thin count between them hides just that group."""
+        difference, are_tables = self.difference, all(use.within.is_table for use in self.uses)
+        is_nested = difference.first_has_more != difference.second_has_more
+        is_one_group = self.first.group == self.second.group != EVERYONE
+        return are_tables and is_one_group and is_nested and difference.by_choice
+
+    @property
+    def is_beyond_repair(self) -> bool:
+        (first, second), difference = self.uses, self.difference
+        if first.analysis == second.analysis:
+            return False
+        # A primary analysis loses nobody, so the other must have all its patients, or more.
+        is_fixed = second.is_primary or (first.is_primary and difference.first_has_more)
+        return difference.by_choice or is_fixed
+
+    def reason(self, names: Mapping[str, str], limits: Limits) -> str:
+        first, second = self.uses
+        shared = _shared(first, second, names)
+        grouping = {names[c] for p in (self.first, self.second) for c in columns_in(p.group)}
+        where = f" in a group of {min(grouping)}" if grouping else ""
+        return (
+            f"Its patients differ from those of {first.analysis} by {limits.few}{where}, and both "
+            f"sum {min(shared - grouping or shared)}. Their difference would describe those few."
+        )
+
+    def repair(self, settled: Settled) -> None:
+        first, second = self.uses
+        of_first, of_second = settled.among[first], settled.among[second]
+        # Wholes that are spelled alike need no further count.
+        if self.difference.second_has_more or self.is_of_wholes:
+            settled.among[second] = of_second & self.second.matching(of_first)
+            settled.because.setdefault(second, []).append(first.analysis)
+        if self.difference.first_has_more:
+            settled.among[first] = of_first & self.first.matching(of_second)
+            settled.because.setdefault(first, []).append(second.analysis)
 
 
 def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Steps[Settled]:
@@ -143,46 +244,37 @@ def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Ste
     """
     settled = Settled({use: use.among for use in uses}, {}, {})
     sharing = [] if limits.are_off else _sharing_a_column(uses, names)
-    pairs = [pair for both in sharing for pair in _compared(*both)]
-    known: dict[tuple[Patients, Patients], Difference] = {}
-    while True:
-        sets = [(a.within(settled.among[a.use]), b.within(settled.among[b.use])) for a, b in pairs]
-        differing = [(a, b) for a, b in sets if {*a.selections} != {*b.selections}]
-        unknown = [pair for pair in dict.fromkeys(differing) if pair not in known]
-        found = yield from ask_all(Differs(INCLUDED, *pair) for pair in unknown)
-        known |= zip(unknown, found, strict=True)
-        conflicts = [
-            (first, second, known[pair])
-            for (first, second), pair in zip(pairs, sets, strict=True)
-            if pair in known and limits.is_thin(known[pair].patients)
-        ]
-        if not conflicts:
-            return settled
-        uses_of = ((a.use, b.use, difference) for a, b, difference in conflicts)
-        if beyond_repair := [each for each in uses_of if _is_beyond_repair(*each)]:
-            first, second, _ = beyond_repair[0]
-            shared = {names[c] for c in first.columns} & {names[c] for c in second.columns}
-            reason = (
-                f"Its patients differ from those of {first.analysis} by {limits.few}, and both sum "
-                f"{min(shared)}. Their difference would describe those few."
-            )
+    pairs = [pair for both in sharing for pair in _compared(*both, names)]
+    known: dict[tuple[_Set, _Set], Difference] = {}
+    while conflicts := (yield from _conflicts(pairs, settled, known, limits)):
+        if worst := next((each for each in conflicts if each.is_beyond_repair), None):
+            later = worst.second.use.analysis
             # The others start again, so that none loses patients for this one's sake.
-            rest = yield from settle(
-                [u for u in uses if u.analysis != second.analysis], names, limits
-            )
-            return attrs.evolve(rest, withheld={second.analysis: reason, **rest.withheld})
-        for a, b, difference in conflicts:
-            of_a, of_b = settled.among[a.use], settled.among[b.use]
-            settled.among[b.use] = of_b & b.matching(of_a)
-            settled.because.setdefault(b.use, []).append(a.use.analysis)
-            if difference.first_has_more:
-                settled.among[a.use] = of_a & a.matching(of_b)
-                settled.because.setdefault(a.use, []).append(b.use.analysis)
+            rest = yield from settle([u for u in uses if u.analysis != later], names, limits)
+            withheld = {later: worst.reason(names, limits), **rest.withheld}
+            return attrs.evolve(rest, withheld=withheld)
+        made_equal = {each.uses for each in conflicts if each.is_of_wholes}
+        for conflict in conflicts:
+            if conflict.is_of_wholes or conflict.uses not in made_equal:
+                conflict.repair(settled)
+    return settled
 
 
-def _is_beyond_repair(first: Use, second: Use, difference: Difference) -> bool:
-    if first.analysis == second.analysis:
-        return False
-    # A primary analysis loses nobody, so the other must have all its patients, and may lose more.
-    is_fixed = second.is_primary or (first.is_primary and difference.first_has_more)
-    return difference.by_choice or is_fixed
+def _conflicts(
+    pairs: Sequence[tuple[_Part, _Part]],
+    settled: Settled,
+    known: dict[tuple[_Set, _Set], Difference],
+    limits: Limits,
+) -> Steps[list[_Conflict]]:
+    sets = [
+        (_Set(settled.among[a.use], a.group), _Set(settled.among[b.use], b.group)) for a, b in pairs
+    ]
+    unknown = [(a, b) for a, b in dict.fromkeys(sets) if (a, b) not in known and not a.is_same(b)]
+    found = yield from ask_all(Differs(INCLUDED, *pair) for pair in unknown)
+    known |= zip(unknown, found, strict=True)
+    thin = (
+        _Conflict(*parts, known[pair])
+        for parts, pair in zip(pairs, sets, strict=True)
+        if pair in known and limits.is_thin(known[pair].patients)
+    )
+    return [each for each in thin if not each.is_left_to_the_gate]

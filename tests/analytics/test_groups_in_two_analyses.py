@@ -1,0 +1,136 @@
+"""Twenty patients lack `crp`, which is enough, but only one of them is on placebo."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.analytics.support import deal, warned
+from tests.analytics.trials import quick
+
+
+def patients(on_placebo=1):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "arm": np.resize(["active", "placebo"], 300),
+            "age": rng.integers(40, 80, 300),
+            "sbp": rng.normal(140, 15, 300).round(),
+            "crp": rng.lognormal(1, 0.5, 300).round(1),
+            "died": rng.integers(0, 2, 300),
+        }
+    )
+    lacking = [*range(0, 2 * (20 - on_placebo), 2), *range(1, 2 * on_placebo, 2)]
+    frame.loc[lacking, "crp"] = np.nan
+    return frame.assign(coded=1 + (frame.arm == "placebo"))
+
+
+FRAME = patients()
+COMPLETE_ON_PLACEBO = FRAME.dropna().query("arm == 'placebo'")
+
+
+def table(*columns, by="arm", **options):
+    return {"kind": "stats", "columns": columns, "by": by, **options}
+
+
+def model(formula, **options):
+    return {"kind": "regress", "formula": formula, **options}
+
+
+def run(*analyses, frame=FRAME, **more):
+    study = {
+        "study": {"data": "trial", "sites": ["s0", "s1", "s2"]},
+        "columns": {"arm": {"levels": ["active", "placebo"]}},
+        "analyses": dict(zip("abc", analyses, strict=False)),
+        **more,
+    }
+    return [*quick(deal(frame), study).run()["analyses"].values()]
+
+
+def sizes(result, column):
+    return [group["count"] for group in result["columns"][column]["groups"].values()]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("column", ["sbp", "age"])
+def test_a_tables_group_has_the_patients_of_that_level_in_a_linear_model(column, step):
+    analyses = [table(column), model("sbp ~ arm + age + crp", primary=True)]
+    shown, fitted = run(*analyses[::step])[::step]
+    assert fitted["rows"] == 280 and sizes(shown, column) == [150, 149]
+    mean = shown["columns"][column]["groups"]["placebo"]["mean"]
+    assert mean == pytest.approx(COMPLETE_ON_PLACEBO[column].mean())
+    assert warned(shown, f"left out of {column}")
+
+
+def test_the_term_may_be_the_groups_codes():
+    shown, _ = run(table("sbp", by="coded == 2"), model("sbp ~ coded + crp"))
+    assert sizes(shown, "sbp") == [150, 149]
+
+
+def test_a_site_that_has_few_in_the_group_still_counts_them():
+    frame = FRAME.drop(FRAME.index[(FRAME.index % 3 == 1) & (FRAME.arm == "placebo")][3:])
+    sites = {f"s{index}": frame[frame.index % 3 == index] for index in range(3)}
+    study = {
+        "study": {"data": "trial", "sites": [*sites]},
+        "columns": {"arm": {"levels": ["active", "placebo"]}},
+        "analyses": {"a": table("sbp"), "b": model("sbp ~ arm + crp")},
+    }
+    shown = quick(sites, study, min_rows=10).run()["analyses"]["a"]
+    assert sizes(shown, "sbp") == [150, sum(frame.arm == "placebo") - 1]
+
+
+def test_a_change_and_its_baseline_have_the_same_patients_in_a_group():
+    [shown] = run(table("sbp", "change"), derive={"change": "sbp - 10 * crp"})
+    assert sizes(shown, "sbp") == [150, 149] and sizes(shown, "change") == [131, 149]
+
+
+def test_a_crude_model_has_the_adjusted_ones_patients_in_each_arm():
+    crude, adjusted = run(model("sbp ~ arm"), model("sbp ~ arm + crp"))
+    assert (crude["rows"], adjusted["rows"]) == (299, 280)
+
+
+def test_a_primary_model_loses_nobody():
+    crude, adjusted = run(model("sbp ~ arm", primary=True), model("sbp ~ arm + crp"))
+    assert crude["rows"] == 300 and "in a group of arm, and both sum sbp" in adjusted["withheld"]
+
+
+def test_a_models_own_table_is_compared_with_table_1():
+    frame = FRAME.assign(died=1 * (FRAME.arm == "placebo"))
+    shown, _ = run(table("sbp", by="died == 1"), model("died ~ sbp + crp", table=True), frame=frame)
+    assert sizes(shown, "sbp") == [150, 149]
+
+
+def test_a_subgroups_table_hides_only_the_group_that_is_nearly_whole():
+    frame = FRAME.assign(kept=1 * FRAME.crp.notna())
+    whole, part = run(table("sbp"), table("sbp", where="kept == 1"), frame=frame)
+    means = [each["columns"]["sbp"]["groups"]["placebo"]["mean"] for each in (whole, part)]
+    assert means == [pytest.approx(FRAME.sbp[FRAME.arm == "placebo"].mean()), None]
+
+
+@pytest.mark.parametrize(
+    "formula, frame",
+    [
+        ("sbp ~ arm + crp", patients(on_placebo=10)),
+        ("sbp ~ age + crp", FRAME),
+        ("died ~ arm + sbp + crp", FRAME),
+    ],
+)
+def test_the_table_loses_nobody_to_a_model_that_gives_no_thin_sum(formula, frame):
+    shown, fitted = run(table("sbp"), model(formula), frame=frame)
+    assert sizes(shown, "sbp") == [150, 150] and fitted["rows"] == 280
+
+
+def test_models_of_two_outcomes_keep_their_own_patients():
+    analyses = model("sbp ~ arm + age", primary=True), model("crp ~ arm + age", primary=True)
+    _, first, second = run(table("died"), *analyses)
+    assert (first["rows"], second["rows"]) == (300, 280)
+
+
+def test_a_linear_models_covariance_is_given_within_each_term():
+    frame = FRAME.assign(stage=np.resize(["a", "b", "c", "c", "a"], 300))
+    ruled, whole = (
+        np.array(quick(deal(frame), min_cell=k).regress("sbp ~ stage + age")["covariance"], float)
+        for k in (5, 1)
+    )
+    of_one_term = np.equal.outer(*[[0, 1, 1, 2]] * 2)
+    np.testing.assert_array_equal(ruled, np.where(of_one_term, whole, np.nan))
+    assert np.isfinite(whole).all()
