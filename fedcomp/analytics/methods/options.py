@@ -61,6 +61,15 @@ def text(
     return _field(option, default, "text", lambda value: value if isinstance(value, str) else None)
 
 
+def count_or_text(help: str, metavar: str) -> Any:
+    """A whole number is kept as text, so that it means the same in a flag and in a file."""
+
+    def convert(value: Any) -> str | None:
+        return str(value) if isinstance(value, (str, numbers.Integral)) else None
+
+    return _field(Option(TEXT, help, metavar), None, "a whole number or text", convert)
+
+
 def expression(help: str, metavar: str | None = None, **more: Any) -> Any:
     """A column, a condition or a formula."""
     return text(help, metavar, parsed=True, **more)
