@@ -7,13 +7,14 @@ each block's odd lines are first found, and then mended, left out or reported.
 from __future__ import annotations
 
 import collections
+import contextlib
 import csv
 import functools
 import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 import attrs
 import numpy as np
@@ -32,8 +33,8 @@ from fedcomp.tables.table import Column, Table
 # A tie goes to the first: commas also turn up in numbers and in prose.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 _BLOCK_CHARACTERS, _PART_BLOCKS = 2**21, 16
-# How many parsed cells are kept as text, at 16 bytes each.
-_HELD_CELLS = 2**22
+# How many parsed cells are kept: as text, at 16 bytes each, and as numbers, at 8.
+_HELD_CELLS, _HELD_NUMBERS = 2**22, 2**24
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -65,9 +66,15 @@ def read_delimited(
         in_parts = most.rows > limits.WHOLE.rows
 
         def table_of(blocks: list[_Block], is_last: bool) -> Table:
-            read = _Parser(blocks, text.separator, layout.width, in_parts).column
+            parser = _Parser(blocks, text.separator, layout.width, in_parts)
             columns = [
-                Column(name, functools.partial(read, index), expected, is_text=True)
+                Column(
+                    name,
+                    functools.partial(parser.column, index),
+                    expected,
+                    is_text=True,
+                    read_numbers=functools.partial(parser.numbers, index),
+                )
                 for index, name in layout.names.items()
             ]
             lines = np.concatenate([block.lines for block in blocks])
@@ -95,12 +102,17 @@ def _within_limits(file: IO[bytes], origin: str, most: limits.Size) -> bytes:
         limits.require_at_most(origin, min(ends), limits.MAX_LINE_BYTES, "bytes a line")
         last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         chunk, rest = chunk[:last], chunk[last:]
-        feeds, returns = feeds + chunk.count(b"\n"), returns + chunk.count(b"\r")
+        feeds, returns = feeds + _count(chunk, "\n"), returns + _count(chunk, "\r")
         limits.require_at_most(origin, size, most.text_bytes, "bytes of unpacked text")
         limits.require_at_most(origin, max(feeds, returns) - 1, most.rows, "rows")
         if not sample and not chunk.isascii():
             sample = chunk + bytes(-len(chunk) % 4)  # In UTF-16 or 32, its last letter is cut.
     return sample or (b"" if rest.isascii() else rest)
+
+
+def _count(text: bytes, mark: str) -> int:
+    """Several times as quick as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(mark)))
 
 
 def _not_text(place: str, encoding: str) -> FormatError:
@@ -214,6 +226,31 @@ class _Parser:
         self._separator, self._width, self._passes = separator, width, 0
         self._rows = sum(len(block.lines) for block in blocks)
         self._held: dict[int, pl.Series] = {}
+        self._numbers: dict[int, pl.Series] = {}
+
+    def _parse(self, text: bytes, **options: Any) -> pl.DataFrame:
+        return pl.read_csv(text, separator=self._separator, truncate_ragged_lines=True, **options)
+
+    @functools.cached_property
+    def _seem_numbers(self) -> list[int]:
+        """Those that `numbers` has yet to try."""
+        if self._is_part or len(self._texts) < 2:
+            return []
+        first = self._parse(self._texts[0], n_rows=100, null_values="NA", ignore_errors=True)
+        return [index for index, kind in enumerate(first.dtypes) if kind.is_numeric()]
+
+    def numbers(self, index: int) -> pl.Series | None:
+        """Parses a large table's numbers with no text between. None if any cell is in doubt."""
+        if index in (untried := self._seem_numbers):
+            start, size = untried.index(index), max(_HELD_NUMBERS // self._rows, 1)
+            start = max(min(start, len(untried) - size), 0)
+            wanted, untried[start : start + size] = untried[start : start + size], []
+            kinds = {str(each): pl.Float64 for each in wanted}
+            options = {"columns": wanted, "schema_overrides": kinds, "null_values": "NA"}
+            with contextlib.suppress(pl.exceptions.ComputeError):
+                parts = (self._parse(text, infer_schema=False, **options) for text in self._texts)
+                self._numbers = dict(zip(wanted, pl.concat(parts), strict=True))
+        return self._numbers.pop(index, None)
 
     def column(self, index: int) -> pl.Series:
         if not self._texts:
@@ -223,9 +260,8 @@ class _Parser:
             size = 1 if self._is_part else max(_HELD_CELLS // self._rows, 1) << self._passes // 16
             start, self._held = index - index % size, self._held if self._is_part else {}
             wanted = range(start, min(start + size, self._width))
-            parse = functools.partial(pl.read_csv, infer_schema=False, truncate_ragged_lines=True)
             frame = pl.concat(
-                parse(t, columns=wanted, separator=self._separator) for t in self._texts
+                self._parse(text, columns=wanted, infer_schema=False) for text in self._texts
             )
             assert len(frame) == self._rows
             if size > 1 or self._is_part:

@@ -24,6 +24,7 @@ class Column:
 
     `value_labels` maps codes to the source's own names for them. `mark` is the decimal mark that
     text is expected to have. `is_text` tells the series' type without reading it.
+    `read_numbers` is a quicker way to text's numbers with decimal points, where it gives any.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Column:
     mark: str | None = "."
     value_labels: Mapping[str, str] | None = None
     is_text: bool = False
+    read_numbers: Callable[[], pl.Series | None] = lambda: None
 
     @functools.cached_property
     def dtype(self) -> pl.DataType:
@@ -53,7 +55,8 @@ class Column:
     def numbers(self) -> Array | None:
         """Set where there is nothing but numbers and missing cells."""
         if self.dtype == pl.String and self.labels is None:
-            return plain_numbers(self.read(), self.mark)
+            quick = self.read_numbers() if self.mark == "." else None
+            return plain_numbers(self.read(), self.mark) if quick is None else quick.to_numpy()
         values = self._values()
         return values.cast(pl.Float64).to_numpy() if values.dtype.is_numeric() else None
 
@@ -63,7 +66,8 @@ class Column:
         return Cells.of(self._values())
 
     def take(self, rows: Array) -> Column:
-        return attrs.evolve(self, read=functools.cache(lambda: self.read().gather(rows)))
+        read = functools.cache(lambda: self.read().gather(rows))
+        return attrs.evolve(self, read=read, read_numbers=lambda: None)
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)

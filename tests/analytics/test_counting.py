@@ -5,6 +5,7 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.analytics.engine.session import Session
+from fedcomp.analytics.queries.sorting import present_in_order
 from fedcomp.cli.main import main
 from fedcomp.tables.source import TableSource
 from tests.analytics.support import deal, patients, study, warned
@@ -108,3 +109,9 @@ def test_a_condition_is_never_run_as_python(tmp_path, hide):
     with pytest.raises(fc.InvalidValueError):
         study(FRAME).count(where, hide_threshold=hide)
     assert not list(tmp_path.iterdir())
+
+
+def test_many_values_are_put_in_order_without_the_missing():
+    values = np.random.default_rng(0).normal(size=5000)
+    values[::7], values[1::7] = np.nan, -np.nan
+    np.testing.assert_array_equal(present_in_order(values), np.sort(values[~np.isnan(values)]))

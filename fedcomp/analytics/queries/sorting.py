@@ -1,0 +1,21 @@
+"""Sorting is most of the work of a large table's quantiles."""
+
+from __future__ import annotations
+
+import numpy as np
+import polars as pl
+
+from fedcomp.core.values import Array
+
+# NumPy 2 sorts with vector instructions. NumPy 1, which Concrete needs, is slower than Polars.
+_NUMPY_IS_QUICK = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
+_FEW = 2000
+
+
+def present_in_order(values: Array) -> Array:
+    """From the least, without those that are missing."""
+    if _NUMPY_IS_QUICK or len(values) < _FEW:
+        values = np.sort(values)
+    else:
+        values = pl.Series(values).sort(multithreaded=False).to_numpy()
+    return values[: np.searchsorted(values, np.nan)]
