@@ -104,11 +104,23 @@ def _floats(value: Any) -> tuple[float, ...] | None:
     return listed and tuple(map(float, listed))
 
 
-def number(help: str, metavar: str) -> Any:
+def number(
+    help: str,
+    metavar: str,
+    default: float | None = None,
+    *,
+    within: tuple[float, float] | None = None,
+    whole: bool = False,
+) -> Any:
     def convert(value: Any) -> float | None:
-        return float(value) if _is_number(value) else None
+        if not _is_number(value) or (within and not within[0] <= value <= within[1]):
+            return None
+        return float(value) if not whole else int(value) if value % 1 == 0 else None
 
-    return _field(Option(NUMBER, help, metavar), None, "a number", convert)
+    wanted = "a whole number" if whole else "a number"
+    wanted += f" from {within[0]:g} to {within[1]:g}" if within else ""
+    help += f" (default: {default:g})" if help and default is not None else ""
+    return _field(Option(NUMBER, help, metavar), default, wanted, convert)
 
 
 def number_list(help: str, metavar: str) -> Any:
