@@ -57,7 +57,7 @@ _STYLE = """
 & dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .15rem 1.2rem;
   font-size: 14px; overflow-wrap: anywhere; }
 & dt { color: #535e6d; }
-& dd { margin: 0; }
+& dd { margin: 0; white-space: pre-wrap; }
 & .mark { position: sticky; top: 0; margin: 0; padding: .3rem; background: #b3261e; color: #fff;
   font-weight: 700; text-align: center; }
 @media print { & .scroll { overflow: visible; } & table, & .wide { font-size: 10px; }
