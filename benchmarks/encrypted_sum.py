@@ -12,6 +12,7 @@ from benchmarks.measure import describe_machine, in_new_process, medians, peer_p
 TENSEAL, FLOWER = "TenSEAL, CKKS", "Flower, SecAgg+"
 COLD_22, COLD_16, AHEAD_22 = "BFV, 22 bits", "BFV, 16 bits", "BFV, 22 bits, zeros ahead"
 MASKS, BFV_MASKED = "Masks, 22 bits", "BFV with masks, 22 bits"
+FLOOR = "Masks, in bare library calls"
 # Each of our set-ups, with those that it is compared with.
 BESIDE = {
     COLD_22: [TENSEAL],
@@ -19,6 +20,7 @@ BESIDE = {
     BFV_MASKED: [COLD_22],
     AHEAD_22: [FLOWER],
     MASKS: [TENSEAL, FLOWER],
+    FLOOR: [TENSEAL, FLOWER],
 }
 
 
@@ -40,6 +42,7 @@ def run(repeats: int, clients: int = 8, values: int = 1_000_000) -> dict[str, di
             COLD_16: ours(16, "cold"),
             FLOWER: peer("flower"),
             MASKS: ours(22, "cold", "masks", 3),
+            FLOOR: in_new_process("benchmarks.cases.masked_floor", clients, values, 3),
             AHEAD_22: ours(22, "ahead"),
         }
         for _ in range(repeats)

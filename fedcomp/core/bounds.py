@@ -105,10 +105,12 @@ class Bounds(Structural):
 
     def apply(self, values: Array, what: str = "A value", advice: str = _WIDEN) -> Array:
         """Checks, clips and rounds. Applying the same bounds again changes nothing."""
+        return self.limit(values, what, advice).rounded()
+
+    def limit(self, values: Array, what: str = "A value", advice: str = _WIDEN) -> Unrounded:
+        """Checks and clips."""
         low, high = self._ends(values.dtype)
-        if values.size == 0:
-            return values
-        if low.ndim == high.ndim == 0:
+        if values.size and low.ndim == high.ndim == 0:
             inside = bool(low <= values.min() and values.max() <= high)
         else:
             inside = bool(np.all((values >= low) & (values <= high)))
@@ -120,9 +122,18 @@ class Bounds(Structural):
             if not (self.clip or np.all((values >= low) & (values <= high) | rounded_end)):
                 raise BoundsError(f"{what} is outside {self}. {advice}")
             values = np.asarray(np.minimum(np.maximum(values, low), high))
-        return self._round(values)
+        return Unrounded(values, self)
 
     def _ends(self, dtype: DType) -> tuple[Array, Array]:
+        if dtype not in self._known_ends:
+            self._known_ends[dtype] = self._find_ends(dtype)
+        return self._known_ends[dtype]
+
+    @functools.cached_property
+    def _known_ends(self) -> dict[DType, tuple[Array, Array]]:
+        return {}
+
+    def _find_ends(self, dtype: DType) -> tuple[Array, Array]:
         """The ends in `dtype`, so that float32(0.1) counts as within a high of 0.1."""
         whole = Range.of_dtype(dtype)
         if dtype.kind == "f":
@@ -175,6 +186,17 @@ class Bounds(Structural):
 
         step = "" if self.step is None else f", step={show(self.step)}"
         return f"Bounds({show(self.low)}, {show(self.high)}{step}{', clip=True' * self.clip})"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Unrounded:
+    """Values within their bounds. An upload rounds them as it encodes, which saves a copy."""
+
+    values: Array
+    bounds: Bounds
+
+    def rounded(self) -> Array:
+        return self.bounds._round(self.values) if self.values.size else self.values
 
 
 def _nearest_multiples(values: Array, step: Array, out: Array | None = None) -> Array:

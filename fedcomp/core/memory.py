@@ -6,21 +6,23 @@ import ctypes
 import io
 import mmap
 
-_LARGE = 2**22
+_LARGE, _HUGE_PAGE = 2**22, 2**21
+_MADV_POPULATE_WRITE = 23
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def zeroed_stream(size: int) -> io.BytesIO:
-    """Returns `size` zeros. On Linux a large buffer asks for huge pages, as NumPy's arrays do.
+    """Returns `size` zeros. On Linux a large buffer asks for all its pages at once, and huge ones.
 
     Taking a large message's pages 4 kB at a time costs more than masking it.
     """
     stream = io.BytesIO(bytes(size))  # No page has been touched yet.
-    if size >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         address = ctypes.addressof(ctypes.c_char.from_buffer(stream.getbuffer()))
         to_page = -address % mmap.PAGESIZE
         start, length = ctypes.c_void_p(address + to_page), ctypes.c_size_t(size - to_page)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)  # Only a hint, so it may fail.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
+            ctypes.CDLL(None).madvise(start, length, advice)  # Only a hint, so it may fail.
     return stream
 
 

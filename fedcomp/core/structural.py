@@ -67,7 +67,10 @@ def _is_left_out(field: attrs.Attribute[Any], instance: Any) -> bool:
 
 
 def _feed(write: Callable[[bytes | memoryview], None], value: object) -> None:
-    if isinstance(value, Structural):
+    if type(value) is bytes:  # The commonest, in a protocol's messages.
+        write(b"b%d:" % len(value))
+        write(value)
+    elif isinstance(value, Structural):
         write(b"#" + value.digest)
     elif isinstance(value, tuple):
         write(b"(%d:" % len(value))

@@ -11,6 +11,7 @@ a checksum of all the rest, and the body.
 from __future__ import annotations
 
 import enum
+import functools
 import io
 import struct
 from collections.abc import Callable, Iterable
@@ -72,7 +73,7 @@ class Unwrapped(Generic[HeaderT]):
     body: memoryview = attrs.field(repr=False)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class Envelope(Generic[HeaderT]):
     """One scheme's format. Its header is a named tuple, stored as `header_struct` says."""
 
@@ -83,7 +84,7 @@ class Envelope(Generic[HeaderT]):
     header_struct: struct.Struct
     checksum: Callable[[], Checksum]
 
-    @property
+    @functools.cached_property
     def overhead(self) -> int:
         """The bytes before the body."""
         return self._checksum_start + self.checksum().digest_size

@@ -5,6 +5,8 @@ What is sealed to one stays safe from a quantum computer, and from the theft of 
 
 from __future__ import annotations
 
+import functools
+
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -21,6 +23,7 @@ def generate() -> tuple[hpke.MLKEM768X25519PrivateKey, bytes]:
     return hpke.MLKEM768X25519PrivateKey(lattice, curve), public
 
 
+@functools.lru_cache(maxsize=16)  # Every simulated client seals to the same few.
 def public_key(raw: bytes) -> hpke.MLKEM768X25519PublicKey:
     """Raises ValueError unless `raw` is a key."""
     lattice = MLKEM768PublicKey.from_public_bytes(raw[:_LATTICE_BYTES])

@@ -7,12 +7,12 @@ travels in the last words of the summed vector, so no protocol knows of it.
 
 from __future__ import annotations
 
-import hashlib
 import secrets
 from collections.abc import Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedcomp.core.errors import CryptoError
@@ -25,8 +25,8 @@ _PRIME_BITS = 127
 _PRIME = (1 << _PRIME_BITS) - 1
 # Together they keep a word of the tag within 2**52.
 _LIMB_BITS, _CARRY_BITS = 8, 44
-# So many products of 16-bit numbers add up exactly in a float64.
-_CHUNK = 2**16
+# So many products of 16-bit numbers add up exactly in a float64, and fit the processor's cache.
+_CHUNK = 2**13
 
 
 def derive_key(secret: bytes, *purpose: object) -> bytes:
@@ -73,13 +73,13 @@ def _pad(key: bytes, site: str) -> int:
 
 def _weighted_sum(key: bytes, words: Array) -> int:
     """A change in any word is caught unless its 64-bit weight has one particular value."""
-    total = 0
+    stream = Cipher(algorithms.AES(derive_key(key, "weights")), modes.CTR(bytes(16))).encryptor()
+    totals = np.zeros((4, 4), object)
     for start in range(0, len(words), _CHUNK):
         chunk = np.ascontiguousarray(words[start : start + _CHUNK], "<i8")
-        stream = hashlib.shake_256(derive_key(key, "weights", start)).digest(8 * len(chunk))
-        weights = np.frombuffer(stream, "<u2").reshape(-1, 4).astype(np.float64)
+        drawn = np.frombuffer(stream.update(bytes(chunk.nbytes)), "<u2")
+        weights = drawn.reshape(-1, 4).astype(np.float64)
         quarters = chunk.view("<u2").reshape(-1, 4).astype(np.float64)
-        quarters[:, -1] = chunk >> 48  # The highest has the sign.
-        products = np.ndenumerate(weights.T @ quarters)
-        total += sum(int(product) << 16 * sum(place) for place, product in products)
-    return total
+        quarters[:, -1] = chunk.view("<i2")[3::4]  # The highest has the sign.
+        totals += (weights.T @ quarters).astype(np.int64)
+    return sum(int(total) << 16 * sum(place) for place, total in np.ndenumerate(totals))

@@ -177,7 +177,7 @@ class _Run:
             nonlocal joined
             actions = call.plan.rounds[number].phases[Phase.KEYHOLDER]
             wanted = {action.results[0] for action in actions if action.command == basic.receive}
-            message = _part_for(name, {key: values[key] for key in wanted if key in values})
+            message = part_for(name, {key: values[key] for key in wanted if key in values})
             request = Request(
                 call, message, number, Phase.KEYHOLDER, self.cohort, turns[index].wait
             )
@@ -237,7 +237,7 @@ class _Run:
         name = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
         client = self.asked[name] = self.federation.clients[names[0]]
         if not isinstance(client, Group):
-            download = _part_for(name, download)
+            download = part_for(name, download)
         members = names if isinstance(client, Group) else ()
         try:
             reply = await client.execute(
@@ -259,7 +259,7 @@ class _Run:
         return reply.values
 
 
-def _part_for(name: str, values: Mapping[str, Payload]) -> dict[str, Payload]:
+def part_for(name: str, values: Mapping[str, Payload]) -> dict[str, Payload]:
     return {
         key: value.by_name.get(name) if isinstance(value, PerParty) else value
         for key, value in values.items()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from collections.abc import Mapping
 
 from fedcomp.core.errors import DeadlineError
 from fedcomp.executors.eager import EagerExecutor
-from fedcomp.executors.interface import Executor, Layer, Reply, Request
+from fedcomp.executors.federating import part_for
+from fedcomp.executors.interface import Executor, Group, Layer, Reply, Request
 from fedcomp.executors.threads import ThreadPool
 from fedcomp.executors.transcript import note_message
+from fedcomp.plans.payloads import Payload, Uploads
 from fedcomp.plans.roles import SERVER_NAME, Phase
 
 
@@ -24,6 +27,29 @@ class ThreadedExecutor(Layer):
 
     async def execute(self, request: Request) -> Reply:
         return await self._pool.run(lambda: self.target.execute_now(request))
+
+
+class ThreadedGroup(Group):
+    """Runs simulated clients one after another, which spares each a change of threads."""
+
+    def __init__(self, members: Mapping[str, EagerExecutor], pool: ThreadPool) -> None:
+        self._members, self._pool = members, pool
+
+    async def execute(self, request: Request) -> Reply:
+        replies = await self._pool.run(lambda: [self._ask(n, request) for n in request.clients])
+        return Reply({name: Uploads([each[name] for each in replies]) for name in replies[0]})
+
+    async def release(self, name: str) -> None:
+        for member in self._members.values():
+            await member.release(name)
+
+    def _ask(self, name: str, request: Request) -> Mapping[str, Payload]:
+        alone = Request(request.call, part_for(name, request.values), request.round, request.phase)
+        try:
+            return self._members[name].execute_now(alone).values
+        except Exception as error:
+            error.add_note(f"(at {name})")
+            raise
 
 
 class TimeoutExecutor(Layer):

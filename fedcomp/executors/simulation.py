@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -18,7 +19,12 @@ from fedcomp.executors.batched import SMALLEST_BATCH, batch_size, run_in_batches
 from fedcomp.executors.eager import EagerExecutor
 from fedcomp.executors.federating import FederatingExecutor
 from fedcomp.executors.interface import Executor, ExecutorFactory, Reply, Request
-from fedcomp.executors.layers import RecordingExecutor, ThreadedExecutor, TimeoutExecutor
+from fedcomp.executors.layers import (
+    RecordingExecutor,
+    ThreadedExecutor,
+    ThreadedGroup,
+    TimeoutExecutor,
+)
 from fedcomp.executors.threads import ThreadPool
 from fedcomp.executors.transcript import is_recording
 from fedcomp.local.python import PythonProgram
@@ -28,8 +34,10 @@ from fedcomp.plans.payloads import Bundle, ClientList, Payload, SiteData, input_
 from fedcomp.plans.plan import Plan, slots
 from fedcomp.plans.roles import KEYHOLDER_NAME, SERVER_NAME, Role, keyholder_names
 from fedcomp.protocols.interface import protocols_of
+from fedcomp.protocols.sums import SumSpec
 
 _CACHED_ROSTERS = 4
+_GROUP, _SMALL_SUM = 64, 1024
 
 Wrapper = Callable[[str, Executor], Executor]
 
@@ -126,29 +134,39 @@ class LocalExecutorFactory(ExecutorFactory):
             resources.close()
 
     def can_batch(self, plan: Plan, count: int) -> bool:
-        """A batch sends no message a client, so there is none to record, wrap or time."""
+        return self._can_group(count) and batch_size(plan) >= SMALLEST_BATCH
+
+    def _can_group(self, count: int) -> bool:
+        """A group sends no message a client, so there is none to record, wrap or time."""
         watched = self._wrap or self._timeout or self.sites or is_recording()
-        return not watched and count >= SMALLEST_BATCH and batch_size(plan) >= SMALLEST_BATCH
+        return not watched and count >= SMALLEST_BATCH
 
     def federation(self, plan: Plan, stores: Mapping[str, Store]) -> FederatingExecutor:
         roster, identities = None, dict[str, Identity]()
         if plan.turns[Role.KEYHOLDER]:
             roster, identities = self._enrolled(stores)
 
-        def party(name: str, role: Role) -> Executor:
+        def eager(name: str, role: Role) -> EagerExecutor:
             store, resources = stores.get(name) or Store(), self._resources[role]
             identity, masks = identities.get(name), self.masks_every_sum
-            eager = EagerExecutor(Party(name, role, resources, store, identity, roster, masks))
-            executor: Executor = ThreadedExecutor(eager, self.pool)
+            return EagerExecutor(Party(name, role, resources, store, identity, roster, masks))
+
+        def party(name: str, role: Role) -> Executor:
+            executor: Executor = ThreadedExecutor(eager(name, role), self.pool)
             if self._wrap:
                 executor = self._wrap(name, executor)
             if role is Role.CLIENT and self._timeout is not None:
                 executor = TimeoutExecutor(executor, name, self._timeout)
             return executor if role is Role.SERVER else RecordingExecutor(executor, name)
 
+        names, clients = list(stores), dict[str, Executor]()
+        if self._can_group(len(names)) and _makes_only_small_sums(plan):
+            for start in range(0, len(names), _GROUP):
+                members = {name: eager(name, Role.CLIENT) for name in names[start : start + _GROUP]}
+                clients.update(dict.fromkeys(members, ThreadedGroup(members, self.pool)))
         return FederatingExecutor(
             party(SERVER_NAME, Role.SERVER),
-            {name: party(name, Role.CLIENT) for name in stores},
+            clients or {name: party(name, Role.CLIENT) for name in names},
             {name: party(name, Role.KEYHOLDER) for name in self.keyholders},
             concurrency=self.threads or _default_threads(plan),
             ordered=True,
@@ -156,7 +174,10 @@ class LocalExecutorFactory(ExecutorFactory):
 
     def _enrolled(self, clients: Collection[str]) -> tuple[Roster, dict[str, Identity]]:
         def enrol() -> tuple[Roster, dict[str, Identity]]:
-            identities = {name: Identity(name) for name in (*self.keyholders, *clients)}
+            # Many clients share their private keys, as on Dask. Each still signs its own name.
+            make = Identity("").named if len(clients) >= SMALLEST_BATCH else Identity
+            identities = {name: Identity(name) for name in self.keyholders}
+            identities.update({name: make(name) for name in clients})
             groups = (self.keyholders, clients)
             members = (tuple(identities[name].member for name in group) for group in groups)
             return Roster(*members), identities
@@ -164,9 +185,25 @@ class LocalExecutorFactory(ExecutorFactory):
         return self._rosters.get_or_make(len(clients), enrol)
 
 
+def _makes_only_small_sums(plan: Plan) -> bool:
+    """A group holds all its uploads at once, and none of its clients can drop out alone."""
+    sends = (action for *_, action in plan.actions(Role.CLIENT) if action.command == basic.send)
+    if not all(isinstance(action.target, str) for action in sends) or _has_python(plan):
+        return False
+    sizes = [
+        spec.size if isinstance(spec, SumSpec) and spec.is_always_masked else math.inf
+        for spec in plan.specs
+    ]
+    return 0 < sum(sizes) <= _SMALL_SUM
+
+
+def _has_python(plan: Plan) -> bool:
+    return any(isinstance(program, PythonProgram) for program in plan.programs)
+
+
 def _default_threads(plan: Plan) -> int:
     # A Python function may keep state, such as one Keras model, that threads would mix up.
-    if any(isinstance(program, PythonProgram) for program in plan.programs):
+    if _has_python(plan):
         return 1
     # Encrypting a sum takes every core by itself, and threads would only contend for the GIL.
     actions = [action for *_, action in plan.actions(Role.CLIENT)]

@@ -8,7 +8,7 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
-from fedcomp.core.bounds import Bounds
+from fedcomp.core.bounds import Bounds, Unrounded
 from fedcomp.core.errors import BoundsError, CompileError, InvalidValueError, TypeMismatchError
 from fedcomp.core.types import DType, TensorType, Type
 from fedcomp.core.values import Leaf
@@ -60,10 +60,13 @@ class BoundsCheck(Builtin):
         self._declare(f"bounded[{self.bounds}]", [self.type], [self.type])
 
     def run(self, inputs: Sequence[Leaf]) -> list[Leaf]:
+        return [self.limit(inputs[0]).rounded()]
+
+    def limit(self, values: Leaf) -> Unrounded:
         # Only the label tells a secure sum's check from others, as digests cover every field.
         if self.label.startswith("An input of federated_secure_sum"):
-            return [self.bounds.apply(inputs[0], self.label, _RAISE_THE_LIMIT)]
-        return [self.bounds.apply(inputs[0], self.label)]
+            return self.bounds.limit(values, self.label, _RAISE_THE_LIMIT)
+        return self.bounds.limit(values, self.label)
 
     def to_tensor_program(self) -> Program:
         return trace(lambda x: apply_bounds(x[0], self.bounds), [self.type], "bounded")[0]

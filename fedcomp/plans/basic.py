@@ -14,6 +14,7 @@ import numpy as np
 from fedcomp.core.errors import ExecutionError, PrivacyError, TypeMismatchError
 from fedcomp.core.types import LeafType, TensorType, Type, leaf_types
 from fedcomp.core.values import Leaf, check_leaves
+from fedcomp.local.builtins import BoundsCheck
 from fedcomp.local.program import Program
 from fedcomp.local.python import PythonProgram
 from fedcomp.local.tensorflow.program import GraphProgram
@@ -124,7 +125,10 @@ def _describe_run(program: Program) -> str:
     gives=[Tensors(lambda program: program.output_types)],
     says=_describe_run,
 )
-def run(frame: Frame, program: Program, *inputs: Leaf) -> list[Leaf]:
+def run(frame: Frame, program: Program, *inputs: Leaf) -> list[Any]:
+    unrounded = frame.call.plan.left_unrounded if frame.party.role is Role.CLIENT else ()
+    if isinstance(program, BoundsCheck) and frame.action.results[0] in unrounded:
+        return [program.limit(*inputs)]
     if frame.party.run_program:
         return frame.party.run_program(program, inputs)
     return program.run(inputs)

@@ -45,6 +45,8 @@ class Command:
     With several key holders, only the first runs a key holder's command, unless it is declared
     for `every_keyholder`. The server then gets all their parts in one value, or else what
     `join(target, invited, keyholders, so_far, next)` makes of them as they arrive.
+
+    One that `rounds` can take a tensor as `Unrounded`.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Command:
     target: Any = attrs.field(default=None, eq=False)
     keywords: Mapping[str, type] = attrs.field(factory=dict, eq=False)
     every_keyholder: bool = False
+    rounds: bool = attrs.field(default=False, eq=False)
     join: Callable[..., Any] | None = attrs.field(default=None, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:

@@ -76,7 +76,9 @@ class Frame:
 
     def was_told(self, digest: bytes) -> None:
         call = self.call
-        before = self.told or digest_of((call.salt, call.id, call.plan))
+        before = self.told or call.cached(
+            "told", lambda: digest_of((call.salt, call.id, call.plan))
+        )
         self.notes["told"] = digest_of((before, self.round, digest))
 
     def sign(self, purpose: Any, message: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -124,6 +125,21 @@ class Plan(Structural):
             if phase is not Phase.FOLD or name in each_upload:
                 dying.setdefault(id(action), []).append(name)
         return dying
+
+    @functools.cached_property
+    def left_unrounded(self) -> frozenset[str]:
+        """The values that are read once, by a command that `rounds`, in the turn that made them."""
+        readers: dict[object, list[tuple[int, Action]]] = collections.defaultdict(list)
+        for number, _, action in self.actions(Role.CLIENT):
+            for operand in action.operands():
+                if isinstance(operand, Ref):
+                    readers[operand.id].append((number, action))
+        return frozenset(
+            name
+            for number, _, action in self.actions(Role.CLIENT)
+            for name in action.results
+            if [(n, reader.command.rounds) for n, reader in readers[name]] == [(number, True)]
+        )
 
     @functools.cached_property
     def spent_inputs(self) -> dict[Program, list[int]]:

@@ -18,7 +18,7 @@ from fedcomp.core.errors import CostWarning, CryptoError, PrivacyError
 from fedcomp.core.structural import ADDED_LATER
 from fedcomp.core.values import Array
 from fedcomp.crypto import bfv, sealing
-from fedcomp.crypto.encoding import Field
+from fedcomp.crypto.encoding import Field, Summand
 from fedcomp.crypto.masks import vectors
 from fedcomp.crypto.masks.seeds import CallKey
 from fedcomp.plans.aggregator import Aggregator
@@ -135,9 +135,10 @@ def _public_keys(party: Party, layout: bfv.Layout, message: Opaque) -> bfv.Publi
     takes=[PUBLIC_KEY.received, SUMMANDS],
     gives=[CIPHERTEXT],
     effects=Effect.UPLOADS,
+    rounds=True,
     says=lambda spec: f"encrypts {spec} for a sum, under the key holder's public key",
 )
-def encrypt_sum(frame: Frame, spec: BfvSpec, public: Opaque, *values: Array) -> list[Opaque]:
+def encrypt_sum(frame: Frame, spec: BfvSpec, public: Opaque, *values: Summand) -> list[Opaque]:
     layout, encryptors = _layout(frame, spec), frame.party.resources.get(Encryptors)
     keys = _public_keys(frame.party, layout, public)
     seeds, sealed_seeds = list[bytes](), list[bytes]()

@@ -12,6 +12,7 @@ from fedcomp.core.errors import CryptoError, FormatError
 from fedcomp.core.formatting import counted
 from fedcomp.core.values import Array
 from fedcomp.crypto import encoding
+from fedcomp.crypto.encoding import Summand
 from fedcomp.crypto.masks import seeds, vectors
 from fedcomp.crypto.masks.layout import choose_packing
 from fedcomp.crypto.masks.vectors import Shape, Vector
@@ -80,9 +81,10 @@ def _describe_upload(spec: MaskedSpec) -> str:
     takes=[PUBLIC_KEYS.received, SUMMANDS],
     gives=[UPLOAD],
     effects=Effect.UPLOADS,
+    rounds=True,
     says=_describe_upload,
 )
-def mask_sum(frame: Frame, spec: MaskedSpec, keys: Opaque, *values: Array) -> list[Opaque]:
+def mask_sum(frame: Frame, spec: MaskedSpec, keys: Opaque, *values: Summand) -> list[Opaque]:
     shape = _shape(frame, spec)
     fresh, sealed_seeds = masking.new_seeds(frame, shape, keys.parts, for_sites=spec.to_clients)
     upload = Vector(shape, vectors.Kind.MASKED)

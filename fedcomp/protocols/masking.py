@@ -11,6 +11,7 @@ import attrs
 from fedcomp.core.errors import CryptoError, PrivacyError
 from fedcomp.core.values import Array
 from fedcomp.crypto import encoding, sealing
+from fedcomp.crypto.encoding import Summand
 from fedcomp.crypto.masks import streams
 from fedcomp.crypto.masks.seeds import CallKey, Claims, Occasion, seal_seed
 from fedcomp.crypto.masks.vectors import Kind as VectorKind
@@ -81,9 +82,13 @@ def new_seeds(
     return seeds, sealed
 
 
-def summands(frame: Frame, spec: SumSpec, values: Sequence[Array]) -> Sequence[Array]:
+def summands(frame: Frame, spec: SumSpec, values: Sequence[Summand]) -> Sequence[Summand]:
     """At a site: what it adds to the sum, one array for each of the spec's `summed_fields`."""
-    return spec.added_noise.to_summands(values) if spec.added_noise else values
+    return (
+        spec.added_noise.to_summands([*map(encoding.rounded, values)])
+        if spec.added_noise
+        else values
+    )
 
 
 class SealedSeeds:

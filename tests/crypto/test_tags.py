@@ -1,10 +1,9 @@
 """The tags by which sites check totals."""
 
-import hashlib
-
 import numpy as np
 import pytest
 import scipy.stats
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fedcomp.core.errors import CryptoError
 from fedcomp.crypto import tags
@@ -27,11 +26,8 @@ def test_the_modulus_is_a_prime():
 def test_the_weighted_sum_is_exact_over_the_whole_range_and_across_chunks():
     words = np.random.default_rng(0).integers(-(2**63), 2**63, tags._CHUNK + 5)
     words[:1000], words[1000:2000] = -1, -(2**63)
-    streams = (
-        hashlib.shake_256(tags.derive_key(KEY, "weights", start)).digest(8 * tags._CHUNK)
-        for start in (0, tags._CHUNK)
-    )
-    weights = np.frombuffer(b"".join(streams), "<u8").tolist()
+    cipher = Cipher(algorithms.AES(tags.derive_key(KEY, "weights")), modes.CTR(bytes(16)))
+    weights = np.frombuffer(cipher.encryptor().update(bytes(words.nbytes)), "<u8").tolist()
     exact = sum(weight * word for weight, word in zip(weights, words.tolist(), strict=False))
     assert tags._weighted_sum(KEY, words) == exact
 

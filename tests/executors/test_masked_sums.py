@@ -113,3 +113,24 @@ def test_noise_is_never_left_out_in_silence():
     for computation, policy, reason in refused:
         with pytest.raises(fc.CompileError, match=reason):
             pipeline(**{"noise": 1, **policy}).compile(computation)
+
+
+def counting_flags(hide_sums):
+    @fc.federated_computation(fc.FederatedType(np.int32, fc.CLIENTS))
+    def count(flags):
+        found = fc.federated_sum(flags)
+        return fc.federated_broadcast(found) if hide_sums else found
+
+    policy = fc.Encryption(sums="masks", bounds={"flags": fc.Bounds(0, 1)}, hide_sums=hide_sums)
+    return count, fc.local_context(fc.fhe_pipeline(policy), keyholders=2)
+
+
+@pytest.mark.parametrize("hide_sums", [False, True])
+def test_many_clients_run_in_groups_and_an_error_still_names_its_client(hide_sums):
+    count, context = counting_flags(hide_sums)
+    flags = [index % 3 // 2 for index in range(65)]
+    with context:
+        assert count(flags) == sum(flags)
+        with pytest.raises(fc.BoundsError) as raised:
+            count([*flags[:40], 2, *flags[41:]])
+    assert "(at client40)" in raised.value.__notes__

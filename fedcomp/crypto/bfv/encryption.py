@@ -21,7 +21,7 @@ from fedcomp.crypto.masks import streams
 def encrypt(
     layout: Layout,
     public_keys: PublicKeys,
-    arrays: Sequence[Array],
+    arrays: Sequence[encoding.Summand],
     *,
     zeros: ZeroStock | None = None,
     workers: Workers | None = None,

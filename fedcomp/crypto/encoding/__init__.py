@@ -15,7 +15,7 @@ from fedcomp.crypto.encoding.packing import (
     check_capacity,
     round_up_cohort,
 )
-from fedcomp.crypto.encoding.words import decode, encode
+from fedcomp.crypto.encoding.words import Summand, decode, encode, rounded
 
 __all__ = [
     "MAX_CAPACITY",
@@ -24,8 +24,10 @@ __all__ = [
     "Lane",
     "Packing",
     "Residues",
+    "Summand",
     "check_capacity",
     "decode",
     "encode",
     "round_up_cohort",
+    "rounded",
 ]

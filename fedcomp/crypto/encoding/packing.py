@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -18,7 +19,7 @@ MAX_CAPACITY = 2**20
 _MIN_CAPACITY = 4
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Lane:
     """A row of `slots` words, which are added modulo `modulus`."""
 
@@ -29,7 +30,7 @@ class Lane:
         if not 2 <= self.modulus <= 2**64 or self.slots < 0:
             raise InvalidValueError("A lane needs a modulus from 2 to 2**64, and 0 or more slots.")
 
-    @property
+    @functools.cached_property
     def dtype(self) -> DType:
         """The narrowest unsigned integer that holds a word."""
         return np.min_scalar_type(self.modulus - 1)

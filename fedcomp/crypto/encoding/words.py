@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
+from fedcomp.core.bounds import Bounds, Unrounded
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import CohortError, CryptoError, TypeMismatchError
 from fedcomp.core.ranges import Range, counting_dtype
@@ -19,14 +22,21 @@ from fedcomp.crypto.encoding.field import (
     overflow_error,
     scale_steps,
 )
+from fedcomp.crypto.encoding.grid import is_power_of_two
 from fedcomp.crypto.encoding.packing import Digits, Packing, Residues
 
 _CHUNK_WORDS = 2**15  # Keeps temporaries in the processor's cache, and cancellation prompt.
 _MIN_CHUNK = 2**10
 
+Summand: TypeAlias = Array | Unrounded
+
+
+def rounded(summand: Summand) -> Array:
+    return summand.rounded() if isinstance(summand, Unrounded) else np.asarray(summand)
+
 
 def encode(
-    packing: Packing, arrays: Sequence[Array], out: Sequence[Array] | None = None
+    packing: Packing, arrays: Sequence[Summand], out: Sequence[Array] | None = None
 ) -> list[Array]:
     """Checks one contributor's tensors. Returns each lane's words, flat and in the lane's dtype.
 
@@ -36,11 +46,19 @@ def encode(
         raise TypeMismatchError(f"The sum takes {len(packing.fields)} tensors, not {len(arrays)}.")
     lanes = [np.zeros(lane.slots, lane.dtype) for lane in packing.lanes] if out is None else [*out]
     for field, place, array in zip(packing.fields, packing.places, arrays, strict=True):
-        values = np.asarray(array)
-        field.check(values)
+        is_word_each = isinstance(place, Digits) and place.per_slot == 1 and _has_one_grid(field)
+        if is_word_each and isinstance(array, Unrounded) and _is_checked(field, array):
+            values, needs_rounding = array.values, True
+        else:
+            values, needs_rounding = rounded(array), False
+            field.check(values)
         with np.errstate(over="ignore", under="ignore"):
             if isinstance(place, Digits):
-                _write_digits(field, place, values.reshape(-1), lanes[place.lane][place.start :])
+                words, values = lanes[place.lane][place.start :], values.reshape(-1)
+                if is_word_each:
+                    _write_words(field, values, words, needs_rounding=needs_rounding)
+                else:
+                    _write_digits(field, place, values, words)
             else:
                 rows = _residue_rows(place, lanes)
                 _write_residues(field, values.reshape(-1), rows, packing.moduli_of(place))
@@ -69,7 +87,7 @@ def decode(
             else:
                 rows = _residue_rows(place, lanes)
                 result = _read_residues(field, rows, packing.moduli_of(place), contributors)
-        if not np.isfinite(result).all():
+        if result.dtype.kind == "f" and not np.isfinite(result).all():
             raise overflow_error(field)
         results.append(result.reshape(field.type.static_shape))
     return results
@@ -101,14 +119,14 @@ def _chunks(size: int, multiple: int = 1, words_each: int = 1) -> Iterator[slice
         yield slice(start, min(start + length, size))
 
 
+def _counting_step(field: Field) -> Array:
+    step, dtype = field.grid.step, field.type.dtype
+    return step.astype(counting_dtype(dtype, step), copy=False) if dtype.kind == "f" else step
+
+
 def _write_digits(field: Field, place: Digits, values: Array, words: Array) -> None:
     assert field.grid.first is not None
-    step, first = field.grid.step, field.flat(field.grid.first)
-    if values.dtype.kind == "f":
-        step = step.astype(counting_dtype(values.dtype, step), copy=False)
-    if place.per_slot == 1 and _has_one_grid(field) and field.grid.reach < 2**31:
-        return _write_words(field, values, step.reshape(()), words)
-    step = field.flat(step)
+    step, first = field.flat(_counting_step(field)), field.flat(field.grid.first)
     for chunk in _chunks(values.size, place.per_slot):
         digits = (count_steps(field, values[chunk], step[chunk]) - first[chunk]).view(np.uint64)
         target = words[chunk.start // place.per_slot :]
@@ -122,16 +140,39 @@ def _has_one_grid(field: Field) -> bool:
     return field.grid.first is not None and field.grid.first.size == field.grid.step.size == 1
 
 
-def _write_words(field: Field, values: Array, step: Array, words: Array) -> None:
-    """The common case, one small value to a word, with no detour through 64 bits."""
+def _is_checked(field: Field, summand: Unrounded) -> bool:
+    found = summand.values.dtype, summand.values.shape
+    return found == (field.type.dtype, field.type.shape) and _is_grid_of(field, summand.bounds)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_grid_of(field: Field, bounds: Bounds) -> bool:
+    """Tells whether the bounds give the field's range, and round a value to its nearest count."""
+    dtype, step = field.type.dtype, field.grid.step.item()
+    if bounds.range_for(dtype) != field.range or not np.all(field.range.step == step):
+        return False
+    return (
+        bool(bounds.step is not None and is_power_of_two(step)) if dtype.kind == "f" else step == 1
+    )
+
+
+def _write_words(field: Field, values: Array, words: Array, *, needs_rounding: bool) -> None:
+    """The common case, one value to a word, in chunks that stay in the processor's cache."""
     assert field.grid.first is not None
+    step = _counting_step(field).reshape(())
+    counting = np.dtype(np.int32 if field.grid.reach < 2**31 else np.int64)
     # Unsigned words wrap around, which is how a negative count less the first comes out right.
     first = field.grid.first.reshape(()).astype(words.dtype)
     for chunk in _chunks(values.size):
         if values.dtype.kind != "f" and step == 1:
             counts = values[chunk]
+        elif needs_rounding:
+            counts = np.divide(values[chunk], step, dtype=step.dtype)
+            counts = np.rint(counts, out=counts).astype(counting)
         else:
-            counts = count_steps(field, values[chunk], step, np.dtype(np.int32))
+            counts = count_steps(field, values[chunk], step, counting)
+        if counts.dtype.kind == "i" and counts.itemsize == words.itemsize:
+            counts = counts.view(words.dtype)  # Which saves a cast.
         np.subtract(counts, first, out=words[chunk], dtype=words.dtype, casting="unsafe")
 
 

@@ -6,6 +6,7 @@ stays safe from a quantum computer. The site signs it with Ed25519.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
@@ -20,7 +21,7 @@ from fedcomp.crypto.masks.streams import SEED_BYTES
 from fedcomp.crypto.sealing import Identity, Member, Roster, is_signed
 
 _SUITE = hybrid.SUITE
-_DOMAIN = "fedcomp masks 1"
+_DOMAIN = "fedcomp masks 2"
 _TOLD = "values, data, views or earlier results, or run different code"
 _SEALED_BYTES = hpke.KEM.MLKEM768_X25519.enc_length() + SEED_BYTES + 16
 # A site's claims, its signature and the sealed seed. Its name follows.
@@ -48,7 +49,13 @@ class Claims(NamedTuple):
 
 
 def _binding(site: str, keyholder: str, occasion: Occasion, claims: Claims) -> bytes:
-    return digest_of((_DOMAIN, site, keyholder, occasion, claims))
+    return digest_of((_context(keyholder, occasion, claims), site))
+
+
+@functools.lru_cache(maxsize=16)
+def _context(keyholder: str, occasion: Occasion, claims: Claims) -> bytes:
+    """It is the same for every site of a sum."""
+    return digest_of((_DOMAIN, keyholder, occasion, claims))
 
 
 def seal_seed(
