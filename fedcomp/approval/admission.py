@@ -1,11 +1,10 @@
-"""Decides whether a site runs the study that the server asks for, and under which approval."""
+"""Decides whether a site runs the study or job that it is sent, and under which approval."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +17,17 @@ from fedcomp.analytics.engine.remote import FAILED
 from fedcomp.analytics.engine.run import Share, SiteRun, secret_of_draws
 from fedcomp.analytics.study import attachments
 from fedcomp.approval import received
+from fedcomp.approval.admitted import UnderApproval, not_approved, plan_of_sum
 from fedcomp.approval.checks import check_acceptable, data_name, plan_at_site
+from fedcomp.approval.jobs import admit_job
 from fedcomp.approval.remembering import open_history
-from fedcomp.compiler.lower import lower
-from fedcomp.core.errors import FedcompError, InvalidValueError, PrivacyError
+from fedcomp.core.errors import FedcompError, InvalidValueError
 from fedcomp.core.sources import DataSource
-from fedcomp.core.structural import digest_of
 from fedcomp.core.values import Array
-from fedcomp.deployment.messages import Refusal, RefusedError, refusing_as
+from fedcomp.deployment.messages import Refusal, refusing_as
+from fedcomp.deployment.runs.site_run import Admitted
 from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
 from fedcomp.deployment.trust.kit import Kit
-from fedcomp.deployment.trust.pins import Pins
 from fedcomp.deployment.trust.policy import SitePolicy
 from fedcomp.plans.plan import Plan
 from fedcomp.tables import documents
@@ -69,33 +68,41 @@ def fingerprints_of_one_study(kit: Kit, policy: SitePolicy, start: str) -> list[
     return [fingerprint for fingerprint, digest in digests.items() if digest in meant]
 
 
-def admit(kit: Kit, policy: SitePolicy, message: bytes, preferred: str = "") -> AdmittedStudy:
-    """`message` is JSON from the server: the study, the analyses to publish, and the scheme."""
+def admit(
+    kit: Kit,
+    policy: SitePolicy,
+    message: bytes,
+    preferred: str = "",
+    attached: Sequence[bytes] = (),
+) -> Admitted:
+    """`message` is JSON from the server: the scheme; and a job, or a study and what to publish."""
     what = "The server's study"
     parsed = documents.parse_json(message.decode(errors="replace"), what, LONGEST_STUDY)
-    given = documents.mapping(parsed, what, ("study", "only", "sums"))
+    given = documents.mapping(parsed, what, ("study", "only", "sums", "job"))
+    sums = None if given.get("sums") is None else documents.text(given["sums"], what)
+    if "job" in given:
+        return admit_job(kit, policy, documents.mapping(given["job"], what), sums, attached)
     study = documents.mapping(given.get("study"), what)
     if len(json.dumps({**study, attachments.KEY: None})) > _LONGEST_STUDY:
         raise InvalidValueError(f"A study file has at most {_LONGEST_STUDY:,} bytes.")
     with refusing_as(Refusal.AGAINST_POLICY):
         asked = plan_at_site(study, policy)
-        received.keep_study(kit, asked)
+        received.keep(kit, asked)
         check_acceptable(asked, kit, policy)
     only = [*asked.analyses]
     if given.get("only") is not None:
         only = [*documents.texts(given["only"], what, len(only))]
         if not only or not asked.analyses.keys() >= {*only}:
             raise InvalidValueError("The server asks for analyses that its study does not have.")
-    sums = None if given.get("sums") is None else documents.text(given["sums"], what)
     if not policy.needs_approval:
-        return AdmittedStudy(kit, policy, asked, asked.document, only, sums)
+        return AdmittedStudy(kit, policy, asked, None, sums, asked.document, only)
     chosen, alternatives = _choose_approval(kit, policy, asked, preferred)
     with refusing_as(Refusal.AGAINST_POLICY):
         check_acceptable(chosen.study, kit, policy)
     # The text that runs is the approved one, rather than the server's, which only means the same.
     document = amendments.relabelled(chosen.study, asked)
     return AdmittedStudy(
-        kit, policy, chosen.study, document, only, sums, chosen.approval, alternatives
+        kit, policy, chosen.study, chosen.approval, sums, document, only, alternatives
     )
 
 
@@ -106,12 +113,7 @@ def _choose_approval(
     approved = approved_studies(kit, policy, data_name(asked))
     covering = [each for each in approved if amendments.covers(each.study, asked)]
     if not covering:
-        files = " ".join(f"{name}=FILE" for name in (asked.data, *asked.schema.tables))
-        raise RefusedError(
-            f"The study {asked.title or 'with no title'!r} is not approved. To read it, run: "
-            f"fedcomp review KIT {asked.digest[:12]} --data {files}",
-            Refusal.NOT_APPROVED,
-        )
+        raise not_approved(asked)
     live = [each for each in covering if not each.approval.has_expired] or covering
     current = [each for each in live if each.approval.commitment == live[-1].approval.commitment]
     by_digest = {each.study.digest: each for each in current}
@@ -119,62 +121,20 @@ def _choose_approval(
 
 
 @attrs.define(eq=False)
-class AdmittedStudy:
-    """The whole of `study` runs, so that its rules give the same figures whatever `only` lists."""
+class AdmittedStudy(UnderApproval[StudyPlan, StudyApproval]):
+    """The whole study runs, so that its rules give the same figures whatever `only` lists."""
 
-    _kit: Kit
-    _policy: SitePolicy
-    _study: StudyPlan
     _document: Mapping[str, Any]
     _only: Sequence[str]
-    _sums: str | None
-    _approval: StudyApproval | None = None
     alternatives: Sequence[str] = ()
-    _data_at_start: bytes | None = attrs.field(default=None, init=False)
 
     entry = f"{__name__}:begin_study"
 
-    @property
-    def digest(self) -> str:
-        return self._study.digest
-
-    @property
-    def sites(self) -> tuple[str, ...]:
-        return self._study.sites
-
-    @property
-    def data_name(self) -> str:
-        return data_name(self._study)
-
-    @property
-    def tables(self) -> Sequence[str]:
-        return [*self._study.schema.tables]
-
-    @property
-    def _min_rows(self) -> int:
-        return self._policy.min_rows or (self._approval.default_min_rows if self._approval else 1)
-
-    def commit_to(self, data: bytes) -> bytes:
-        salt = self._approval.salt if self._approval else self._kit.salt.hex()
-        return bytes.fromhex(StudyApproval.commit_to_rows(salt, data, self._min_rows))
-
-    def check_in_force(self, data: bytes) -> None:
-        if approval := self._approval:
-            if Approvals(self._kit.folder).find(StudyApproval, approval.fingerprint) != approval:
-                withdrawn = f"The approval of the study {approval.fingerprint} was withdrawn."
-                raise RefusedError(withdrawn, Refusal.NOT_APPROVED)
-            with refusing_as(Refusal.EXPIRED):
-                approval.check_in_force()
-            with refusing_as(Refusal.DATA_CHANGED):
-                approval.check_data(data)
-        self._data_at_start = self._data_at_start or data
-        if data != self._data_at_start:
-            changed = f"The data set {self.data_name!r} changed during the run."
-            raise RefusedError(changed, Refusal.DATA_CHANGED)
+    def files_of(self, results: bytes) -> Sequence[Path]:
+        return ()
 
     def start(self, commitments: Mapping[str, bytes], seed: bytes) -> dict[str, Any]:
         """A study has no use for the seed: its random draws must repeat from run to run."""
-        self._ask_pins(Pins.check, commitments)
         return {
             "document": self._document,
             "methods": self._policy.methods,
@@ -183,29 +143,12 @@ class AdmittedStudy:
             "folder": str(self._kit.folder.absolute()) if self._approval else None,
             "salt": self._kit.salt.hex(),
             "overrides": bool(self._approval and self._approval.overrides_history),
-            "all_data": digest_of(tuple(sorted(commitments.items()))).hex(),
+            "all_data": self._checked(commitments),
         }
-
-    def pin(self, commitments: Mapping[str, bytes]) -> None:
-        self._ask_pins(Pins.pin, commitments)
-
-    def _ask_pins(self, method: Callable[..., object], commitments: Mapping[str, bytes]) -> None:
-        if self._approval:
-            with refusing_as(Refusal.APPROVE_AGAIN):
-                in_hex = {site: each.hex() for site, each in commitments.items()}
-                method(Pins(self._kit.folder), self._approval, in_hex)
 
     def summing(self, words: int) -> tuple[int, Plan]:
         length = summing.padded_length(words)
-        return length, _plan_of_sum(length, self._study.limits.min_clients, self._sums)
-
-
-@functools.lru_cache(32)
-def _plan_of_sum(length: int, min_clients: int, sums: str | None) -> Plan:
-    try:
-        return lower(summing.pipeline(min_clients, sums)(summing.total_of(length)))
-    except FedcompError as error:
-        raise PrivacyError(f"A study's sums cannot be made that way. {error.message}") from None
+        return length, plan_of_sum(length, self._proposal.limits.min_clients, self._sums)
 
 
 class _SiteRun(SiteRun):

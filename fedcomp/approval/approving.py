@@ -1,9 +1,11 @@
-"""Records that a site's officer has approved a study, for the site's data as it is now."""
+"""Records that a site's officer has approved a study or a job, for the site's data as it is now."""
 
 from __future__ import annotations
 
 import datetime
+import functools
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -12,16 +14,18 @@ from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.program import main_set
 from fedcomp.analytics.engine.run import table_of
 from fedcomp.analytics.queries.rows import SiteTable
-from fedcomp.approval.checks import check_acceptable, data_name
+from fedcomp.approval.checks import Proposal, check_acceptable, data_name, kind_of
 from fedcomp.approval.flags import flags_of
+from fedcomp.approval.job_flags import JobFindings, examine_job
 from fedcomp.core.errors import FedcompError, FormatError, InvalidValueError, PrivacyError
 from fedcomp.core.formatting import counted, printable
 from fedcomp.core.sources import DataSource
-from fedcomp.deployment.trust.approvals import Approvals, StudyApproval
+from fedcomp.deployment.trust.approvals import Approvals, JobApproval, RunApproval, StudyApproval
 from fedcomp.deployment.trust.certificates import now
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.pins import Pins
 from fedcomp.deployment.trust.policy import SitePolicy
+from fedcomp.jobs.file import Job
 from fedcomp.tables.inspection import inspect
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.source import TableSource
@@ -85,16 +89,25 @@ def _read_as_a_run_does(study: StudyPlan, table: SiteTable) -> SiteTable:
     return table
 
 
-def other_cohorts(study: StudyPlan, kit: Kit) -> list[tuple[str, ...]]:
-    """Those of the studies on the same data that are approved here, or have run."""
-    approvals = [each for each in Approvals(kit.folder).all() if isinstance(each, StudyApproval)]
-    cohorts = [each.sites for each in approvals if each.data == data_name(study)]
-    cohorts += Pins(kit.folder).cohorts_of(data_name(study))
-    return [cohort for cohort in dict.fromkeys(cohorts) if set(cohort) != set(study.sites)]
+def other_cohorts(asked: Proposal, kit: Kit) -> list[str]:
+    """Objects to those of the studies and jobs on the same data that are approved, or have run."""
+    cohorts = [each.sites for each in _approvals_on(data_name(asked), kit)]
+    cohorts += Pins(kit.folder).cohorts_of(data_name(asked))
+    return [
+        f"Another study or job on {asked.data!r} has the sites {', '.join(cohort)}. Totals over "
+        "two cohorts can be subtracted, to give the figures of the sites that differ. To accept "
+        "that, approve with --other-cohort."
+        for cohort in dict.fromkeys(cohorts)
+        if set(cohort) != set(asked.sites)
+    ]
+
+
+def _approvals_on(data: str, kit: Kit) -> list[RunApproval]:
+    return [a for a in Approvals(kit.folder).all() if isinstance(a, RunApproval) and a.data == data]
 
 
 def approve(
-    study: StudyPlan,
+    asked: Proposal,
     kit: Kit,
     policy: SitePolicy,
     source: DataSource,
@@ -105,45 +118,44 @@ def approve(
     overrides_history: bool = False,
 ) -> list[str]:
     """Returns the flags that were acknowledged."""
-    check_acceptable(study, kit, policy)
-    if mistakes := mistakes_in(study):
+    check_acceptable(asked, kit, policy)
+    if isinstance(asked, StudyPlan) and (mistakes := mistakes_in(asked)):
         raise InvalidValueError(f"The study could not run. {' '.join(mistakes)}")
-    if (others := other_cohorts(study, kit)) and not allow_other_cohort:
-        raise PrivacyError(
-            f"Another study on {study.data!r} has the sites {', '.join(others[0])}. Totals over "
-            "two cohorts can be subtracted, to give the figures of the sites that differ. To "
-            "accept that, pass --other-cohort."
-        )
-    data = source.fingerprint()
-    examined = examine(study, kit.name, policy, source)
+    if (others := other_cohorts(asked, kit)) and not allow_other_cohort:
+        raise PrivacyError(others[0])
+    data, kind = source.fingerprint(), kind_of(asked)
+    examined: Examined | JobFindings
+    record: Callable[..., RunApproval]
+    if isinstance(asked, Job):
+        examined, record, document = examine_job(asked, kit, source), JobApproval, asked.document
+    else:
+        examined, document = examine(asked, kit.name, policy, source), dict(asked.file.document)
+        record = functools.partial(StudyApproval, overrides_history=overrides_history)
     if examined.problems:
         raise FormatError(
-            "\n".join(["This site's data does not fit the study.", *examined.problems])
+            "\n".join([f"This site's data does not fit the {kind}.", *examined.problems])
         )
     if examined.flags and not acknowledges:
+        count = counted(len(examined.flags), "flag")
         lines = [
-            f"The study is not approved, as its review has {counted(len(examined.flags), 'flag')}.",
+            f"The {kind} is not approved, as its review has {count}.",
             *(f"  * {printable(flag)}" for flag in examined.flags),
             "If you accept what is flagged, approve it with --acknowledge.",
         ]
         raise PrivacyError("\n".join(lines))
-    approvals = Approvals(kit.folder)
     # With one salt for a data set, a renewal or a second study does not look like new data.
-    earlier = [
-        a for a in approvals.all() if isinstance(a, StudyApproval) and a.data == data_name(study)
-    ]
+    earlier = _approvals_on(data_name(asked), kit)
     salt = earlier[0].salt if earlier else secrets.token_hex(32)
-    approval = StudyApproval(
-        fingerprint=study.digest,
+    approval = record(
+        fingerprint=asked.digest,
         approved=now(),
         expires=expires,
-        title=study.title or "",
-        data=data_name(study),
-        sites=study.sites,
+        title=asked.title or "",
+        data=data_name(asked),
+        sites=asked.sites,
         salt=salt,
-        commitment=StudyApproval.commit_to(salt, data),
-        document=dict(study.file.document),
-        overrides_history=overrides_history,
+        commitment=RunApproval.commit_to(salt, data),
+        document=document,
     )
-    approvals.add(approval)
+    Approvals(kit.folder).add(approval)
     return examined.flags

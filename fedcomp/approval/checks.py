@@ -1,16 +1,20 @@
-"""Whether a site could take part in a study at all, under its roster and its policy."""
+"""Whether a site could take part in a study or a job at all, under its roster and its policy."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
 from fedcomp.core.errors import PrivacyError
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import SitePolicy, check_data_name
+from fedcomp.jobs.file import Job
 from fedcomp.tables.schema import Schema
 from fedcomp.tables.spelling import matching_names
+
+# What an analyst asks the sites to run.
+Proposal: TypeAlias = StudyPlan | Job
 
 
 def plan_at_site(document: Mapping[str, Any], policy: SitePolicy) -> StudyPlan:
@@ -23,8 +27,17 @@ def plan_at_site(document: Mapping[str, Any], policy: SitePolicy) -> StudyPlan:
     return study
 
 
-def data_name(study: StudyPlan) -> str:
-    return check_data_name(study.data or "")
+def data_name(asked: Proposal) -> str:
+    return check_data_name(asked.data or "")
+
+
+def kind_of(asked: Proposal) -> str:
+    return "job" if isinstance(asked, Job) else "study"
+
+
+def tables_of(asked: Proposal) -> list[str]:
+    """The data sets that it reads besides its own."""
+    return [] if isinstance(asked, Job) else [*asked.schema.tables]
 
 
 def columns_at(study: StudyPlan, site: str) -> dict[str, str]:
@@ -50,31 +63,35 @@ def _present(names: Iterable[str], schema: Schema) -> list[str]:
     return [name for name in names if not matching_names(name, schema.absent)]
 
 
-def objections(study: StudyPlan, kit: Kit, policy: SitePolicy) -> list[str]:
-    """Each reason why this site would decline the study, whoever approved it."""
-    found = []
-    if kit.name not in study.sites:
-        found.append(f"This site, {kit.name}, is not one of the study's.")
-    if strangers := [site for site in study.sites if site not in kit.roster.sites]:
-        found.append(f"The study names {strangers[0]!r}, who is no site on the roster.")
-    if policy.cohort is not None and set(policy.cohort) != set(study.sites):
-        found.append(f"The policy's cohort is {', '.join(policy.cohort)}, and the study's differs.")
-    for name in (data_name(study), *study.schema.tables):
+def objections(asked: Proposal, kit: Kit, policy: SitePolicy) -> list[str]:
+    """Each reason why this site would decline it, whoever approved it."""
+    found, kind = [], kind_of(asked)
+    if kit.name not in asked.sites:
+        found.append(f"This site, {kit.name}, is not one of the {kind}'s.")
+    if strangers := [site for site in asked.sites if site not in kit.roster.sites]:
+        found.append(f"The {kind} names {strangers[0]!r}, who is no site on the roster.")
+    if policy.cohort is not None and set(policy.cohort) != set(asked.sites):
+        cohort = ", ".join(policy.cohort)
+        found.append(f"The policy's cohort is {cohort}, and the {kind}'s differs.")
+    for name in (data_name(asked), *tables_of(asked)):
         if not policy.allows_data(name):
-            found.append(f"The study reads {name!r}, which is not in the policy's `data`.")
-    if policy.columns is not None:
-        read = [*columns_at(study, kit.name).values(), *other_columns_at(study, kit.name)]
-        found += [
-            f"The study reads the column {name!r}, which is not in the policy's `columns`."
-            for name in dict.fromkeys(read)
-            if not matching_names(name, policy.columns)
-        ]
-    for key in ("min_clients", "min_cell"):
-        if (stated := getattr(study.limits, key)) < (least := getattr(policy, key)):
-            found.append(f"The study's {key} is {stated}, and this site's is {least}.")
+            found.append(f"The {kind} reads {name!r}, which is not in the policy's `data`.")
+    if isinstance(asked, Job):
+        read, limits = [*asked.inputs], {"min_clients": len(asked.sites)}
+    else:
+        read = [*columns_at(asked, kit.name).values(), *other_columns_at(asked, kit.name)]
+        limits = {key: getattr(asked.limits, key) for key in ("min_clients", "min_cell")}
+    found += [
+        f"The {kind} reads the column {name!r}, which is not in the policy's `columns`."
+        for name in dict.fromkeys(read)
+        if policy.columns is not None and not matching_names(name, policy.columns)
+    ]
+    for key, stated in limits.items():
+        if stated < (least := getattr(policy, key)):
+            found.append(f"The {kind}'s {key} is {stated}, and this site's is {least}.")
     return found
 
 
-def check_acceptable(study: StudyPlan, kit: Kit, policy: SitePolicy) -> None:
-    if found := objections(study, kit, policy):
+def check_acceptable(asked: Proposal, kit: Kit, policy: SitePolicy) -> None:
+    if found := objections(asked, kit, policy):
         raise PrivacyError(" ".join(found))

@@ -12,7 +12,7 @@ from fedcomp.analytics.report import Document, Facts, Item, Section
 from fedcomp.approval import approving, changes, contents
 from fedcomp.approval.admission import approved_studies
 from fedcomp.approval.aiming import FEWEST_PATIENTS
-from fedcomp.approval.checks import data_name, objections
+from fedcomp.approval.checks import Proposal, data_name, kind_of, objections
 from fedcomp.core.formatting import counted
 from fedcomp.core.sources import DataSource
 from fedcomp.core.values import Array
@@ -31,19 +31,14 @@ class Review:
 def review(study: StudyPlan, kit: Kit, policy: SitePolicy, source: DataSource) -> Review:
     examined = approving.examine(study, kit.name, policy, source)
     obstacles = [*objections(study, kit, policy), *approving.mistakes_in(study), *examined.problems]
-    obstacles += [
-        f"Another study on {study.data!r} has the sites {', '.join(cohort)}. Totals over two "
-        "cohorts can be subtracted, to give the figures of the sites that differ. To accept that, "
-        "approve with --other-cohort."
-        for cohort in approving.other_cohorts(study, kit)
-    ]
+    obstacles += approving.other_cohorts(study, kit)
     approved = approved_studies(kit, policy, data_name(study))
     sections = [
         *changes.what_differs(study, approved, source),
         _flags(examined),
-        _verdict(obstacles),
+        verdict(study, obstacles),
         *_rehearsed(study),
-        _summary(study, kit, policy),
+        summary(study, kit, policy),
         contents.what_the_analyst_gets(study),
         _whom(study, examined.table),
         contents.what_it_reads(study, kit.name),
@@ -52,14 +47,17 @@ def review(study: StudyPlan, kit: Kit, policy: SitePolicy, source: DataSource) -
     return Review(Document(sections, f"Review of a study, for {kit.name}"), not obstacles)
 
 
+def flagged(flags: list[str]) -> Section:
+    text = (
+        "Ask the analyst why each is needed, and do not pass on this site's numbers. To accept "
+        "them, approve with --acknowledge."
+    )
+    return Section(counted(len(flags), "flag"), [*map(Item, flags), text], is_caution=True)
+
+
 def _flags(examined: approving.Examined) -> Section:
     if examined.flags:
-        text = (
-            "Ask the analyst why each is needed, and do not pass on this site's numbers. To accept "
-            "them, approve with --acknowledge."
-        )
-        blocks: list[Item | str] = [*map(Item, examined.flags), text]
-        return Section(counted(len(examined.flags), "flag"), blocks, is_caution=True)
+        return flagged(examined.flags)
     text = "Nothing in it picks out a few of this site's patients, and no limit is lowered."
     if (table := examined.table) is None:
         text = "Its conditions were not tried on this site's patients, as the data does not fit."
@@ -81,26 +79,29 @@ def _rehearsed(study: StudyPlan) -> list[Section]:
     return [Section("It may have mistakes", [*map(Item, found), text], is_caution=True)]
 
 
-def _summary(study: StudyPlan, kit: Kit, policy: SitePolicy) -> Section:
+def summary(asked: Proposal, kit: Kit, policy: SitePolicy) -> Section:
     facts = [
-        ("The analyst's title", repr(study.title or "")),
-        ("Sites, all of which it needs", ", ".join(study.sites)),
+        ("The analyst's title", repr(asked.title or "")),
+        ("Sites, all of which it needs", ", ".join(asked.sites)),
         ("Key holders, one of whom you must trust", ", ".join(kit.roster.keyholders)),
-        ("Fingerprint", study.digest),
+        ("Fingerprint", asked.digest),
         ("Reviewed on", f"{now():%Y-%m-%d}"),
     ]
     text = (
         "Names, titles and labels are the analyst's own words. The rest is worked out from what "
-        "the study would really do."
+        f"the {kind_of(asked)} would really do."
     )
-    if not policy.needs_approval:
+    if isinstance(asked, StudyPlan) and not policy.needs_approval:
         text += " This site does not require approval, so the analyst is not held to this study."
-    return Section("The study", [Facts(facts), text])
+    return Section(f"The {kind_of(asked)}", [Facts(facts), text])
 
 
-def _verdict(obstacles: list[str]) -> Section:
+def verdict(asked: Proposal, obstacles: list[str]) -> Section:
     if not obstacles:
-        text = "The study fits this site's policy and its file. Whether to approve is your choice."
+        text = (
+            f"The {kind_of(asked)} fits this site's policy and its file. Whether to approve is "
+            "your choice."
+        )
         return Section("This site could approve it", [text])
     return Section("This site cannot approve it as it is", [*map(Item, obstacles)], is_caution=True)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fedcomp.analytics import encoding
@@ -15,6 +16,8 @@ from fedcomp.analytics.study import attachments
 from fedcomp.core.errors import CryptoError, FormatError
 from fedcomp.deployment.runs import signatures
 from fedcomp.deployment.trust.roster import Roster
+from fedcomp.jobs.file import parse_job
+from fedcomp.jobs.results import check_model
 
 # The last digits of a p-value or an interval differ between machines.
 _TOLERANCE = 1e-9
@@ -28,23 +31,41 @@ def verify_results(
     content: Mapping[str, Any], roster: Roster, methods: Sequence[str] = ()
 ) -> signatures.Statement:
     """Only the outside `methods` that are listed are imported."""
-    if "signed" not in content:
-        raise CryptoError(
-            "These results have no signatures. Only a study that real sites ran has them."
-        )
-    match content["signed"]:
-        case {"figures": str(text), **signed}:
-            figures = text.encode(errors="replace")
-            statement = signatures.verify(figures, signed, roster)
-        case _:
-            raise FormatError("The record of the signatures is damaged.")
+    figures, statement = _signed(content, roster)
     plan = plan_study(json.loads(statement.request)["study"], methods)
     outcome = publishing.outcome_of(figures, methods)
     if not statement.sites == plan.sites == tuple(outcome.sites):
         raise CryptoError("The sites that signed are not those of the study.")
-    if difference := next(_edits(content, outcome, plan), None):
-        raise CryptoError(f"The results were changed after the sites signed them: {difference}.")
+    _check_unchanged(_edits(content, outcome, plan))
     return statement
+
+
+def verify_job(content: Mapping[str, Any], folder: Path, roster: Roster) -> signatures.Statement:
+    """`folder` has the models. The job's code is not run."""
+    figures, statement = _signed(content, roster)
+    expected, job = json.loads(figures), parse_job(json.loads(statement.request).get("job", {}))
+    if (statement.study, statement.sites) != (job.digest, job.sites):
+        raise CryptoError("The sites that signed are not those of the job.")
+    found = {key: value for key, value in content.items() if key != "signed"}
+    _check_unchanged(_differences(expected, found, ""))
+    for listed in expected["models"]:
+        check_model(folder, listed)
+    return statement
+
+
+def _signed(content: Mapping[str, Any], roster: Roster) -> tuple[bytes, signatures.Statement]:
+    if "signed" not in content:
+        raise CryptoError("These results have no signatures. Only those of real sites have them.")
+    match content["signed"]:
+        case {"figures": str(text), **signed}:
+            figures = text.encode(errors="replace")
+            return figures, signatures.verify(figures, signed, roster)
+    raise FormatError("The record of the signatures is damaged.")
+
+
+def _check_unchanged(differences: Iterator[str]) -> None:
+    if difference := next(differences, None):
+        raise CryptoError(f"The results were changed after the sites signed them: {difference}.")
 
 
 def _edits(content: Mapping[str, Any], outcome: StudyOutcome, plan: StudyPlan) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import math
 import re
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "study",
         metavar="STUDY",
         nargs="?",
-        help='a study file, the start of a received study\'s fingerprint, or "last"',
+        help='a study or job file, the start of a received one\'s fingerprint, or "last"',
     )
     action.add_argument(
         "--plan",
@@ -44,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--days",
         type=int,
         metavar="N",
-        help=f"expire in N days (default: {_STUDY_DAYS} for a study, and never for a plan)",
+        help=f"expire in N days (default: {_STUDY_DAYS} for a study or a job, never for a plan)",
     )
     parser.add_argument(
-        "--acknowledge", action="store_true", help="approve a study that its review flags"
+        "--acknowledge", action="store_true", help="approve a study or a job that its review flags"
     )
     parser.add_argument(
         "--override-history",
@@ -60,6 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="approve a study although another on the same data has other sites",
     )
+    parser.add_argument(
+        "--budget",
+        type=float,
+        metavar="EPSILON",
+        help="with a job that has [privacy], the most that all training here may ever spend "
+        "(default: as it is, or else this job's epsilon)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -69,29 +77,42 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.usage_error(f"--days is from 1 to {MAX_DAYS}")
     kit = Kit.load(arguments.kit, SITE)
     policy = kit.policy(SitePolicy)
+    if arguments.budget is not None and arguments.study is None:
+        arguments.usage_error("--budget goes with a job that has [privacy]")
+    is_study = False
     if arguments.list:
         _list(kit, policy)
     elif arguments.revoke is not None:
         _revoke(kit, policy, arguments.revoke)
     elif arguments.study is not None:
-        _approve_study(kit, policy, arguments)
+        is_study = _approve_run(kit, policy, arguments)
     else:
         expires = None if arguments.days is None else now() + datetime.timedelta(arguments.days)
         _approve_plan(kit, policy, arguments.plan, expires)
-    if not (policy.needs_approval if arguments.study is None else policy.require_approval):
+    if not (policy.require_approval if is_study else policy.needs_approval):
         print(
             "Note: this site does not yet require approval. To have it do so, set "
             f"`require_approval = true` in {printable(str(kit.folder / POLICY))}, and restart it."
         )
 
 
-def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) -> None:
+def _approve_run(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) -> bool:
+    """Returns whether it is a study, and not a job."""
     from fedcomp.approval import approving, received  # These load pandas.
+    from fedcomp.approval.checks import kind_of, tables_of
+    from fedcomp.jobs.checkpoints import state_folder
+    from fedcomp.jobs.file import Job
+    from fedcomp.learning import set_site_budget
 
-    study, paths = received.find_study(kit, policy, arguments.study), named_paths(arguments)
+    study, paths = received.find(kit, policy, arguments.study), named_paths(arguments)
+    kind, privacy = kind_of(study), study.privacy if isinstance(study, Job) else None
     if study.data not in paths:
-        arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
-    source = open_data(str(study.data), paths, kit, policy, study.schema.tables)
+        arguments.usage_error(f"the {kind} reads {study.data}: add --data {study.data}=FILE")
+    if arguments.budget is not None and not (privacy and 0 < arguments.budget < math.inf):
+        arguments.usage_error("--budget is a positive number, for a job that has [privacy]")
+    if arguments.override_history and isinstance(study, Job):
+        arguments.usage_error("--override-history is for a study")
+    source = open_data(str(study.data), paths, kit, policy, tables_of(study))
     expires = now() + datetime.timedelta(arguments.days or _STUDY_DAYS)
     flags = approving.approve(
         study,
@@ -105,10 +126,14 @@ def _approve_study(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) 
     )
     for flag in flags:
         print(f"Acknowledged: {printable(flag)}")
-    print(printable(f"Approved the study {study.title or ''!r} until {expires:%Y-%m-%d}."))
+    print(printable(f"Approved the {kind} {study.title or ''!r} until {expires:%Y-%m-%d}."))
     print(f"Fingerprint: {study.digest}\nIt runs only while {study.data} stays as it is now.")
     if arguments.override_history:
         print("If every site overrides the history, the study is not held against earlier ones.")
+    if privacy and arguments.budget:
+        set_site_budget(folder := state_folder(kit.folder), arguments.budget, privacy["delta"])
+        print(printable(f"The privacy budget in {folder} is an epsilon of {arguments.budget:g}."))
+    return not isinstance(study, Job)
 
 
 def _approve_plan(

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import fedcomp as fc
 from fedcomp.analytics.rehearsal.running import DATA, rehearse
+from fedcomp.cli import jobs
 from fedcomp.cli.analysis import positive, progress_bar, show
 from fedcomp.core.formatting import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("study", metavar="STUDY", help="the study file")
+    parser.add_argument("study", metavar="STUDY", help="the study file, or a job's")
     parser.add_argument(
         "--out",
         type=Path,
@@ -32,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if jobs.is_job_file(Path(arguments.study)):
+        return jobs.rehearse(arguments)
     out = arguments.out
     with progress_bar() as progress:
         done = rehearse(

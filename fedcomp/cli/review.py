@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.report import as_html, as_text
 from fedcomp.approval import received
+from fedcomp.approval.checks import Proposal, kind_of, tables_of
+from fedcomp.approval.job_review import review_job
 from fedcomp.approval.review import review
 from fedcomp.approval.waiting import waiting
 from fedcomp.cli.analysis import write_whole
@@ -16,6 +17,7 @@ from fedcomp.core.sources import DataSource
 from fedcomp.deployment.trust.certificates import SITE
 from fedcomp.deployment.trust.kit import Kit
 from fedcomp.deployment.trust.policy import SitePolicy
+from fedcomp.jobs.file import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "study",
         metavar="STUDY",
         nargs="?",
-        help='a study file, the start of a received study\'s fingerprint, or "last" (default: list '
-        "the studies that wait for review)",
+        help='a study or job file, the start of a received one\'s fingerprint, or "last" (default: '
+        "list those that wait for review)",
     )
     add_data(parser, "the table that the study reads, as the site registers it")
     parser.add_argument(
@@ -45,19 +47,23 @@ def run(arguments: argparse.Namespace) -> int:
     policy = kit.policy(SitePolicy)
     if arguments.study is None:
 
-        def if_given(study: StudyPlan) -> DataSource | None:
-            name, tables = str(study.data), study.schema.tables
+        def if_given(study: Proposal) -> DataSource | None:
+            name, tables = str(study.data), tables_of(study)
             is_given = paths.keys() >= {name, *tables}
             return open_data(name, paths, kit, policy, tables) if is_given else None
 
         print(as_text(waiting(kit, policy, if_given)))
         return 0
-    study = received.find_study(kit, policy, arguments.study)
+    study = received.find(kit, policy, arguments.study)
     if study.data not in paths:
-        arguments.usage_error(f"the study reads {study.data}: add --data {study.data}=FILE")
-    found = review(
-        study, kit, policy, open_data(str(study.data), paths, kit, policy, study.schema.tables)
-    )
+        arguments.usage_error(
+            f"the {kind_of(study)} reads {study.data}: add --data {study.data}=FILE"
+        )
+    source = open_data(str(study.data), paths, kit, policy, tables_of(study))
+    if isinstance(study, Job):
+        found = review_job(study, kit, policy, source)
+    else:
+        found = review(study, kit, policy, source)
     print(as_text(found.document))
     if page is not None:
         write_whole(page, as_html(found.document))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
 import fedcomp as fc
 from fedcomp.analytics.report.folder import OUTPUT_NAME, check_folder
+from fedcomp.cli import jobs
 from fedcomp.cli.analysis import add_data_arguments, carry_out, names, show, site_files
 from fedcomp.core.formatting import printable
+from fedcomp.jobs import results
+from fedcomp.jobs.file import read_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("schema", metavar="STUDY", help="the study file")
+    parser.add_argument("schema", metavar="STUDY", help="the study file, or a job's")
     add_data_arguments(parser)
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="for the report, tables and figures"
@@ -24,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
-def _refuse_to_replace(inputs: list[str], folder: Path) -> None:
+def _refuse_to_replace(inputs: list[str], folder: Path, outputs: re.Pattern[str]) -> None:
     # A workbook may be given with its sheet, as FILE#SHEET.
     for path in [Path(name) for given in inputs for name in (given, given.rpartition("#")[0])]:
         for form in (path.parent.resolve() / path.name, path.resolve()):
-            if form.parent == folder.resolve() and OUTPUT_NAME.fullmatch(form.name.lower()):
+            if form.parent == folder.resolve() and outputs.fullmatch(form.name.lower()):
                 raise fc.InvalidValueError(
                     f"{path} is an input of this command. Name another --out."
                 )
@@ -36,7 +40,13 @@ def _refuse_to_replace(inputs: list[str], folder: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     sites = site_files(arguments)
-    _refuse_to_replace([arguments.schema, *sites.values()], arguments.out)
+    inputs = [arguments.schema, *sites.values()]
+    if jobs.is_job_file(path := Path(arguments.schema)):
+        found = read_job(path)
+        attached = [str(path.parent / name) for name in found.attached]
+        _refuse_to_replace([*inputs, *attached], arguments.out, results.OUTPUT_NAME)
+        return jobs.run(found, sites, arguments)
+    _refuse_to_replace(inputs, arguments.out, OUTPUT_NAME)
     check_folder(arguments.out)
     result = carry_out(arguments, sites, lambda study: study.run(arguments.only))
     try:

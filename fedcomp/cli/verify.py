@@ -6,9 +6,10 @@ import argparse
 from pathlib import Path
 
 from fedcomp.analytics import Result
-from fedcomp.approval.verifying import verify_results
+from fedcomp.approval.verifying import verify_job, verify_results
 from fedcomp.core.formatting import printable
 from fedcomp.deployment.trust.roster import Roster, show_fingerprint
+from fedcomp.jobs.results import read_results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     roster = Roster.load(arguments.roster)
-    content = Result.load(arguments.results, arguments.method).content
-    signed = verify_results(content, roster, arguments.method)
-    print(printable(f"Verified. Every site of the study signed: {', '.join(signed.sites)}."))
-    print(f"Study: {signed.study}\nRun: {signed.run}")
-    print(f"Roster: {show_fingerprint(signed.roster)}")
-    print(
-        "That covers the study and its figures. It does not cover the date, the analyst's own "
-        "notes and warnings, or the other files, which `fedcomp report` writes again."
-    )
+    if found := read_results(path := Path(arguments.results)):
+        kind, signed = "job", verify_job(found, path if path.is_dir() else path.parent, roster)
+        covered = "That covers the job with its code, its metrics, and the weights of its models."
+    else:
+        content = Result.load(arguments.results, arguments.method).content
+        kind, signed = "study", verify_results(content, roster, arguments.method)
+        covered = (
+            "That covers the study and its figures. It does not cover the date, the analyst's own "
+            "notes and warnings, or the other files, which `fedcomp report` writes again."
+        )
+    print(printable(f"Verified. Every site of the {kind} signed: {', '.join(signed.sites)}."))
+    print(f"{kind.capitalize()}: {signed.study}\nRun: {signed.run}")
+    print(f"Roster: {show_fingerprint(signed.roster)}\n{covered}")

@@ -24,6 +24,7 @@ class RunStep:
     START: ClassVar = "start"
     SUM: ClassVar = "sum"
     PUBLISH: ClassVar = "publish"
+    FETCH: ClassVar = "fetch"  # One of the files that the results list. The task's round is which.
 
     run: str
     step: str

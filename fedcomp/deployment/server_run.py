@@ -28,15 +28,15 @@ from fedcomp.plans.payloads import SiteData, input_id
 _BYTES_A_PARTY, _BYTES_OF_A_HELLO = 4096, 2**16
 _POLL_SECONDS = 0.02
 _WHAT_HAPPENED = {
-    Refusal.NOT_APPROVED: "has not approved the study, or has withdrawn its approval.",
-    Refusal.EXPIRED: "approved the study, but that approval has expired.",
-    Refusal.DATA_CHANGED: "has changed its data since it approved the study, or during the run.",
+    Refusal.NOT_APPROVED: "has not approved the {kind}, or has withdrawn its approval.",
+    Refusal.EXPIRED: "approved the {kind}, but that approval has expired.",
+    Refusal.DATA_CHANGED: "has changed its data since it approved the {kind}, or during the run.",
     Refusal.APPROVE_AGAIN: (
-        "must approve the study again: some site's data or min_rows has changed since an earlier "
+        "must approve the {kind} again: some site's data or min_rows has changed since an earlier "
         "run, and this one would show the difference."
     ),
     Refusal.AGAINST_POLICY: (
-        "declined: its policy does not allow the study's sites, data, columns, methods, min_cell, "
+        "declined: its policy does not allow the {kind}'s sites, data, columns, methods, min_cell, "
         "min_clients or sums. Its own log says which."
     ),
     Refusal.NO_SUCH_DATA: "has not registered a table of that name.",
@@ -57,7 +57,7 @@ class RunSender(TaskSender):
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self.run = secrets.token_hex(16)
+        self.run, self.kind = secrets.token_hex(16), "study"
         self.hellos: tuple[bytes, ...] = ()
         self.replies: dict[str, RunReply] = {}
 
@@ -82,7 +82,7 @@ class RunSender(TaskSender):
             what = (
                 declined(who) if refusal is Refusal.DECLINED else f"{who} {_WHAT_HAPPENED[refusal]}"
             )
-            raise _StoppedError(ExecutionError(what), refusal)
+            raise _StoppedError(ExecutionError(what.replace("{kind}", self.kind)), refusal)
         self.replies[name] = answer.run
         return answer
 
@@ -131,6 +131,7 @@ class ServerRun:
         preferred = b""
         while True:
             async with self._new_sender() as sender:
+                sender.kind = self.order.kind
                 replies = await self._greet(sender, preferred)
                 hellos = [Hello.parse(reply.parts[0] if reply.parts else b"") for reply in replies]
                 _check_all_or_none_require_approval(hellos)
@@ -149,7 +150,7 @@ class ServerRun:
         def approvals() -> list[str]:
             ready = [site for site in self._sites if isinstance(greetings.get(site), RunReply)]
             waiting = [site for site in self._sites if site in greetings and site not in ready]
-            groups = {"Ready to run the study": ready, "Here, but not ready": waiting}
+            groups = {f"Ready to run the {sender.kind}": ready, "Here, but not ready": waiting}
             return [f"{state}: {', '.join(sites)}." for state, sites in groups.items() if sites]
 
         async def greet(site: str) -> None:
@@ -157,7 +158,7 @@ class ServerRun:
                 await asyncio.sleep(_POLL_SECONDS)
             if gathering.done() and site in gathering.result():
                 return
-            parts = (self.order.request, preferred)
+            parts = (self.order.request, preferred, *self.order.attached)
             greetings[site] = await sender.step(site, RunStep.HELLO, parts, _BYTES_OF_A_HELLO)
             self.order.progress(" ".join(approvals()))
 
@@ -177,7 +178,7 @@ class ServerRun:
             each for site in self._sites if isinstance(each := greetings.get(site), RunReply)
         ]
         if len(replies) < len(self._sites):
-            raise _why_not_begun(self._sites, greetings, absent, approvals(), self.order.digest)
+            raise _why_not_begun(self._sites, greetings, absent, approvals(), self.order)
         return replies
 
     async def _start(self, sender: RunSender, hellos: Sequence[Hello]) -> None:
@@ -232,7 +233,21 @@ class ServerRun:
             sender.run, salt.hex(), roster.fingerprint, study, request, self._sites
         )
         statement.check(results, signatures, roster)
+        for index, receive in enumerate(self.order.files_of(results)):
+            await self._fetch(sender, index, receive)
         return Published(results, statement.to_json(signatures), sums)
+
+    async def _fetch(self, sender: RunSender, index: int, receive: Callable[[bytes], None]) -> None:
+        """One site's copy will do, since the results have its digest."""
+        site, task = self._sites[0], Task(round=index, run=RunStep(sender.run, RunStep.FETCH))
+        try:
+            parts = (await sender.ask(site, task, ())).run.parts
+        except _StoppedError as stopped:
+            raise stopped.error from None
+        sender.replies.clear()
+        if len(parts) != 1:
+            raise ExecutionError(f"{site} broke the protocol. It sent no file.")
+        await sender.compute(lambda: receive(parts[0]))
 
 
 def _why_not_begun(
@@ -240,7 +255,7 @@ def _why_not_begun(
     greetings: _Greetings,
     absent: Mapping[str, str],
     approvals: Sequence[str],
-    digest: str,
+    order: RunOrder,
 ) -> FedcompError:
     stopped = {
         site: each for site in sites if isinstance(each := greetings.get(site), _StoppedError)
@@ -250,8 +265,8 @@ def _why_not_begun(
     lines += [absent[site] for site in sites if site not in greetings]
     if waiting:
         lines.append(
-            f"These sites have yet to approve the study: {', '.join(waiting)}. Each has kept it, "
-            f"and can run `fedcomp review KIT {digest[:12]}`."
+            f"These sites have yet to approve the {order.kind}: {', '.join(waiting)}. Each has "
+            f"kept it, and can run `fedcomp review KIT {order.digest[:12]}`."
         )
     if len(stopped) < len(greetings):
         lines.append(approvals[0])

@@ -96,7 +96,7 @@ def federated_averaging(
             "Leave out one of them."
         )
     patterns = {"buffers": buffers, "local": local, "frozen": frozen}
-    layout = _layout(
+    layout = layout_of(
         train, initial_weights, patterns, max_examples, bounds, is_noised=bool(privacy)
     )
     algorithm = Algorithm(layout, _checked(optimizer))
@@ -147,7 +147,7 @@ def scaffold(
     """
     patterns = {"buffers": buffers, "local": local, "frozen": frozen}
     algorithm = Scaffold(
-        _layout(train, initial_weights, patterns, max_examples), _checked(optimizer)
+        layout_of(train, initial_weights, patterns, max_examples), _checked(optimizer)
     )
     recipe = _recipe(train, algorithm, metrics, max_examples, hide_model)
     check_takes_correction(train)
@@ -161,7 +161,7 @@ def scaffold(
     )
 
 
-def _layout(
+def layout_of(
     train: Callable[..., Any],
     weights: Mapping[Any, Any] | None,
     patterns: Mapping[str, Iterable[str]],

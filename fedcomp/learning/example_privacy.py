@@ -147,7 +147,7 @@ class _Simulated(PrivateTraining):
 
     @property
     def function(self) -> Callable[..., Any]:
-        return self.train.private_in_simulation  # type: ignore[attr-defined, no-any-return]
+        return self.train.private_with_ledger  # type: ignore[attr-defined, no-any-return]
 
     @property
     def type(self) -> fc.Type:

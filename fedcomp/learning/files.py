@@ -51,12 +51,15 @@ def replacing(path: Path, mode: int | None = None) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Waits until no other process or thread is in this block for the same file."""
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Waits until no other process or thread is in this block for the same file.
+
+    Without `wait`, it raises BlockingIOError instead.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name(f".{path.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 
 

@@ -143,6 +143,16 @@ def charge(folder: PathLike, request: Request, sampling_rate: float, steps: int)
     return noise
 
 
+def refund(folder: PathLike, run: str, round: int) -> None:
+    """Takes back a run's charge for its latest round. Nothing of that round may have been sent."""
+    with locked(Path(folder) / FILE):
+        spendings = [*_spendings_in(folder)]
+        places = [place for place, each in enumerate(spendings) if each.run == run]
+        if len(places) == round:
+            del spendings[places[-1]]
+            _save(folder, attrs.evolve(load_site_budget(folder), spendings=(*spendings,)))
+
+
 @functools.lru_cache(maxsize=64)
 def _least_noise(budget: SiteBudget, more: Spending, low: float, high: float) -> float | None:
     """The multiplier from `low` to `high` with which `more` just fits the budget, if any does."""

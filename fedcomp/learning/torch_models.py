@@ -117,9 +117,9 @@ class TorchTrainer(Trainer):
         self._options = options
 
         def private(weights: Any, data: Any, config: Any, terms: Any, progress: Any) -> Any:
-            return private_in_simulation(weights, data, config, terms, progress, own_folder())
+            return private_with_ledger(weights, data, config, terms, progress, own_folder())
 
-        def private_in_simulation(
+        def private_with_ledger(
             weights: Any, data: Any, config: Any, terms: Any, progress: Any, folder: PathLike
         ) -> Any:
             settings, request = self._settings.changed_by(config), Request(**terms, **progress)
@@ -127,7 +127,7 @@ class TorchTrainer(Trainer):
                 return self._train_privately(weights, data, settings, request, folder)
 
         self.private = self._named(private)
-        self.private_in_simulation = self._named(private_in_simulation)
+        self.private_with_ledger = self._named(private_with_ledger)
 
     @functools.cached_property
     def _network(self) -> Network:

@@ -8,7 +8,6 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,7 +63,7 @@ def open_source(
         ".npy",
         ".npz",
     ):
-        return ArraySource(store.path, site, min_rows, columns)
+        return ArraySource(store, site, min_rows, columns)
     return TableSource(stores, site, min_rows, columns)
 
 
@@ -258,10 +257,10 @@ def _read_only(leaves: list[Leaf]) -> list[Leaf]:
 
 class ArraySource(DataSource):
     def __init__(
-        self, path: Path, site: str, min_rows: int, columns: Sequence[str] | None = None
+        self, store: FileStore, site: str, min_rows: int, columns: Sequence[str] | None = None
     ) -> None:
-        self._path, self._site, self._min_rows = path, site, min_rows
-        self._columns = columns
+        self._path, self._site, self._min_rows = store.path, site, min_rows
+        self._store, self._columns = store, columns
         self._loaded: tuple[Hashable, dict[str, Array]] | None = None
 
     def read(self, spec: Type, view: str) -> list[Leaf]:
@@ -285,6 +284,10 @@ class ArraySource(DataSource):
             return arrays[name]
 
         return _read_only(plain.serve(spec, fetch, str(self._path)))
+
+    def fingerprint(self) -> bytes:
+        self._store.stamp()
+        return self._store.digest()
 
     def load(self) -> dict[str, Array]:
         try:

@@ -11,7 +11,7 @@ import pytest
 import fedcomp as fc
 from fedcomp.analytics.engine import remote
 from fedcomp.analytics.engine.planning import plan_study
-from fedcomp.approval.received import find_study
+from fedcomp.approval.received import find
 from fedcomp.core.errors import NamesNotSharedError
 from fedcomp.deployment.proxies import TaskSender
 from fedcomp.deployment.trust.approvals import Approvals
@@ -53,7 +53,7 @@ def hospitals(tmp_path_factory):
 
 def test_the_tutorials_study_waits_for_every_site_and_then_equals_the_local_one(hospitals):
     def received(site, name):
-        return find_study(Kit.load(hospitals.kit(site), "site"), SitePolicy(), name).document
+        return find(Kit.load(hospitals.kit(site), "site"), SitePolicy(), name).document
 
     everyone = "yet to approve the study: Amsterdam, Europe, NIH, US"
     with pytest.raises(fc.ExecutionError, match=everyone):

@@ -52,7 +52,7 @@ def test_a_second_study_after_a_site_changed_its_data(hospitals):
     path = hospitals.files["NIH"]
     path.write_text("\n".join(path.read_text().splitlines()[:-1]))
     hospitals.grant(YOUNGER, "NIH")
-    with pytest.raises(fc.ExecutionError, match="NIH has changed since another study ran"):
+    with pytest.raises(fc.ExecutionError, match="NIH has changed since another study or job"):
         start(hospitals, YOUNGER)
     hospitals.grant(YOUNGER, "US")
     start(hospitals, YOUNGER)

@@ -140,7 +140,7 @@ def test_the_studies_that_wait(hospitals):
     other = {**COUNT, "study": {**COUNT["study"], "title": "Other"}}
     first, second, third = (plan_study(each) for each in (TUTORIAL, amendment, other))
     for study in (first, second, third):
-        received.keep_study(kit, study)
+        received.keep(kit, study)
     hospitals.approve(TUTORIAL, "US")
     listed = re.findall(r"\* (\w{12}), .*? - (.*?\.)", waiting())
     assert listed == [
@@ -174,7 +174,7 @@ def test_a_study_is_held_to_the_policys_columns_under_the_files_names(hospitals)
 
 def test_a_received_study_is_found_by_its_fingerprint_or_as_the_last(hospitals):
     kit = Kit.load(hospitals.kit("US"), "site")
-    received.keep_study(kit, study := plan_study(COUNT))
+    received.keep(kit, study := plan_study(COUNT))
     for name in ("last", study.digest[:8]):
         assert f"Fingerprint: {study.digest}" in review(hospitals, name)
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from fedcomp.analytics.engine import summing
-from fedcomp.deployment.transport import framing
-from fedcomp.executors import eager
+from tests.approval.holding import leaves_of, recording
 from tests.approval.support import SITES, TUTORIAL, Hospitals
 
 pytestmark = pytest.mark.slow
@@ -23,24 +22,6 @@ def hospitals(tmp_path_factory):
         made.start_parties(CONTROLS=str(folder))
         made.grant(TUTORIAL)
         yield made
-
-
-def leaves_of(value, seen):
-    """Every array, number and string of bytes that can be reached from a value."""
-    if isinstance(value, (np.ndarray, bytes, bytearray, memoryview, float)):
-        yield value
-    elif id(value) not in seen and not callable(value):
-        seen[id(value)] = value
-        if isinstance(value, dict):
-            parts = value.values()
-        elif isinstance(value, (list, tuple)):
-            parts = value
-        elif attrs.has(type(value)):
-            parts = attrs.astuple(value, recurse=False)
-        else:
-            parts = getattr(value, "__dict__", {}).values()
-        for part in [*parts]:
-            yield from leaves_of(part, seen)
 
 
 @attrs.frozen
@@ -80,26 +61,7 @@ def secrets(hospitals):
 
 
 def run_and_record(hospitals, sums, monkeypatch):
-    """The server's state follows from its own random bytes and from these."""
-    held, unpack, pack, resolve = [], framing.unpack_answer, framing.pack_task, eager._resolve
-
-    def note(value):
-        held.extend(np.asarray(leaf).tobytes() for leaf in leaves_of(value, {}))
-        return value
-
-    def received(header, blobs, kinds):
-        note([header.SerializeToString(), *blobs])
-        return unpack(header, blobs, kinds)
-
-    def sent(task, encoder):
-        packed = pack(task, encoder)
-        note([packed.header.SerializeToString(), *packed.blobs])
-        return packed
-
-    with monkeypatch.context() as patch:
-        patch.setattr(framing, "unpack_answer", received)
-        patch.setattr(framing, "pack_task", sent)
-        patch.setattr(eager, "_resolve", lambda *arguments: note(resolve(*arguments)))
+    with recording(monkeypatch) as held:
         ran = hospitals.run(TUTORIAL, sums)
     return ran, b"".join(dict.fromkeys(held))
 

@@ -27,6 +27,7 @@ from fedcomp.deployment.runs import handshake, signatures, site_run, site_runs
 from fedcomp.deployment.trust import pins
 from fedcomp.deployment.trust.approvals import Approval, StudyApproval
 from fedcomp.executors import eager
+from fedcomp.jobs import bundle
 from fedcomp.plans.party import Store
 from fedcomp.protocols import masking
 
@@ -149,6 +150,7 @@ def install():
     unless("pins", pins, "_check_unchanged", nothing)
     unless("expiry", Approval, "check_in_force", nothing)
     unless("in force", site_run.SiteRun, "check_in_force", nothing)
+    unless("listed files", bundle, "_check_contents", nothing)
     unless("dying", masking, "release", lambda *_: os._exit(9))
 
 

@@ -41,11 +41,15 @@ class Counting:
 
 
 class Admitted:
+    kind = "study"
     digest, alternatives, sites = "ab" * 32, (), ("A", "B", "C")
     data_name, tables, entry = "x", (), f"{__name__}:Counting"
 
-    def __init__(self, kit, policy, request, preferred):
+    def __init__(self, kit, policy, request, preferred, attached):
         self._request = json.loads(request)
+
+    def files_of(self, results):
+        return ()
 
     def commit_to(self, data):
         return bytes(32)

@@ -1,11 +1,11 @@
-"""The analyst's side of a study at real sites. They run it, and this process only relays."""
+"""The analyst's side of a study or a job at real sites. They run it; this process relays."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,7 +16,7 @@ from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.engine.run import Ran
 from fedcomp.core.formatting import counted
 
-# The one key of what the sites sign in place of figures, when the whole study fails at one.
+# The one key of what the sites sign in place of figures, when the whole run fails.
 FAILED = "failed"
 _BAR_WIDTH = 10
 
@@ -43,24 +43,27 @@ class RemoteSites:
         return self._context._with_compiler(compiler)
 
     def run(self, plan: StudyPlan, only: Sequence[str] | None, sums: str | None) -> Ran:
-        context = self.context_for(summing.pipeline(plan.limits.min_clients, sums))
-        context.plan(summing.total_of(summing.padded_length(1)))  # A mistake should not wait.
         names = [*(only or plan.analyses)]
 
         def on_sum(number: int, finished: Sequence[str]) -> None:
             self._progress(_describe_progress(number, names, finished))
 
+        request = {"study": plan.document, "only": names, "sums": sums}
+        order = {"digest": plan.digest, "sites": plan.sites, "on_sum": on_sum}
+        return self.relay(request, plan.limits.min_clients, **order)
+
+    def relay(self, request: Mapping[str, Any], min_clients: int, **order: Any) -> Ran:
+        """Has the sites run what `request` asks for. `order` has more fields of a RunOrder."""
+        context = self.context_for(summing.pipeline(min_clients, request["sums"]))
+        context.plan(summing.total_of(summing.padded_length(1)))  # A mistake should not wait.
         with fc.record() as transcript:
             published = context._run_at_sites(
-                request=json.dumps({"study": plan.document, "only": names, "sums": sums}).encode(),
-                digest=plan.digest,
-                sites=plan.sites,
+                request=json.dumps(request).encode(),
                 plan_for=lambda length: context.plan(summing.total_of(length)),
                 progress=self._progress,
-                on_sum=on_sum,
+                **order,
             )
-        if failure := json.loads(published.results).get(FAILED):
-            raise fc.ExecutionError(str(failure))
+        check_succeeded(published.results)
         uploads = [message for message in transcript if message.is_upload]
         return Ran(
             figures=published.results,
@@ -70,6 +73,11 @@ class RemoteSites:
             uploads_in_the_clear=sum(not message.encrypted for message in uploads),
             signed=published.signed,
         )
+
+
+def check_succeeded(results: bytes) -> None:
+    if failure := json.loads(results).get(FAILED):
+        raise fc.ExecutionError(str(failure))
 
 
 def _describe_progress(number: int, names: Sequence[str], finished: Sequence[str]) -> str:

@@ -1,13 +1,15 @@
-"""The one federated computation of a study: a sum of whole numbers, which only the sites read."""
+"""The one computation of a study or a job: a sum of whole numbers, which only the sites read."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import fedcomp as fc
+from fedcomp.core.values import Array
 
 # No site's word is further from zero, so the words of 1,024 sites add up within 64 bits.
 LARGEST_WORD = 2**52
@@ -32,3 +34,16 @@ def total_of(length: int) -> Any:
 def pipeline(min_clients: int, sums: str | None) -> Any:
     scheme: dict[str, Any] = {} if sums is None else {"sums": sums}
     return fc.fhe_pipeline(fc.Encryption(hide_sums=True, min_clients=min_clients, **scheme))
+
+
+def add_up_locally(
+    advance: Callable[[Array | None], Sequence[Array] | bytes], min_clients: int, sums: str | None
+) -> bytes:
+    """`advance` takes the last total, and gives each site's share of the next, or the results."""
+    total = None
+    with fc.local_context(pipeline(min_clients, sums)):
+        while not isinstance(shares := advance(total), bytes):
+            words = len(shares[0])
+            length = padded_length(words)
+            total = total_of(length)([np.pad(each, (0, length - words)) for each in shares])[:words]
+    return shares

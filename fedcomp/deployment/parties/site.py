@@ -286,7 +286,7 @@ class Site(PartyService):
         if (step := task.run) and step.step != RunStep.SUM:
             check_id(step.run)
             async with self._working_on(None):
-                reply = await self.pool.run(lambda: self.runs.take_step(step))
+                reply = await self.pool.run(lambda: self.runs.take_step(step, task.round))
             await self._report_doubts()
             return Answer(run=reply)
         call = await self._call_of(task)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
@@ -35,6 +36,10 @@ class Admitted(Protocol):
     """A program that this site is willing to run. `data` is the digest of its data set."""
 
     @property
+    def kind(self) -> str:
+        """What it is called: "study" or "job"."""
+
+    @property
     def digest(self) -> str: ...
 
     @property
@@ -54,6 +59,9 @@ class Admitted(Protocol):
     @property
     def entry(self) -> str:
         """The function that begins the program in a worker, as RunWorker describes it."""
+
+    def files_of(self, results: bytes) -> Sequence[Path]:
+        """Those that the program wrote, and that may leave once these results have."""
 
     def commit_to(self, data: bytes) -> bytes:
         """Says nothing of the data, but changes when they do."""
@@ -92,6 +100,7 @@ class SiteRun:
         self._share: Share | None = None
         self._summing: tuple[int, int] | None = None  # The share's words, and its padded length.
         self._results: bytes | None = None
+        self.released: Sequence[Path] = ()
 
     def hello(self, request: bytes, *, requires_approval: bool) -> RunReply:
         self._request, data = request.decode(), self._worker.fingerprint()
@@ -124,6 +133,7 @@ class SiteRun:
         arguments = admitted.start(self._commitments, self._key("seed"))
         self._audit.append(
             "study",
+            **({} if admitted.kind == "study" else {"kind": admitted.kind}),
             run=self.name,
             study=admitted.digest,
             is_approved=mine.terms.requires_approval,
@@ -180,7 +190,19 @@ class SiteRun:
         self.check_in_force()
         digest = hashlib.sha256(results).hexdigest()
         self._audit.append("published", run=self.name, clear_bytes=len(results), results=digest)
+        self.released = self.admitted.files_of(results)
         return RunReply((results, bytes.fromhex(statement.salt)))
+
+    def fetch(self, index: int) -> RunReply:
+        if not 0 <= index < len(self.released):
+            raise PrivacyError("The run has no such file to release now.")
+        self.check_in_force()
+        content = (path := self.released[index]).read_bytes()
+        digest = hashlib.sha256(content).hexdigest()
+        self._audit.append(
+            "published", run=self.name, clear_bytes=len(content), results=digest, file=path.name
+        )
+        return RunReply((content,))
 
     def stop(self) -> None:
         self._worker.stop()
@@ -214,4 +236,4 @@ def _check_plan(given: Plan, own: Plan) -> None:
 
 def _check_invited(invited: int, sites: Sequence[str]) -> None:
     if invited != len(sites):
-        raise CohortError(f"The call asks {invited} sites, and the study has {len(sites)}.")
+        raise CohortError(f"The call asks {invited} sites, and the run has {len(sites)}.")

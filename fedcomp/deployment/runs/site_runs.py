@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NoReturn, TypeAlias
 
 import attrs
@@ -21,8 +21,8 @@ from fedcomp.deployment.workers.site_workers import SiteWorkers
 from fedcomp.deployment.workers.worker import DataFile
 from fedcomp.protocols.interface import protocols_of
 
-# Takes the server's request, and the digest of the approval that it prefers, if any.
-Admit: TypeAlias = Callable[[Kit, SitePolicy, bytes, str], Admitted]
+# Takes the server's request, the digest of any approval that it prefers, and what it attaches.
+Admit: TypeAlias = Callable[[Kit, SitePolicy, bytes, str, Sequence[bytes]], Admitted]
 
 
 def admit_nothing(*_: object) -> NoReturn:
@@ -51,23 +51,27 @@ class SiteRuns:
             raise RefusedError("No such run is under way here.", Refusal.RUN_UNKNOWN)
         return run
 
-    def take_step(self, step: RunStep) -> RunReply:
+    def take_step(self, step: RunStep, number: int) -> RunReply:
         """Blocks."""
         match step.step, step.parts:
             case RunStep.OFFER, (name,):
                 self._file(name.decode(errors="replace"))
                 return RunReply()
-            case RunStep.HELLO, (request, preferred):
-                return self._hello(step.run, request, preferred.hex())
+            case RunStep.HELLO, (request, preferred, *attached):
+                return self._hello(step.run, request, preferred.hex(), attached)
             case RunStep.START, parts:
                 reply = (run := self.find(step.run)).start(parts)
-                self._say(f"Run {step.run[:8]} of the study {run.admitted.digest[:12]} begins.")
+                what = f"{run.admitted.kind} {run.admitted.digest[:12]}"
+                self._say(f"Run {step.run[:8]} of the {what} begins.")
                 return reply
             case RunStep.PUBLISH, signatures:
-                reply = self.find(step.run).publish(signatures)
-                self.end(step.run)
+                reply = (run := self.find(step.run)).publish(signatures)
+                if not run.released:
+                    self.end(step.run)
                 self._say(f"Run {step.run[:8]}: released the results, which all its sites signed.")
                 return reply
+            case RunStep.FETCH, ():
+                return self.find(step.run).fetch(number)
         raise FormatError("A run has no such step.")
 
     def take_warnings(self) -> list[tuple[str, Notice]]:
@@ -89,8 +93,10 @@ class SiteRuns:
             raise RefusedError(f"This site has no table named {name[:80]!r}.", Refusal.NO_SUCH_DATA)
         return self._files[name]
 
-    def _hello(self, name: str, request: bytes, preferred: str) -> RunReply:
-        admitted = self._admit(self._kit, self._policy, request, preferred)
+    def _hello(
+        self, name: str, request: bytes, preferred: str, attached: Sequence[bytes]
+    ) -> RunReply:
+        admitted = self._admit(self._kit, self._policy, request, preferred, attached)
         with refusing_as(Refusal.AGAINST_POLICY):
             _check_masks_every_upload(admitted)
         others = tuple((table, self._file(table).path) for table in admitted.tables)

@@ -85,15 +85,12 @@ class PlanApproval(Approval):
 
 
 @attrs.frozen(kw_only=True)
-class StudyApproval(Approval):
-    """`document` is the study file. `commitment` binds the data set as it was when approved.
+class RunApproval(Approval):
+    """`document` is the file of a study or a job. `commitment` binds the data set as it was.
 
     `default_min_rows` holds while the policy sets none. It was 5 when version 1 was written, and a
-    rerun under another would give away the rows that differ. If every site's approval
-    `overrides_history`, the study is not held against the earlier ones.
+    rerun under another would give away the rows that differ.
     """
-
-    kind = "study"
 
     title: str = attrs.field(validator=instance_of(str))
     data: str = attrs.field(validator=instance_of(str))
@@ -102,7 +99,6 @@ class StudyApproval(Approval):
     commitment: str = attrs.field(validator=matches_re("[0-9a-f]{64}"))
     document: dict[str, Any] = attrs.field(validator=instance_of(dict), repr=False)
     default_min_rows: int = attrs.field(default=1, validator=[instance_of(int), ge(1)])
-    overrides_history: bool = attrs.field(default=False, validator=instance_of(bool))
 
     @staticmethod
     def commit_to(salt: str, data: bytes) -> str:
@@ -117,17 +113,36 @@ class StudyApproval(Approval):
     def check_data(self, data: bytes) -> None:
         if self.commit_to(self.salt, data) != self.commitment:
             raise PrivacyError(
-                f"The data set {self.data!r} is not as it was when the study {self.fingerprint} "
-                "was approved. It needs approving again."
+                f"The data set {self.data!r} is not as it was when the {self.kind} "
+                f"{self.fingerprint} was approved. It needs approving again."
             )
 
     def summary(self) -> str:
-        return f"{self.title}, on {self.data}, with {', '.join(self.sites)}" + (
-            ", overriding the history" if self.overrides_history else ""
-        )
+        return f"{self.title}, on {self.data}, with {', '.join(self.sites)}"
 
 
-_KINDS: dict[str, type[Approval]] = {kind.kind: kind for kind in (PlanApproval, StudyApproval)}
+@attrs.frozen(kw_only=True)
+class StudyApproval(RunApproval):
+    """If every site's `overrides_history`, the study is not held against the earlier ones."""
+
+    kind = "study"
+
+    overrides_history: bool = attrs.field(default=False, validator=instance_of(bool))
+
+    def summary(self) -> str:
+        return super().summary() + (", overriding the history" if self.overrides_history else "")
+
+
+@attrs.frozen(kw_only=True)
+class JobApproval(RunApproval):
+    """Its `document` has the job's source, and the digests of its other files."""
+
+    kind = "job"
+
+
+_KINDS: dict[str, type[Approval]] = {
+    kind.kind: kind for kind in (PlanApproval, StudyApproval, JobApproval)
+}
 _A = TypeVar("_A", bound=Approval)
 
 

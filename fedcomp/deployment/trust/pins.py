@@ -1,4 +1,4 @@
-"""What every site's data was when a study first ran here, as salted commitments.
+"""What every site's data was when a study or a job first ran here, as salted commitments.
 
 A rerun after one site gained a patient would give that patient away, by subtraction. These files
 outlive their approvals, so they also say over which cohorts a data set has been summed.
@@ -33,14 +33,14 @@ class Pins:
     def cohorts_of(self, data: str) -> list[tuple[str, ...]]:
         return [tuple(record["commitments"]) for record in self._records_of(data)]
 
-    def check(self, approval: approvals.StudyApproval, commitments: Mapping[str, str]) -> bool:
+    def check(self, approval: approvals.RunApproval, commitments: Mapping[str, str]) -> bool:
         """Raises if they differ from any that were pinned for this data since the approval.
 
         Returns whether they are pinned for this approval already.
         """
         path = self._path(approval.fingerprint)
         if path.exists() and (first := _read(path))["approved"] == approval.approved.isoformat():
-            _check_unchanged(first["commitments"], commitments, "this study first ran")
+            _check_unchanged(first["commitments"], commitments, f"this {approval.kind} first ran")
             return True
         for other in self._records_of(approval.data):
             pinned = datetime.datetime.fromisoformat(other.get("pinned", other["approved"]))
@@ -51,10 +51,10 @@ class Pins:
                     {s: c[:digits] for s, c in each.items()}
                     for each in (other["commitments"], commitments)
                 )
-                _check_unchanged(first, now, "another study ran on it")
+                _check_unchanged(first, now, "another study or job ran on it")
         return False
 
-    def pin(self, approval: approvals.StudyApproval, commitments: Mapping[str, str]) -> None:
+    def pin(self, approval: approvals.RunApproval, commitments: Mapping[str, str]) -> None:
         """Checks them, and records them if this is the approval's first run."""
         with _pinning:
             if self.check(approval, commitments):
@@ -74,7 +74,7 @@ class Pins:
         return self._folder / f"{fingerprint}.json"
 
 
-def _tables_of(approval: approvals.StudyApproval) -> list[str]:
+def _tables_of(approval: approvals.RunApproval) -> list[str]:
     return sorted(approval.document.get("tables", ()))
 
 
@@ -82,7 +82,7 @@ def _check_unchanged(first: Mapping[str, str], now: Mapping[str, str], since: st
     if changed := sorted(site for site in first.keys() & now.keys() if first[site] != now[site]):
         raise PrivacyError(
             f"The data of {', '.join(changed)} has changed since {since}, or its min_rows has. "
-            "This run would show the difference, so the study needs approving again."
+            "This run would show the difference, so it needs approving again."
         )
 
 

@@ -55,7 +55,9 @@ class LogInWords:
         yield from (f"{name} is {path}" for name, path in data.items())
 
     def _on_study(self, fields: Entry) -> Iterator[str]:
-        study = "approved study" if fields.pop("is_approved", True) else "unreviewed study"
+        kind = fields.pop("kind", "study")
+        is_approved = fields.pop("is_approved", True) or kind == "job"  # No job runs unless it is.
+        study = f"{'approved' if is_approved else 'unreviewed'} {kind}"
         yield f"Began the run {fields.pop('run')[:8]} of the {study} {fields.pop('study')}."
         yield f"Its sites: {', '.join(fields.pop('sites'))}"
         if data := fields.pop("data", None):
@@ -66,6 +68,10 @@ class LogInWords:
 
     def _on_published(self, fields: Entry) -> Iterator[str]:
         run, size = fields.pop("run")[:8], counted(fields.pop("clear_bytes"), "byte")
+        if name := fields.pop("file", None):
+            yield f"Released {name} of the run {run} IN THE CLEAR ({size})."
+            yield f"Its digest is {fields.pop('results')}."
+            return
         yield f"Released the results of the run {run} IN THE CLEAR ({size}), signed by all."
         yield f"Their digest is {fields.pop('results')}."
 

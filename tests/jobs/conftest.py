@@ -1,0 +1,3 @@
+from tests.approval.cheating import refused, relay
+
+__all__ = ["refused", "relay"]
