@@ -142,8 +142,8 @@ def test_no_risk_set_differs_from_the_next_by_a_few_patients(ran):
     queries = (each.query for batch, _ in ran[1] for each in batch)
     pooled = next(query.pooled for query in queries if isinstance(query, RiskSums))
     pieces = pooled.piece_in[0, np.searchsorted(pooled.edges, USED.days), USED.died]
-    sizes = USED.groupby(pooled.cell_of[pieces]).patient.nunique()
-    assert len(sizes) == pooled.cells >= 10 and sizes.min() >= 5
+    sizes = USED.groupby(pooled.cells.cell_of[pieces]).patient.nunique()
+    assert len(sizes) == len(pooled.cells) >= 10 and sizes.min() >= 5
 
 
 FEW = FRAME.patient < 3

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedcomp.analytics.models import design, doubts
+from fedcomp.analytics.models import course, design, doubts
+from fedcomp.analytics.models.course import Course
 from fedcomp.analytics.models.design import Category, Column
 from fedcomp.analytics.models.formula import MAX_TERMS
 from fedcomp.analytics.models.likelihood import (
@@ -42,6 +43,8 @@ from fedcomp.expressions.sources import EVERYONE
 
 def queries_of(model: Model) -> list[type[Query[Any]]]:
     own = [] if model.within_sites else [q for family in model.families for q in family.queries]
+    if model.time and not model.within_sites:
+        own += times.queries_for(model.time.node, model.entry.node if model.entry else None)
     return [Counts, Tabulation, Moments, NearQuantiles, Products, Contributions, *own]
 
 
@@ -106,25 +109,24 @@ def fit_model(
     ties: str = "efron",
     *,
     with_null: bool = False,
+    maximiser: Callable[[Setting, Likelihood], Steps[tuple[Likelihood, Fit]]] | None = None,
 ) -> Steps[Fitted]:
     among, outcome = setting.patients, model.outcome
     offset = _added([own.node for own in model.offsets]) if model.offsets else None
-    time = times.tied(model.time.node) if model.time else None
+    time = model.time
     numbers = [own.node for own in model.factors.values() if own.levels is None]
-    optional = [node for node in (offset, time) if node is not None]
-    nodes = dict.fromkeys([outcome.node, *numbers, *optional])
-    profiles, categories, [outcomes], (fitted_as, levels) = yield from together(
+    nodes = dict.fromkeys([outcome.node, *numbers, *filter(None, [offset])])
+    profiles, categories, [outcomes], (fitted_as, levels), _ = yield from together(
         [
             each({node: ask(Moments(among, node)) for node in nodes}),
             _categories(setting, model),
             ask(Counts(among, [call("==", outcome.node, code) for code in (0, 1)])),
             outcome_levels(setting, model) if model.has_levels else done((outcome.node, {})),
+            course.check(among, *model.of_course) if time else done(None),
         ]
     )
     for node in (node for node in nodes if isinstance(node, Name)):
         doubts.of_zeros(setting, node.name, profiles[node])
-    if model.time and profiles[time].negatives:
-        raise InvalidValueError(f"{model.time.name} has negative values, so it is no time.")
     family = _family(setting, model, profiles[outcome.node], outcomes, profiles.get(offset))
     family = attrs.evolve(family, levels=levels)
     found = yield from _design(setting, model, categories, profiles)
@@ -136,7 +138,7 @@ def fit_model(
         fitted_as,
         offset,
         weights,
-        follow_up=_follow_up(model, time, categories, ties) if time else None,
+        follow_up=_follow_up(model, categories, ties) if time else None,
         site_intercepts=model.within_sites and not time,
     )
     if not likelihood.coefficients:
@@ -149,7 +151,7 @@ def fit_model(
             _refuse_outlier(setting, found, basis),
             _check_weights(setting, model, found, likelihood),
             _null_loss(setting, likelihood) if with_null and not time else done(None),
-            _maximise(setting, likelihood),
+            (maximiser or _maximise)(setting, likelihood),
         ]
     )
     if with_null and time:  # With no intercept to fit, that is where it started.
@@ -282,7 +284,7 @@ def _basis(setting: Setting, found: Design, family: Family) -> Steps[Basis]:
     return find_basis(setting.patients, plain, int(setting.size), [each.name for each in columns])
 
 
-def _follow_up(model: Model, time: Node, categories: Mapping[str, Category], ties: str) -> FollowUp:
+def _follow_up(model: Model, categories: Mapping[str, Category], ties: str) -> FollowUp:
     stratum: Node = Constant(0)
     count = 1
     for variable in model.strata:
@@ -290,7 +292,7 @@ def _follow_up(model: Model, time: Node, categories: Mapping[str, Category], tie
             variable = categories[variable.name].variable
         size = len(variable.levels or (0, 1))
         stratum, count = call("+", call("*", stratum, size), variable.node), count * size
-    return FollowUp(time, stratum, count, model.within_sites, ties)
+    return FollowUp(Course.of(*model.of_course), stratum, count, model.within_sites, ties)
 
 
 def _suspects(found: Design, terms: Sequence[int]) -> dict[str, tuple[Node, Profile]]:
@@ -324,7 +326,7 @@ def _check_weights(
         if profile.is_binary and profile.std > 0 and not is_rare and column.level is None:
             groups += [column.node, call("not", column.node)]
     with_own_means = len(groups) if len(model.factors) == 1 else 1
-    return refuse_dominance(setting, likelihood, groups, with_own_means)
+    return refuse_dominance(setting, likelihood.weights, likelihood.basis, groups, with_own_means)
 
 
 def _null_loss(setting: Setting, likelihood: Likelihood) -> Steps[float]:

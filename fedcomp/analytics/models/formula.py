@@ -13,7 +13,7 @@ MAX_TERMS = 300
 
 _RANDOM = "random effects as (1 | group) or (1 + x | group)"
 _USAGE = {
-    "Surv": "Surv(time, event), before the ~",
+    "Surv": "Surv(time, event) or Surv(start, stop, event), before the ~",
     "rcs": "rcs(x, 4) or rcs(x, [40, 55, 70]), after the ~ and in no other function",
     "offset": "offset(x), as a term of its own",
     "strata": "strata(a) or strata(a, b), as a term of its own",
@@ -45,7 +45,7 @@ class RandomEffects:
 
 @attrs.frozen
 class Formula:
-    """With `time`, the outcome is whether follow-up ended in the event."""
+    """With `time`, the outcome is whether follow-up, from any `entry`, ended in the event."""
 
     outcome: Phrase
     terms: tuple[Product, ...]
@@ -53,6 +53,7 @@ class Formula:
     offsets: tuple[Phrase, ...] = ()
     strata: tuple[Phrase, ...] = ()
     random: tuple[RandomEffects, ...] = ()
+    entry: Phrase | None = None
 
     @property
     def factors(self) -> list[Factor]:
@@ -61,7 +62,7 @@ class Formula:
     @property
     def phrases(self) -> list[Phrase]:
         """All but the strata and the random effects, which may name the sites."""
-        time = [self.time] if self.time else []
+        time = filter(None, [self.time, self.entry])
         return [self.outcome, *time, *(factor.phrase for factor in self.factors), *self.offsets]
 
 
@@ -177,10 +178,13 @@ def parse_formula(text: str, origin: str = "the formula") -> Formula:
                 pass
             case _:
                 terms.append(tuple(map(_factor, product)))
-    time = None
-    if isinstance(left, Call) and left.function == "Surv" and len(left.arguments) == 2:
-        time, left = _phrase(left.arguments[0]), left.arguments[1]
+    time = entry = None
+    match left:
+        case Call("Surv", (stop, left)):
+            time = _phrase(stop)
+        case Call("Surv", (start, stop, left)):
+            entry, time = _phrase(start), _phrase(stop)
     if time and not terms:
         raise error_at(parser.next.at, "A model of a time to an event needs at least one term.")
     random = tuple(reader.random)
-    return Formula(_phrase(left), tuple(terms), time, tuple(offsets), tuple(strata), random)
+    return Formula(_phrase(left), tuple(terms), time, tuple(offsets), tuple(strata), random, entry)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 import attrs
 import numpy as np
 
+from fedcomp.analytics.models.course import Course
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.queries.basis import Basis, blocks_of
 from fedcomp.analytics.queries.counts import Count
@@ -31,7 +32,7 @@ class RowWeights(Protocol):
 class FollowUp:
     """`stratum` numbers the strata from 0. Each site may have baselines of its own."""
 
-    time: Node
+    course: Course
     stratum: Node
     strata: int
     within_sites: bool
@@ -138,6 +139,7 @@ class Family(abc.ABC):
     # What a rehearsal makes of an outcome that need not be binary, if not any number.
     outcome_holds: ClassVar[Holds | None] = None
     follows_up: ClassVar[bool] = False
+    has_competing_event: ClassVar[bool] = False
     # Whether its linear predictor is the log of the odds of the outcome.
     gives_odds: ClassVar[bool] = False
     # Whether it estimates its own variance, so that its tests are t and F.

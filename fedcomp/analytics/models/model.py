@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedcomp.analytics.models import design
+from fedcomp.analytics.models import course, design
 from fedcomp.analytics.models.families import families
 from fedcomp.analytics.models.formula import Formula
 from fedcomp.analytics.notices import METHOD, Notice
@@ -43,9 +43,13 @@ class Model:
         family: str | None = None,
         reference: Mapping[str, Any] = {},
         site_effects: bool = False,
+        competing: Variable | None = None,
     ) -> None:
         self.label = scope.bind(formula.outcome)
         self.time = scope.bind(formula.time) if formula.time else None
+        self.entry = scope.bind(formula.entry) if formula.entry else None
+        self.competing = competing.as_event() if competing else None
+        self._as_written = competing
         self.families = self._possible_families(family, formula)
         self.is_family_given = family is not None
         bound = {factor: scope.bind(factor.phrase) for factor in formula.factors}
@@ -120,6 +124,11 @@ class Model:
                 "A model of a time to an event, which alone has strata, needs Surv(time, event) "
                 "before the ~."
             )
+        if self.competing and (formula.entry or not formula.time):
+            raise InvalidValueError("With a competing event, the outcome is Surv(time, event).")
+        possible = [each for each in possible if each.has_competing_event == bool(self.competing)]
+        if not possible:
+            raise InvalidValueError("--model finegray and --competing go together.")
         if formula.offsets and not any(family.takes_offset for family in possible):
             raise InvalidValueError(f"A {name} model takes no offset.")
         return possible
@@ -135,7 +144,7 @@ class Model:
                 raise InvalidValueError(f"{name} is in the model twice.")
             if name == INTERCEPT or (name == SITE and site_effects):
                 raise InvalidValueError(f"The model has its own {name}. Leave the column out.")
-        for variable in (*self.offsets, *([self.time] if self.time else [])):
+        for variable in (*self.offsets, *filter(None, [self.time, self.entry])):
             if variable.levels is not None:
                 raise InvalidValueError(f"A time or offset is a number. {variable.name} is not.")
         for variable in self.strata:
@@ -150,17 +159,20 @@ class Model:
         return other
 
     @property
+    def of_course(self) -> tuple[Variable, Variable, Variable | None, Variable | None]:
+        assert self.time is not None
+        return self.time, self.outcome, self.entry, self.competing
+
+    @property
     def needs(self) -> list[Variable]:
-        time = [self.time] if self.time else []
+        time = filter(None, [self.time, self.entry, self._as_written])
         return [self.label, *time, *self.factors.values(), *self.offsets, *self.strata]
 
     @property
     def holds(self) -> dict[Node, Holds | tuple[float, ...]]:
         """The outcome is of a kind only if every family that the model may be needs that."""
         kinds = {Holds.FLAG if own.needs_binary else own.outcome_holds for own in self.families}
-        found: dict[Node, Holds | tuple[float, ...]] = (
-            {self.time.node: Holds.TIME} if self.time else {}
-        )
+        found = course.roles(*self.of_course) if self.time else {}
         if self.has_levels and self.label.levels is None:
             found[self.outcome.node] = Holds.GRADE
         elif len(kinds) == 1 and (kind := kinds.pop()):
@@ -181,4 +193,6 @@ class Model:
         roles = [[each.node for each in own] for own in (self.offsets, self.strata)]
         factors = {name: variable.node for name, variable in self.factors.items()}
         structure = [self.terms, self.splines, self.references, self.within_sites]
-        return [self.outcome.node, self.time and self.time.node, factors, roles, structure]
+        more = {"entry": self.entry, "competing": self.competing}
+        given = [[role, variable.node] for role, variable in more.items() if variable]
+        return [self.outcome.node, self.time and self.time.node, factors, roles, structure, *given]

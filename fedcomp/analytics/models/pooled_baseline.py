@@ -1,168 +1,288 @@
 """Cox's model with one baseline for all sites, which opens sums over the pooled risk sets.
 
 The sites know the order of all the times, but two neighbouring risk sets often differ by one
-patient. So they open sums only over *cells* of enough patients, and take each of a cell's pieces to
-hold a share in proportion to its rows.
+patient. So they open only the risk set at the start of each *cell*, in which enough patients leave.
+Within a cell, the risk set's means are taken to move evenly from one end to the other.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
+from fedcomp.analytics.models.course import CENSORED, COMPETING, ENTERED, EVENT, are_wide, share
 from fedcomp.analytics.models.likelihood import Contributions, Derivatives, Likelihood, Point, Step
 from fedcomp.analytics.models.risk_sets import (
-    EVENT_WEIGHT,
-    RISK,
     Pieces,
+    RiskTable,
+    Stays,
+    after,
+    chance_uncensored,
     partial_likelihood,
     sums_by,
 )
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import RULE, WithheldError
-from fedcomp.analytics.queries import algebra, times
+from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask
+from fedcomp.analytics.queries.times import grouped
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
-from fedcomp.expressions.nodes import call
+from fedcomp.expressions.nodes import Node, call
 
 MAX_STRATA = 32
 _MOST_CELLS = 1000
 # In standard errors.
 _MOST_ERROR = 0.1
+# With late entry, all of a stratum's rows stand for its first risk set only if it has no other.
+_LAST_RESORT = 1e-9
 _EXACT_INSTEAD = "Add strata(site) to the formula, which is exact, and opens no risk set."
+
+
+def _firsts(group_of: Array) -> Array:
+    return np.flatnonzero(np.diff(group_of, prepend=-1))
+
+
+def _next_in(strata: Array, values: Array) -> Array:
+    """Zero for the last of each stratum."""
+    return np.asarray((np.roll(values, -1, axis=0).T * (np.diff(strata, append=-1) == 0)).T)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Cells:
+    """`counts` are by what happens to a row, and by piece.
+
+    Those who had the competing event are summed over runs of whole cells, `run_of` each cell.
+    """
+
+    pieces: Pieces
+    counts: Array
+    cell_of: Array
+    run_of: Array
+
+    def __len__(self) -> int:
+        return len(self.run_of)
+
+    @functools.cached_property
+    def strata(self) -> Array:
+        return np.asarray(self.pieces.strata[_firsts(self.cell_of)])
+
+    @functools.cached_property
+    def leaving(self) -> Array:
+        return np.asarray(self.counts[:ENTERED].sum(axis=0))
+
+    @functools.cached_property
+    def uncensored(self) -> Array:
+        return chance_uncensored(self.pieces.strata, self.leaving, self.counts[CENSORED])
+
+    @functools.cached_property
+    def _left(self) -> tuple[Array, Array]:
+        """The rows at risk before each piece, and after it."""
+        net = self.leaving - self.counts[ENTERED]
+        later = after(self.pieces.strata, net)
+        return later + net, later
+
+    @property
+    def at_risk(self) -> Array:
+        return np.asarray(self._left[0][_firsts(self.cell_of)])
+
+    def added(self, by_piece: Array) -> Array:
+        return np.bincount(self.cell_of, by_piece)
+
+    def joined(self, group_of: Array) -> Cells:
+        return Cells(self.pieces, self.counts, group_of[self.cell_of], np.unique(group_of))
+
+    def ends(self, starts: Array) -> tuple[Array, Array]:
+        """The risk sets at both ends of each cell, with their numbers of rows as a last column."""
+        sums = np.column_stack([starts, self.at_risk])
+        if self.counts[ENTERED].any():
+            firsts = _firsts(self.strata)
+            sums[firsts, -1] = np.add.reduceat(self.added(self.leaving), firsts)
+            sums[firsts] *= _LAST_RESORT
+        return sums, _next_in(self.strata, sums)
+
+    def table(self, sums: _Sums) -> RiskTable:
+        cell_of, events = self.cell_of, self.pieces.events
+        moved = self.leaving + self.counts[ENTERED]
+        so_far = np.cumsum(moved) - (np.cumsum(moved) - moved)[_firsts(cell_of)][cell_of]
+        first, last = (each[cell_of] for each in self.ends(sums.starts))
+
+        def risk_sets(rows: Array, passed: Array) -> Array:
+            way = (passed / self.added(moved)[cell_of])[:, None]
+            mixed = (1 - way) * first + way * last
+            return np.asarray(mixed[:, :-1] * share(rows, mixed[:, -1])[:, None])
+
+        later = risk_sets(self._left[1], so_far)
+        leaving = risk_sets(np.maximum(self._left[0], events), so_far - moved) - later
+        weight = share(sums.event_weight, self.added(events))[cell_of] * events
+        if not sums.competing.size:
+            return RiskTable(weight, leaving, later)
+        kept, run_of = share(self.counts[COMPETING], self.uncensored), self.run_of[cell_of]
+        competing = sums.competing[run_of] * share(kept, np.bincount(run_of, kept)[run_of])[:, None]
+        table = RiskTable(weight, leaving, later)
+        return table.keeping(self.pieces.strata, self.uncensored, competing)
+
+
+@attrs.frozen(eq=False)
+class _Sums:
+    """By cell, and `competing` by run. For a stratum's first cell, `starts` has all its rows."""
+
+    event_weight: Array
+    starts: Array
+    competing: Array
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class PooledLikelihood(Likelihood):
-    """`piece_in` is by stratum, then by the bin that ends at each of `edges`, and then by event."""
+    """`piece_in` is by stratum, then by the interval up to each of `edges`, and then by event.
+
+    `counts` are those of all the strata in each interval.
+    """
 
     edges: Array
+    counts: Array
     piece_in: Array
-    pieces: Pieces
-    piece_rows: Array
-    cell_of: Array
+    cells: Cells
     is_exact: bool
 
     @property
-    def cells(self) -> int:
-        return int(self.cell_of[-1]) + 1
-
-    @property
     def time_groups(self) -> int | None:
-        return None if self.is_exact else self.cells
+        return None if self.is_exact else len(self.cells)
 
-    def piece_of(self, rows: Rows) -> Array:
-        def find() -> Array:
-            assert self.follow_up is not None
-            nodes = self.follow_up.stratum, self.follow_up.time, self.outcome
-            stratum, time, event = map(rows.values, nodes)
-            bins = np.searchsorted(self.edges, time)
-            return np.asarray(self.piece_in[stratum.astype(np.intp), bins, event.astype(np.intp)])
+    def stays(self, rows: Rows) -> Stays:
+        assert self.follow_up is not None
+        course, stratum = self.follow_up.course, self.follow_up.stratum
 
-        return rows.cached((self.follow_up, "pieces"), find)
+        def find() -> Stays:
+            kinds, strata = course.kinds_at_site(rows), rows.values(stratum).astype(np.intp)
+
+            def piece_at(time: Node, is_event: Array | int) -> Array:
+                places = np.searchsorted(self.edges, rows.values(time))
+                return np.asarray(self.piece_in[strata, places, is_event])
+
+            stays = Stays(self.cells.pieces, piece_at(course.time, 1 * (kinds == EVENT)))
+            if course.competing:
+                chances = self.cells.uncensored
+                return attrs.evolve(stays, is_kept=kinds == COMPETING, uncensored=chances)
+            return attrs.evolve(stays, entry_of=piece_at(course.entry, 0) if course.entry else None)
+
+        return rows.cached((self.follow_up, "pooled"), find)
 
     def evaluate(self, at: Array) -> Steps[Step | None]:
         sums = yield from ask(RiskSums(self.among, self, at))
-        if not (sums[:, RISK] > 0).all():
+        if not (sums.starts[self.cells.at_risk > 0, 0] > 0).all():
             return None
-        return (yield from ask(Contributions(self.among, _GivenSums(self, at, self.cell_of, sums))))
+        return (yield from ask(Contributions(self.among, _GivenSums(self, at, self.cells, sums))))
 
     def check_fit(self, step: Step, root: Array) -> Steps[None]:
         """Takes one step of the fit with cells twice as large, to see how far that moves it."""
         if self.is_exact:
             return
-        point = step.point
+        point, cells = step.point, self.cells
         assert isinstance(point, _GivenSums)
-        is_first = np.diff(self.cell_of, prepend=-1) > 0
-        pair_of = _grouped(self.pieces.strata[is_first], np.ones(self.cells, np.int64), 2)
-        sums = np.array([np.bincount(pair_of, column) for column in point.sums.T]).T
-        coarse = _GivenSums(self, point.at, pair_of[self.cell_of], sums)
+        coarse = _GivenSums(self, point.at, *_in_pairs(cells, point.sums))
         found = yield from ask(Contributions(self.among, coarse))
         in_units = algebra.product(self.reported.matrix, root)
         gradient = found.gradient if found else np.full(len(root), np.inf)
         moves = algebra.product(in_units, algebra.product(root.T, gradient * self.family.size))
         is_near = np.abs(moves) <= _MOST_ERROR * algebra.lengths(in_units)
-        if pair_of[-1] + 1 == self.cells or not is_near[1:].all() or self._has_cliff(point.sums):
+        # If a few of many rows hold most of the risk, the order within their cell matters.
+        first, last = cells.ends(point.sums.starts)
+        has_cliff = (first[:, 0] > 10 * last[:, 0]) & (9 * first[:, -1] < 10 * last[:, -1])
+        if len(coarse.cells) == len(cells) or not is_near[1:].all() or has_cliff.any():
             raise WithheldError(
                 "With the times in groups, so that no sum describes a few patients, the fit could "
                 f"be over {_MOST_ERROR} standard errors from the exact one. {_EXACT_INSTEAD}"
             )
 
-    def _has_cliff(self, sums: Array) -> bool:
-        """If a few of many rows hold most of the risk, the order within their cell matters."""
-        rows, strata = np.bincount(self.cell_of, self.piece_rows), self.pieces.strata
-        cells = Pieces(strata[np.diff(self.cell_of, prepend=-1) > 0], rows, rows)
-        holds_most = sums[:, RISK] > 9 * cells.after(sums[:, RISK])
-        return bool((holds_most & (9 * rows < cells.after(rows))).any())
+
+def _in_pairs(cells: Cells, sums: _Sums) -> tuple[Cells, _Sums]:
+    pair_of = grouped(cells.strata, np.ones(len(cells), np.int64), 2)
+    pairs, firsts, competing = cells.joined(pair_of), _firsts(pair_of), sums.competing
+    if competing.size:  # A run ends only where a pair does, and then every other one.
+        starts = np.flatnonzero(np.isin(firsts, _firsts(cells.run_of)))
+        joined = grouped(pairs.strata[starts], np.ones(len(starts), np.int64), 2)
+        starts = starts[_firsts(joined)]
+        run_of = np.searchsorted(starts, np.arange(len(pairs)), "right") - 1
+        into = run_of[pair_of[_firsts(cells.run_of)]]
+        competing = np.array([np.bincount(into, column) for column in competing.T]).T
+        pairs = attrs.evolve(pairs, run_of=run_of)
+    return pairs, _Sums(np.bincount(pair_of, sums.event_weight), sums.starts[firsts], competing)
 
 
 @attrs.frozen(eq=False)
 class _GivenSums(Point):
-    cell_of: Array
-    sums: Array
+    cells: Cells
+    sums: _Sums
 
     def derivatives(self, rows: Rows) -> Derivatives:
         pooled = self.likelihood
         assert isinstance(pooled, PooledLikelihood)
-
-        def shares(sizes: Array) -> Array:
-            return np.asarray(sizes / np.maximum(np.bincount(self.cell_of, sizes), 1)[self.cell_of])
-
-        sums = self.sums[self.cell_of] * shares(pooled.piece_rows)[:, None]
-        sums[:, EVENT_WEIGHT] = self.sums[self.cell_of, EVENT_WEIGHT] * shares(pooled.pieces.events)
-        own = pooled.rows(rows)
-        predictor = pooled.family.predictor(own, self.at)
-        return partial_likelihood(own, predictor, pooled.piece_of(rows), pooled.pieces, sums)
+        design = pooled.rows(rows)
+        predictor = pooled.family.predictor(design, self.at)
+        return partial_likelihood(
+            design, predictor, pooled.stays(rows), self.cells.table(self.sums)
+        )
 
 
 @attrs.frozen(eq=False)
-class RiskSums(Query[Array]):
+class RiskSums(Query[_Sums]):
     reveals = "sums of a model's terms over groups of patients who leave follow-up together"
 
     pooled: PooledLikelihood
     at: Array
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        pooled, own = self.pooled, self.pooled.rows(rows)
-        cell_of = pooled.cell_of[pooled.piece_of(rows)]
-        return [sums_by(cell_of, pooled.cells, own, pooled.family.predictor(own, self.at))]
+        design, stays, cells = self.pooled.rows(rows), self.pooled.stays(rows), self.pooled.cells
+        risk = design.weights * np.exp(self.pooled.family.predictor(design, self.at))
+        cell_of, z, competing = cells.cell_of[stays.piece_of], design.z, np.zeros(0)
+        leaving = sums_by(cell_of, len(cells), risk, z)
+        starts: Array = leaving + after(cells.strata, leaving)
+        if stays.entry_of is not None:
+            entering = sums_by(cells.cell_of[stays.entry_of], len(cells), risk, z)
+            to_come = entering + after(cells.strata, entering)
+            to_come[_firsts(cells.strata)] = 0
+            starts -= to_come
+        if stays.is_kept is not None:
+            runs = int(cells.run_of[-1]) + 1
+            competing = sums_by(cells.run_of[cell_of], runs, risk * stays.kept_weights, z)
+        weight = np.bincount(cell_of, design.weights * design.outcome, len(cells))
+        return [weight.astype(np.float64), starts, competing]
 
-    def decode(self, totals: Sequence[Array]) -> Array:
-        return totals[0]
+    def decode(self, totals: Sequence[Array]) -> _Sums:
+        return _Sums(*totals)
 
 
 @attrs.frozen(eq=False)
 class CellSizes(Query[Array]):
+    """With late entry, a patient counts only if at risk when the cell starts, and never after it.
+
+    Those who go on in another row would cancel out, in the difference of two risk sets.
+    """
+
     reveals = "the number of patients in each group of times"
 
     pooled: PooledLikelihood
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        cells, cell_of = self.pooled.cells, self.pooled.cell_of[self.pooled.piece_of(rows)]
-        if (ids := rows.ids) is not None:
-            cell_of = np.unique(ids.astype(np.int64) * cells + cell_of) % cells
-        return [np.bincount(cell_of, minlength=cells)]
+        cells, stays = self.pooled.cells, self.pooled.stays(rows)
+        cell_of, count = cells.cell_of[stays.piece_of], len(cells)
+        ids = np.arange(len(rows)) if rows.ids is None else rows.ids.astype(np.int64)
+        if stays.entry_of is None:
+            return [np.bincount(np.unique(ids * count + cell_of) % count, minlength=count)]
+        whose, patient = np.unique(ids * MAX_STRATA + cells.strata[cell_of], return_inverse=True)
+        first, last = np.full(len(whose), count), np.zeros(len(whose), np.intp)
+        np.minimum.at(first, patient, cells.cell_of[stays.entry_of])
+        np.maximum.at(last, patient, cell_of)
+        was_there = (first < last) | np.isin(last, _firsts(cells.strata))
+        return [np.bincount(last[was_there], minlength=count)]
 
     def decode(self, totals: Sequence[Array]) -> Array:
         return totals[0]
-
-
-def _grouped(strata: Array, sizes: Array, least: int) -> Array:
-    """Numbers runs of at least that size within each stratum. What is left joins the last."""
-    group_of, first = np.zeros(len(sizes), np.intp), 0
-    for stratum in np.unique(strata):
-        members, size, group = np.flatnonzero(strata == stratum), 0, first
-        for index in members.tolist():
-            group_of[index], size = group, size + sizes[index]
-            if size >= least:
-                group, size = group + 1, 0
-        group_of[members] = np.minimum(group_of[members], max(group - 1, first))
-        first = max(group, first + 1)
-    return group_of
 
 
 def with_one_baseline(likelihood: Likelihood, setting: Setting) -> Steps[Likelihood]:
@@ -170,59 +290,77 @@ def with_one_baseline(likelihood: Likelihood, setting: Setting) -> Steps[Likelih
     assert follow_up is not None
     if follow_up.strata > MAX_STRATA:
         raise InvalidValueError(f"Without strata(site), a model has at most {MAX_STRATA} strata.")
-    time, event = follow_up.time, likelihood.outcome
-    bins = yield from times.find_times(among, time, event, each_exactly=False)
-    counts = bins.counts[None]
-    if follow_up.strata > 1:
-        strata = [call("==", follow_up.stratum, index) for index in range(follow_up.strata)]
-        through = yield from times.count_through(among, time, event, strata, bins.high)
-        counts = np.diff(through, axis=-1, prepend=0)
-    # A bin of one time is two pieces, its events and then the censored. Any other is one.
-    events, censored, is_tie = counts[:, 0], counts[:, 1], bins.is_one_value
-    rows = np.stack([events + censored * ~is_tie, censored * is_tie], axis=-1)
-    is_used = rows > 0
-    number = np.cumsum(is_used).reshape(rows.shape) - 1
-    stratum_of, bin_of, _ = np.nonzero(is_used)
-    pieces = Pieces(
-        stratum_of,
-        np.stack([events, 0 * events], axis=-1)[is_used],
-        is_tie[bin_of] & (follow_up.ties == "breslow"),
-    )
-    least = 1 if limits.are_off else max(limits.min_cell, setting.size // _MOST_CELLS)
-    # The sum of the weights of a cell's events is opened too, and would be one patient's weight.
-    sizes = pieces.events if likelihood.weights and not limits.are_off else rows[is_used]
+    strata = [call("==", follow_up.stratum, index) for index in range(follow_up.strata)]
+    edges, counts = yield from follow_up.course.tabulate(among, strata, limits.min_cell)
+    # An interval of one time is two pieces, its events and then all else. Any other is one.
+    is_tie = ~are_wide(edges)
+    is_second = is_tie & (np.arange(ENTERED + 1) != EVENT)[:, None]
+    halves = np.stack([counts * ~is_second, counts * is_second], axis=-1).swapaxes(0, 1)
+    halves[ENTERED] *= follow_up.course.entry is not None
+    is_used = halves.any(axis=0)
+    number = np.cumsum(is_used).reshape(is_used.shape) - 1
+    (stratum_of, place, _), rows = np.nonzero(is_used), halves[:, is_used]
+    at_once = is_tie[place] & (follow_up.ties == "breslow")
+    pieces = Pieces(stratum_of, edges[place], rows[EVENT], at_once)
+    cells = Cells(pieces, rows, np.arange(len(place)), np.arange(len(place)))
+    if not limits.are_off:
+        # The sum of the weights of a cell's events is opened too, and would be one patient's.
+        sizes = pieces.events if likelihood.weights else cells.leaving
+        least = max(limits.min_cell, setting.size // _MOST_CELLS)
+        cells = cells.joined(grouped(stratum_of, sizes, least))
     pooled = PooledLikelihood(
         **attrs.asdict(likelihood, recurse=False),
-        edges=bins.high,
+        edges=edges,
+        counts=counts.sum(axis=0),
         piece_in=np.stack([np.where(is_tie, number[..., 1], number[..., 0]), number[..., 0]], -1),
-        pieces=pieces,
-        piece_rows=rows[is_used],
-        cell_of=_grouped(stratum_of, sizes, least),
+        cells=cells,
         is_exact=False,
     )
-    pooled = yield from _of_enough_patients(pooled, setting)
-    is_alone = np.bincount(pooled.cell_of)[pooled.cell_of] == 1
-    is_resolved = is_alone & (is_tie[bin_of] | (pooled.piece_rows == 1))
-    if is_resolved[pieces.events > 0].all():
+    if not limits.are_off:
+        cells = yield from _of_enough_patients(pooled, setting)
+    if follow_up.course.competing and not limits.are_off:
+        cells = _with_runs(cells, setting)
+    pooled, run_of = attrs.evolve(pooled, cells=cells), cells.run_of[cells.cell_of]
+    is_resolved = is_tie[place] | (rows.sum(axis=0) == 1)
+    is_resolved &= np.bincount(run_of)[run_of] == 1
+    if is_resolved[rows[:CENSORED].any(axis=0)].all():
         return attrs.evolve(pooled, is_exact=True)
     setting.note(
         RULE,
-        f"The fit is approximate: the times are in {pooled.cells:,} groups, so that no sum over a "
+        f"The fit is approximate: the times are in {len(cells):,} groups, so that no sum over a "
         "risk set describes a few patients or is too large to send.",
         "strata(site) is exact, and opens no risk set.",
     )
     return pooled
 
 
-def _of_enough_patients(pooled: PooledLikelihood, setting: Setting) -> Steps[PooledLikelihood]:
+def _of_enough_patients(pooled: PooledLikelihood, setting: Setting) -> Steps[Cells]:
+    cells, least = pooled.cells, setting.limits.min_cell
     while True:
-        patients = np.bincount(pooled.cell_of, pooled.piece_rows).astype(np.int64)
-        if setting.has_repeats:
-            patients = yield from ask(CellSizes(pooled.among, pooled))
-        if not any(map(setting.limits.is_thin, patients.tolist())):
-            return pooled
-        strata = pooled.pieces.strata[np.diff(pooled.cell_of, prepend=-1) > 0]
-        joined = _grouped(strata, patients, setting.limits.min_cell)
-        if joined[-1] + 1 == pooled.cells:
+        patients = cells.added(cells.leaving)
+        if setting.has_repeats or cells.counts[ENTERED].any():
+            patients = yield from ask(CellSizes(pooled.among, attrs.evolve(pooled, cells=cells)))
+        is_first = np.diff(cells.strata, prepend=-1) > 0
+        patients = np.where(is_first, patients, np.minimum(patients, cells.at_risk))
+        if patients.min() >= least:
+            return cells
+        joined = cells.joined(grouped(cells.strata, patients, least))
+        if len(joined) == len(cells):
             raise WithheldError(f"A stratum has {setting.limits.few}. {_EXACT_INSTEAD}")
-        pooled = attrs.evolve(pooled, cell_of=joined[pooled.cell_of])
+        cells = joined
+
+
+def _with_runs(cells: Cells, setting: Setting) -> Cells:
+    """A run's sums, taken from its cells', give those of the others who left in it."""
+    competing = cells.added(cells.counts[COMPETING]).astype(np.int64)
+    kinds = np.array([competing, cells.added(cells.leaving).astype(np.int64) - competing])
+    lengths: list[int] = []
+    for stratum in np.unique(cells.strata):
+        inside = kinds[:, cells.strata == stratum]
+        if any(map(setting.limits.is_thin, inside.sum(axis=1).tolist())):
+            raise WithheldError(
+                f"In a stratum, {setting.limits.few} had the competing event, or did not. "
+                f"{_EXACT_INSTEAD}"
+            )
+        lengths += map(len, setting.limits.join_thin(*inside.tolist()))
+    return attrs.evolve(cells, run_of=np.repeat(np.arange(len(lengths)), lengths))

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from fedcomp.analytics.models.likelihood import Likelihood, weighted_products
+from fedcomp.analytics.models.likelihood import RowWeights, weighted_products
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import WithheldError
 from fedcomp.analytics.queries import algebra
+from fedcomp.analytics.queries.basis import Basis
 from fedcomp.analytics.queries.moments import Moments
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask
 from fedcomp.analytics.rules.limits import MOST_LEVERAGE
+from fedcomp.analytics.study.scope import Scope
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
@@ -37,6 +39,14 @@ class ColumnWeights:
         return rows.values(self.node) / self.mean
 
 
+def column_of(scope: Scope, text: str | None) -> Variable | None:
+    if text is None:
+        return None
+    if (variable := scope.variable(text, "weights")).levels is not None:
+        raise InvalidValueError(f"Weights are numbers, and {variable.name} is a category.")
+    return variable
+
+
 def read_weights(setting: Setting, variable: Variable) -> Steps[ColumnWeights | None]:
     """Scales them to a mean of 1. None if they are all equal."""
     profile = yield from ask(Moments(setting.patients, variable.node))
@@ -52,17 +62,17 @@ def read_weights(setting: Setting, variable: Variable) -> Steps[ColumnWeights | 
 class WeightSums(Query[Sequence[Array]]):
     """Each group's sums of the weights' powers from 0 to 2, and the design's weighted products."""
 
-    reveals = "sums of a model's weights, in all and at each level of its terms"
+    reveals = "sums of weights, in all and in each group or level of a term"
 
-    likelihood: Likelihood
+    weights: RowWeights
+    basis: Basis
     groups: Sequence[Node]
 
     def design(self, rows: Rows) -> Array:
-        basis = self.likelihood.basis
-        return rows.cached(basis, lambda: basis.at_site(rows))
+        return rows.cached(self.basis, lambda: self.basis.at_site(rows))
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        weights = self.likelihood.rows(rows).weights
+        weights = self.weights.at_site(rows)
         members = (weights[rows.meet(group)] for group in self.groups)
         powers = np.array([[len(own), own.sum(), own @ own] for own in members], np.float64)
         return [powers, weighted_products(self.design(rows), weights)]
@@ -85,7 +95,7 @@ class Dominance(Query[Sequence[Array]]):
     root: Array
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        weights = self.sums.likelihood.rows(rows).weights
+        weights = self.sums.weights.at_site(rows)
         patients = np.arange(len(rows)) if rows.ids is None else rows.ids
         leverage = weights * np.sum((self.sums.design(rows) @ self.root) ** 2, axis=1)
         dominates, counts, usual = bool(np.any(leverage >= MOST_LEVERAGE)), [], []
@@ -104,18 +114,18 @@ class Dominance(Query[Sequence[Array]]):
 
 
 def refuse_dominance(
-    setting: Setting, likelihood: Likelihood, groups: Sequence[Node], with_own_means: int
+    setting: Setting, weights: RowWeights, basis: Basis, groups: Sequence[Node], with_own_means: int
 ) -> Steps[None]:
     """The fit gives back the weighted mean of so many of the `groups`, from the first."""
-    limits, sums = setting.limits, WeightSums(setting.patients, likelihood, groups)
+    limits, sums = setting.limits, WeightSums(setting.patients, weights, basis, groups)
     powers, products = yield from ask(sums)
     root = algebra.inverse_root(products)
     if root is not None:
         dominates, counts, usual = yield from ask(Dominance(setting.patients, sums, powers, root))
     if root is None or dominates or any(map(limits.is_thin, counts[:, 0].tolist())):
         raise WithheldError(
-            f"Nearly all the weight, in the model or in one of its terms, is on {limits.few}, whom "
-            "its figures would describe. Cap the largest weights, or join levels."
+            f"Nearly all the weight, in all or in one group or term, is on {limits.few}, whom "
+            "the figures would describe. Cap the largest weights, or join levels."
         )
     for index in range(with_own_means):
         variance = _variance(powers[index])
@@ -125,8 +135,8 @@ def refuse_dominance(
             and _variance(usual[index]) < _EQUAL * variance
         ):
             raise WithheldError(
-                f"The weights, in the model or at one level of it, are equal but for {limits.few}. "
-                "The difference from a fit without weights would describe them."
+                f"The weights, in all or in one group, are equal but for {limits.few}. "
+                "The difference from figures without weights would describe them."
             )
 
 

@@ -14,7 +14,12 @@ from fedcomp.analytics.methods.regress.effects import (
     span,
 )
 from fedcomp.analytics.methods.regress.propensity import BALANCED, ON_THE_TREATED
-from fedcomp.analytics.methods.regress.results import Calibration, Heterogeneity, Weighting
+from fedcomp.analytics.methods.regress.results import (
+    Calibration,
+    Heterogeneity,
+    ProportionalHazards,
+    Weighting,
+)
 from fedcomp.analytics.report import Context, Figure, Row, Table
 from fedcomp.analytics.report.charts import DASHED, Line, Stack, forest
 from fedcomp.analytics.report.numbers import (
@@ -45,6 +50,16 @@ def weighting_notes(weighting: Weighting) -> Iterator[str]:
         yield "Records were weighted by the inverse probability of treatment."
     if caps := [f"{arm.cap:.4g} ({name})" for name, arm in weighting.arms.items() if arm.cap]:
         yield f"Weights were capped at {listed(caps)}."
+
+
+def proportional_hazards(found: ProportionalHazards, effects: Effects) -> Table:
+    tests = [(effects.variable_label(name), test) for name, test in found.terms.items()]
+    if len(tests) > 1:
+        tests.append(("All terms", found))
+    rows = [Row(name, [fixed(t.statistic, 2), count(t.dof), p_value(t.p)]) for name, t in tests]
+    header = ["Variable", "χ²", "Degrees of freedom", "P"]
+    legend = "A small P value suggests that the effect changes with time."
+    return Table("Test of proportional hazards", header, rows, [], legend)
 
 
 def balance(weighting: Weighting, context: Context) -> Iterator[Table | Figure]:

@@ -92,6 +92,8 @@ def methods_sentence(result: Regression, context: Context, words: Wording) -> st
             f"Effects in subgroups of {listed(splits)} came from adding one interaction at a time, "
             "with its Wald test."
         )
+    if result.ph_test:
+        sentences.append("Proportional hazards were tested by Grambsch and Therneau's method.")
     if result.heterogeneity:
         sentences.append("The sites' own estimates were compared by Cochran's Q and I².")
     return " ".join(sentences)
@@ -117,6 +119,8 @@ def _blocks(effects: Effects, words: Wording) -> Iterator[Table | Figure]:
         ]
         header = ["Variable", "Degrees of freedom", "P"]
         yield Table(f"Joint Wald tests over all levels of {outcome}", header, rows)
+    if result.ph_test:
+        yield diagnostics.proportional_hazards(result.ph_test, effects)
     if result.marginal:
         yield contrasts.marginal(result.marginal, effects, outcome)
     if result.subgroups:
@@ -173,6 +177,12 @@ def _coefficients(effects: Effects, outcome: str, words: Wording) -> Iterator[Ta
 def _method_notes(result: Regression, context: Context) -> Iterator[str]:
     if follow_up := result.follow_up:
         yield f"Time was {context.label(follow_up.time, follow_up.time_label)}."
+        if follow_up.entry:
+            entry = context.label(follow_up.entry, follow_up.entry_label)
+            yield f"Records were at risk from {entry}."
+        if follow_up.competing:
+            other = context.label(follow_up.competing, follow_up.competing_label)
+            yield f"The competing event was {other}."
         if follow_up.strata:
             yield f"The model was stratified by {listed([*map(context.label, follow_up.strata)])}."
         yield f"Ties were handled by {follow_up.ties.title()}'s method."
@@ -207,7 +217,7 @@ def _fit_notes(effects: Effects) -> Iterator[str]:
                 f"{effects.variable_label(name)} is a restricted cubic spline with knots at "
                 f"{knots}. Its terms have a meaning only together."
             )
-    measures = dict(result.measures)
+    measures = {**result.measures, "concordance": result.concordance}
     if result.performance:
         measures |= {"accuracy": result.performance.accuracy, "auc": result.performance.auc}
     texts = [

@@ -12,11 +12,13 @@ import attrs
 from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound, Declaration, Method
 from fedcomp.analytics.methods.regress import (
+    concordance,
     document,
     heterogeneity,
     marginal,
     performance,
     propensity,
+    proportionality,
     refits,
     reporting,
     subgroups,
@@ -30,7 +32,8 @@ from fedcomp.analytics.models.formula import Factor, Formula, parse_formula
 from fedcomp.analytics.models.model import Model, expect
 from fedcomp.analytics.models.risk_sets import TIES
 from fedcomp.analytics.notices import METHOD, Notice
-from fedcomp.analytics.queries.steps import Steps, done, each, together
+from fedcomp.analytics.queries.counts import Counts
+from fedcomp.analytics.queries.steps import Steps, ask, done, each, together
 from fedcomp.analytics.report import Context, Document
 from fedcomp.analytics.study.phrases import Phrase
 from fedcomp.analytics.study.scope import SITE, Scope
@@ -95,24 +98,18 @@ class Ordinary(Method[Regression]):
     )
     features: tuple[str, ...] = options.names("with --label, the terms", parsed=True)
     model: str | None = options.text(
-        "default: cox for Surv(...), logistic for an outcome of 0 and 1, else linear",
+        "default: cox or finegray for Surv(...), logistic for an outcome of 0 and 1, else linear",
         choices=families,
     )
     se: str | None = options.text("model (the default), HC0, HC1, HC3 or cluster:COLUMN", "KIND")
     ties: str | None = options.text("in a Cox model (default: efron)", choices=lambda: TIES)
-    iptw: str | None = options.expression(
-        "weigh by a propensity model, as in 'arm ~ age + sex'", "FORMULA"
+    competing: str | None = options.expression(
+        "in a finegray model, the event that rules out the outcome", "CONDITION"
     )
-    estimand: str | None = options.text(
-        "with --iptw, the effect on all (ate, the default) or on the treated (att)",
-        choices=lambda: propensity.ESTIMANDS,
-    )
-    trim: float | None = options.number(
-        "with --iptw, take each row's chance of its own arm to be at least P", "P"
-    )
-    weights: str | None = options.expression(
-        "sampling weights: how many patients each row stands for", "COLUMN"
-    )
+    iptw: str | None = propensity.formula_option()
+    estimand: str | None = propensity.estimand_option()
+    trim: float | None = propensity.trim_option()
+    weights: str | None = propensity.weights_option()
     crude: bool = options.switch("add each term's unadjusted estimate")
     subgroups: tuple[str, ...] = options.names(
         "give the first term's effect in each level of these columns or conditions", parsed=True
@@ -132,6 +129,7 @@ class Ordinary(Method[Regression]):
     table: bool = options.switch()
 
     def __attrs_post_init__(self) -> None:
+        propensity.check_options(self.iptw, self.estimand, self.trim, self.weights)
         problem, se = None, self.se or "model"
         if self.formula is not None and (self.label is not None or self.features):
             problem = "Give a formula, or else a label and features."
@@ -141,14 +139,10 @@ class Ordinary(Method[Regression]):
             problem = f"`se` is {', '.join(robust.KINDS)} or cluster:COLUMN."
         elif self.iptw and self.se == "model":
             problem = "With propensity weights, the model's own errors are wrong. Use HC0."
-        elif not self.iptw and (self.estimand or self.trim is not None):
-            problem = "--estimand and --trim need --iptw."
-        elif self.trim is not None and not 0 < self.trim < 0.5:
-            problem = "`trim` is a chance between 0 and 0.5, such as 0.01."
         elif self.weights and self.se == "model":
             problem = "With sampling weights, the model's own errors are wrong. Use HC0."
-        elif self.weights and self.iptw:
-            problem = "Give --weights or --iptw, and not both."
+        elif self.competing and self.se == "model":
+            problem = "The own errors of a Fine–Gray model are wrong. Use HC0."
         elif self.by_site and (self.iptw or self.weights or self.site_effects):
             problem = "--by-site takes a model without weights or site effects."
         elif self.site_estimates and not self.by_site:
@@ -189,9 +183,7 @@ class Ordinary(Method[Regression]):
         formula = self.read_formula(scope)
         if formula.random:
             raise InvalidValueError("This model takes no random effects.")
-        treatment = parse_formula(self.iptw, "iptw") if self.iptw else None
-        if treatment and (treatment.time or treatment.offsets or treatment.random):
-            raise InvalidValueError("A propensity formula is like `arm ~ age + sex`.")
+        treatment = propensity.read_formula(self.iptw) if self.iptw else None
         if not formula.time and self.ties:
             raise InvalidValueError("`ties` is for a Cox model.")
         if formula.time and self.se == "HC3":
@@ -203,24 +195,18 @@ class Ordinary(Method[Regression]):
         )
         for own in filter(None, (formula, treatment)):
             expect(scope, own)
-        model = Model(scope, formula, self.model, self.reference, self.site_effects)
+        competing = scope.variable(self.competing, "competing") if self.competing else None
+        model = Model(scope, formula, self.model, self.reference, self.site_effects, competing)
         return Models(
             model,
             Model(scope, treatment, propensity.FAMILY, self._shared_references)
             if treatment
             else None,
             self._errors(scope),
-            self._weights(scope),
+            weights.column_of(scope, self.weights),
             [subgroups.split_by(scope, model, text) for text in dict.fromkeys(self.subgroups)],
             marginal.column_of(model, self.marginal) if self.marginal else None,
         )
-
-    def _weights(self, scope: Scope) -> Variable | None:
-        if self.weights is None:
-            return None
-        if (variable := scope.variable(self.weights, "weights")).levels is not None:
-            raise InvalidValueError(f"Weights are numbers, and {variable.name} is a category.")
-        return variable
 
     @property
     def _shared_references(self) -> dict[str, Any]:
@@ -263,18 +249,16 @@ class Ordinary(Method[Regression]):
         queries = fitting.queries_of(model)
         if treatment or models.weights:
             queries += [weights.WeightSums, weights.Dominance]
-        if errors or treatment or models.weights or patient:
+        if errors or treatment or models.weights or patient or model.competing:
             queries.append(robust.ScoreProducts)
         if errors and errors.category:
             queries.append(robust.ClusterScores)
         if any(family.gives_odds for family in model.families):
             queries += performance.QUERIES
         if treatment:
-            queries += [
-                *fitting.queries_of(treatment),
-                propensity.BalanceSums,
-                propensity.LargeWeights,
-            ]
+            queries += propensity.queries_of(treatment)
+        if model.time:
+            queries += [*proportionality.queries_of(model), concordance.Pairs]
         if self.marginal:
             queries.append(marginal.MeanPredictions)
         if self.by_site:
@@ -316,10 +300,12 @@ class Ordinary(Method[Regression]):
                 bound, treated, str(self.iptw), self.estimand, self.trim
             )
         per = {matching_names(name, model.factors)[0]: n for name, n in self.per.items()}
-        errors = models.errors or self._default_errors(bound, bool(self.iptw or self.weights))
-        fits = refits.Refitter(bound, sampling or balancing, errors, ties, per)
         # Propensity weights are an adjustment, so crude estimates have none.
-        plain_errors = models.errors or self._default_errors(bound, bool(self.weights))
+        errors, plain_errors = yield from together(
+            done(models.errors) if models.errors else _default_errors(bound, model, is_weighted)
+            for is_weighted in (bool(self.iptw or self.weights), bool(self.weights))
+        )
+        fits = refits.Refitter(bound, sampling or balancing, errors, ties, per)
         plain = attrs.evolve(fits, weights=sampling, errors=plain_errors)
         by_split = {own.variable.name: subgroups.compare(fits, model, own) for own in models.splits}
         (reporter, regression), crude, split = yield from together(
@@ -341,11 +327,15 @@ class Ordinary(Method[Regression]):
         self, fits: refits.Refitter, models: Models
     ) -> Steps[tuple[reporting.Reporter, Regression]]:
         bound, has_own_errors = fits.bound, fits.errors.name == "model"
-        fitted = yield from fitting.fit_model(
-            bound, models.outcome, fits.weights, fits.ties, with_null=has_own_errors
+        model = models.outcome
+        fitted, clock = yield from together(
+            [
+                fitting.fit_model(bound, model, fits.weights, fits.ties, with_null=has_own_errors),
+                proportionality.find_clock(bound, model),
+            ]
         )
         reporter = reporting.Reporter(bound, fitted, fits.per)
-        _, predicted, assessed, spread, table = yield from together(
+        _, predicted, assessed, spread, table, ordered, trends = yield from together(
             [
                 reporter.settle(fits.errors),
                 marginal.predict(reporter, models.marginal) if models.marginal else done(None),
@@ -354,6 +344,8 @@ class Ordinary(Method[Regression]):
                 if self.by_site
                 else done(None),
                 self.table_1(bound, fitted) if self.table else done(None),
+                concordance.measure(bound, fitted) if model.time else done(None),
+                proportionality.test(bound, fitted, clock),
             ]
         )
         regression = reporter.regression(self.formula)
@@ -362,17 +354,10 @@ class Ordinary(Method[Regression]):
             performance=assessed,
             heterogeneity=spread,
             table=table,
+            concordance=ordered,
+            ph_test=trends,
             marginal=predicted and marginal.standardise(reporter, predicted),
         )
-
-    def _default_errors(self, bound: Bound, is_weighted: bool) -> robust.Errors:
-        if not bound.has_repeats:
-            return robust.Errors("HC0" if is_weighted else "model")
-        patient = str(bound.scope.file.schema.id)
-        bound.note(
-            METHOD, "Some patients have several rows, so the errors are clustered by patient."
-        )
-        return robust.Errors(f"{robust.CLUSTER}{patient}", patient)
 
     def table_1(self, bound: Bound, fitted: fitting.Fitted) -> Steps[Any]:
         """Compares the two outcomes, if there are two and each patient has one."""
@@ -381,3 +366,16 @@ class Ordinary(Method[Regression]):
         if by is None or bound.has_repeats:
             by, shown = None, [label, *shown]
         return summarise(bound, dict.fromkeys(shown, bound.size), Request(by, histograms=True))
+
+
+def _default_errors(bound: Bound, model: Model, is_weighted: bool) -> Steps[robust.Errors]:
+    is_robust = is_weighted or model.competing is not None
+    if not bound.has_repeats:
+        return robust.Errors("HC0" if is_robust else "model")
+    if model.entry and not is_robust:
+        [[events]] = yield from ask(Counts(bound.patients, [model.outcome.node]))
+        if reporting.are_one_stay(model, events):
+            return robust.Errors("model")
+    patient = str(bound.scope.file.schema.id)
+    bound.note(METHOD, "Some patients have several rows, so the errors are clustered by patient.")
+    return robust.Errors(f"{robust.CLUSTER}{patient}", patient)

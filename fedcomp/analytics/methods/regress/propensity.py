@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
+from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.methods.regress.results import Arm, Balance, Means, Weighting
+from fedcomp.analytics.models import fitting
 from fedcomp.analytics.models.fitting import Fitted
+from fedcomp.analytics.models.formula import Formula, parse_formula
 from fedcomp.analytics.models.likelihood import Point
+from fedcomp.analytics.models.model import Model
 from fedcomp.analytics.notices import METHOD, RULE, WithheldError
 from fedcomp.analytics.queries.counts import Counts
 from fedcomp.analytics.queries.rows import Rows
@@ -31,6 +36,46 @@ _ARMS = ("control", "treated")
 _EXTREME = 10
 # A cap that reaches too few patients is lowered by these shares, and then by them again.
 _LOWERING = np.array([1, 0.8, 0.64, 0.512])
+
+
+def formula_option() -> Any:
+    return options.expression("weigh by a propensity model, as in 'arm ~ age + sex'", "FORMULA")
+
+
+def estimand_option() -> Any:
+    words = "with --iptw, the effect on all (ate, the default) or on the treated (att)"
+    return options.text(words, choices=lambda: ESTIMANDS)
+
+
+def trim_option() -> Any:
+    words = "with --iptw, take each row's chance of its own arm to be at least P"
+    return options.number(words, "P")
+
+
+def weights_option() -> Any:
+    return options.expression("sampling weights: how many patients each row stands for", "COLUMN")
+
+
+def check_options(
+    iptw: str | None, estimand: str | None, trim: float | None, weights: str | None
+) -> None:
+    if not iptw and (estimand or trim is not None):
+        raise InvalidValueError("--estimand and --trim need --iptw.")
+    if trim is not None and not 0 < trim < 0.5:
+        raise InvalidValueError("`trim` is a chance between 0 and 0.5, such as 0.01.")
+    if weights and iptw:
+        raise InvalidValueError("Give --weights or --iptw, and not both.")
+
+
+def read_formula(text: str) -> Formula:
+    formula = parse_formula(text, "iptw")
+    if formula.time or formula.offsets or formula.random:
+        raise InvalidValueError("A propensity formula is like `arm ~ age + sex`.")
+    return formula
+
+
+def queries_of(model: Model) -> list[type[Query[Any]]]:
+    return [*fitting.queries_of(model), BalanceSums, LargeWeights]
 
 
 @attrs.frozen(eq=False)

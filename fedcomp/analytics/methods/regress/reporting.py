@@ -17,7 +17,7 @@ from fedcomp.analytics.models import design, robust
 from fedcomp.analytics.models.design import Column
 from fedcomp.analytics.models.fitting import Fitted
 from fedcomp.analytics.models.likelihood import Totals
-from fedcomp.analytics.models.model import INTERCEPT
+from fedcomp.analytics.models.model import INTERCEPT, Model
 from fedcomp.analytics.notices import METHOD
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.counts import Count, Counts
@@ -187,7 +187,7 @@ class Reporter:
         fit, family, dof = self.fitted.fit, self.fitted.family, self.fitted.dof
         scale = math.sqrt(family.variance(fit.loss, dof))
         if errors.name == "model":
-            if self.bound.has_repeats:
+            if self.bound.has_repeats and not are_one_stay(self.fitted.model, self.fitted.events):
                 advice = "Cluster the errors by the id."
                 self.bound.note(METHOD, "Some patients have several rows.", advice)
             return fit.root * scale, None, dof if family.has_variance else None
@@ -237,6 +237,8 @@ class Reporter:
             lr_test=guard(regression.lr_test),
             wald_test=guard(regression.wald_test),
             marginal=guard(regression.marginal),
+            concordance=guard(regression.concordance),
+            ph_test=guard(regression.ph_test),
             performance=assessed
             and results.Performance(*map(guard, attrs.astuple(assessed, recurse=False))),
             heterogeneity=guard(regression.heterogeneity),
@@ -339,7 +341,16 @@ class Reporter:
             ties=likelihood.follow_up.ties,
             approximate=likelihood.time_groups is not None,
             time_groups=likelihood.time_groups,
+            entry=model.entry.name if model.entry else None,
+            entry_label=model.entry.label if model.entry else None,
+            competing=model.competing.name if model.competing else None,
+            competing_label=model.competing.label if model.competing else None,
         )
+
+
+def are_one_stay(model: Model, events: Count | None) -> bool:
+    """Whether a patient's rows only cut up a stay with one event, which needs no clustering."""
+    return model.entry is not None and events is not None and events.patients == events
 
 
 def wald(estimates: Array, spread: Array, dof: int | None) -> Test | None:

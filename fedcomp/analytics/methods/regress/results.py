@@ -109,6 +109,17 @@ class FollowUp:
     ties: str
     approximate: bool
     time_groups: int | None = None
+    entry: str | None = optional()
+    entry_label: str | None = optional()
+    competing: str | None = optional()
+    competing_label: str | None = optional()
+
+
+@attrs.frozen(kw_only=True)
+class ProportionalHazards(Test):
+    """The test that no term's effect changes with time, and that of each term."""
+
+    terms: dict[str, Test]
 
 
 @attrs.frozen
@@ -279,6 +290,8 @@ class Regression(ImputedFigures, PenalisedFigures, GeeFigures, MixedFigures):
     crude: dict[str, Estimate] | None = optional()
     subgroups: dict[str, Subgroups | None] | None = optional()
     marginal: Marginal | None = optional()
+    concordance: float | None = optional()
+    ph_test: ProportionalHazards | None = optional()
     follow_up: FollowUp | None = inline()
     performance: Performance | None = inline()
     iptw: Weighting | None = optional()

@@ -1,194 +1,232 @@
-"""Kaplan and Meier's estimate at the times that may be published, and the log-rank test."""
+"""One group's figures, at the times that may be published."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
-from fedcomp.analytics.methods.inference import NORMAL_FACTOR, Test
+from fedcomp.analytics.methods.inference import Estimate
 from fedcomp.analytics.methods.interface import Bound
-from fedcomp.analytics.methods.survival.results import AtRisk, Curve, Point
-from fedcomp.analytics.notices import RULE
-from fedcomp.analytics.queries import algebra
+from fedcomp.analytics.methods.survival import weighting
+from fedcomp.analytics.methods.survival.life import Life, log_log_interval
+from fedcomp.analytics.methods.survival.results import (
+    AtRisk,
+    Curve,
+    Incidence,
+    Point,
+    RestrictedMean,
+    Rise,
+)
+from fedcomp.analytics.methods.survival.timeline import Sizes, Timeline
+from fedcomp.analytics.methods.survival.weighting import Group
+from fedcomp.analytics.notices import METHOD, RULE
 from fedcomp.analytics.queries.counts import Count
-from fedcomp.analytics.queries.grids import cover
-from fedcomp.analytics.queries.search import Bins, significant, with_points_just_under
+from fedcomp.analytics.queries.grids import round_step
+from fedcomp.analytics.queries.search import significant
+from fedcomp.analytics.queries.steps import Steps, ask, done, together
 from fedcomp.analytics.rules.figures import about
 from fedcomp.core.values import Array
-from fedcomp.expressions.nodes import Node, call, number_text
 
-_TICKS, _CURVE_POINTS = 11, 203
-
-
-def _at_risk(counts: Array) -> Array:
-    leaving = counts.sum(axis=-2)
-    return np.asarray(leaving[..., ::-1].cumsum(axis=-1)[..., ::-1], np.float64)
+# One event among fewer than this moves all the later curve a long way.
+_FEW_AT_RISK = 5
+# A rounded mean is within a tenth of its standard error.
+_STEPS_AN_ERROR = 50
 
 
-def _kaplan_meier(events: Array, risk: Array) -> Array:
-    """The survival before the first event and after each, and Greenwood's log-log interval."""
-    survival = np.cumprod([1.0, *(1 - events / risk)])
-    variance = np.cumsum([0.0, *(events / (risk * np.maximum(risk - events, 1)))])
-    is_inside = (survival > 0) & (survival < 1)
-    log = algebra.log(np.where(is_inside, survival, 0.5))
-    power = algebra.exp(NORMAL_FACTOR * np.sqrt(variance) / -log)
-    ends = (np.where(is_inside, algebra.exp(log * each), survival) for each in (power, 1 / power))
-    return np.array([survival, *ends])
+@attrs.frozen
+class Mean:
+    value: float
+    se: float
+    needs: Sequence[Count]
 
 
-def _median(times: Array, survival: Array) -> float | None:
-    """Where the curve is flat at a half, the middle of that stretch, as in R and SAS."""
-    reached, passed = (np.flatnonzero(survival < 0.5 + gap) for gap in (1e-12, -1e-12))
-    if not len(reached):
-        return None
-    first = float(times[reached[0]])
-    return first + (float(times[passed[0]]) - first) / 2 if len(passed) else first
+@attrs.frozen(eq=False)
+class Estimated:
+    """`life` follows the event, and has the weights."""
+
+    curve: Curve
+    life: Life | None = None
+    mean: Mean | None = None
 
 
-@attrs.frozen(eq=False, slots=False)
-class Timeline:
-    """The pooled `bins` of a `time`. `asked` maps the times in `at` to the same, less round-off."""
+@attrs.frozen(eq=False)
+class Estimator:
+    """`at` maps the keys of the times asked for to those times, and `until` ends the mean."""
 
     bound: Bound
-    time: Node
-    bins: Bins
-    asked: Mapping[float, float]
+    timeline: Timeline
+    at: Mapping[str, float]
+    until: float | None
 
-    @functools.cached_property
-    def _horizon(self) -> float:
-        """Not the last time, which is one patient's."""
-        left = np.cumsum(self.bins.rows[::-1])[::-1]
-        return float(self.bins.high[left >= self.bound.limits.min_cell][-1])
-
-    def _round_times(self, count: int) -> list[float]:
-        times = (time for time in cover(0, self._horizon or 1.0, count) if time <= self._horizon)
-        return sorted({*times, *self.asked.values()})
-
-    @functools.cached_property
-    def _candidates(self) -> Array:
-        """The times that a curve may have."""
-        if self.bound.limits.are_off:
-            return np.union1d(self.bins.high[self.bins.counts[0] > 0], [0, *self.asked.values()])
-        return np.array(self._round_times(_CURVE_POINTS))
-
-    @functools.cached_property
-    def edges(self) -> Array:
-        """Where each group's rows are to be counted."""
-        marks = with_points_just_under([*self._candidates, *self._round_times(_TICKS)])
-        return np.union1d(self.bins.high, marks)
-
-    def _at(self, through: Array, times: Array) -> Array:
-        return through[..., np.searchsorted(self.edges, times)]
-
-    def in_bins(self, through: Array) -> Array:
-        return np.diff(self._at(through, self.bins.high), axis=-1, prepend=0)
-
-    def _left_at(self, size: int, through: Array, times: Array) -> Array:
-        return np.asarray(size - self._at(through, np.nextafter(times, -np.inf)).sum(axis=0))
-
-    def curve(self, size: Count, events: Count, through: Array) -> Curve:
-        limits, keys = self.bound.limits, [number_text(time) for time in self.asked]
-        blank = dict.fromkeys(keys)
-        medians: list[float | None] = [None] * 3
-        points: dict[float, list[float]] = {}
-        curve = at_risk = None
-        if not (limits.is_thin(size) or limits.is_thin(events)):
-            counts = self.in_bins(through)
-            has_events = counts[0] > 0
-            estimates = _kaplan_meier(counts[0, has_events], _at_risk(counts)[has_events])
-            times = np.array([0.0, *self.bins.high[has_events]])
-            medians = [about(self._published(_median(times, each)), size) for each in estimates]
-            steps = np.cumsum([0, *counts[0, has_events]])
-            shown = self._points(size, events, through, steps, estimates)
-            points = {time: [about(x, size, count) for x in own] for time, own, count in shown}
-            falls = [next(same) for _, same in itertools.groupby(shown, lambda point: point[1][0])]
-            curve = about([about(Point(time, *own), count) for time, own, count in falls], size)
-            at_risk = about(self._numbers_at_risk(size, through), size)
-        at, at_low, at_high = (
-            {
-                **blank,
-                **{
-                    number_text(t): points[tied][i]
-                    for t, tied in self.asked.items()
-                    if tied in points
-                },
-            }
-            for i in range(3)
+    def suppressed(self, sizes: Sizes) -> Estimated:
+        blank: dict[str, float | None] = dict.fromkeys(self.at)
+        incidence = None
+        if sizes.competing is not None:
+            incidence = Incidence(
+                about(sizes.competing, sizes.rows), blank, blank, blank, blank, None
+            )
+        curve = Curve(
+            rows=sizes.rows,
+            events=about(sizes.events, sizes.rows),
+            median=None,
+            median_low=None,
+            median_high=None,
+            at=blank,
+            at_low=blank,
+            at_high=blank,
+            at_se=blank,
+            curve=None,
+            at_risk=None,
+            causes=incidence,
         )
-        return Curve(
-            rows=size,
-            events=about(events, size),
-            median=medians[0],
-            median_low=medians[1],
-            median_high=medians[2],
+        return Estimated(curve)
+
+    def estimate(self, group: Group, sizes: Sizes, counts: Array) -> Steps[Estimated]:
+        timeline, size, sums = self.timeline, sizes.rows, counts
+        rises, falls = timeline.points(sizes, counts)
+        self._warn(counts, rises, falls)
+        if group.weights:
+            sums = yield from weighting.weigh(
+                group, counts, timeline.places(rises), timeline.limits
+            )
+        free, cause = Life(timeline.edges, sums), Life(timeline.edges, sums, either=False)
+        variance, of_cause, mean = yield from together(
+            [
+                self._variance(group, free, counts, falls),
+                done(None)
+                if sizes.competing is None
+                else self._variance(group, cause, counts, rises),
+                self._mean(group, free, size, counts, falls),
+            ]
+        )
+        band = np.array([free.survival, *log_log_interval(free.survival, variance)])
+        median, low, high = (about(self._published(free.median(each)), size) for each in band)
+        points, (at, at_low, at_high, at_se) = self._figures(Point, band, variance, falls, size)
+        at_risk = [AtRisk(*pair) for pair in timeline.numbers_at_risk(size, counts).items()]
+        curve = attrs.evolve(
+            self.suppressed(sizes).curve,
+            median=median,
+            median_low=low,
+            median_high=high,
             at=at,
             at_low=at_low,
             at_high=at_high,
-            curve=curve,
-            at_risk=at_risk,
+            at_se=at_se,
+            curve=points,
+            at_risk=about(at_risk, size),
         )
+        if curve.causes:
+            band = np.array([1 - cause.spared, *log_log_interval(1 - cause.spared, of_cause)])
+            points, (at, at_low, at_high, at_se) = self._figures(Rise, band, of_cause, rises, size)
+            causes = Incidence(curve.causes.competing, at, at_low, at_high, at_se, points)
+            curve = attrs.evolve(curve, causes=causes)
+        return Estimated(curve, cause, mean)
+
+    def _warn(self, counts: Array, *shown: Mapping[float, Any]) -> None:
+        timeline, asked = self.timeline, np.array([*self.at.values()])
+        known = asked[timeline.is_known(counts, asked)].tolist()
+        if any(time not in points for time in known for points in shown):
+            few = timeline.limits.few
+            text = f"Survival is not given at a time where it would show the events of {few}."
+            self.bound.note(RULE, text)
+        life = Life(timeline.edges, counts)
+        is_early = np.arange(len(life.risk)) < np.argmax(life.risk)
+        if (is_early & (life.ends > 0) & (life.risk < _FEW_AT_RISK)).any():
+            self.bound.note(
+                METHOD,
+                "An event came while very few had entered, which moves all the later curve.",
+                "Start later: take the greater of the entry and a time by which more had entered.",
+            )
+
+    def _variance(
+        self, group: Group, life: Life, counts: Array, shown: Mapping[float, Any]
+    ) -> Steps[Array]:
+        if not group.weights:
+            return done(life.variance)
+        events, cuts = attrs.evolve(life, counts=counts).events, self.timeline.places(shown)
+        run_of = weighting.runs(events, cuts, self.timeline.limits)
+        return weighting.robust_variance(group, life, run_of)
+
+    def _figures(
+        self,
+        kind: Any,
+        band: Array,
+        variance: Array,
+        shown: Mapping[float, list[Count]],
+        size: Count,
+    ) -> tuple[Any, list[Any]]:
+        """The points at which the curve moves, and its three lines and error at the times asked."""
+        columns = np.vstack([band, np.sqrt(variance)])[:, self.timeline.places(shown)]
+        figures, points, last = dict(zip(shown, columns.T.tolist(), strict=True)), [], None
+        for time, (estimate, low, high, _) in figures.items():
+            if estimate != last:
+                points.append(about(kind(time, estimate, low, high), *shown[time]))
+            last = estimate
+        asked = [
+            {
+                key: about(figures[time][index], size, *shown[time]) if time in shown else None
+                for key, time in self.at.items()
+            }
+            for index in range(len(columns))
+        ]
+        return about(points, size), asked
 
     def _published(self, time: float | None) -> float | None:
-        if time is None or not (digits := self.bound.limits.digits_of(self.time)):
+        if time is None or not (digits := self.bound.limits.digits_of(self.timeline.time)):
             return time
         self.bound.note(
             RULE, f"Median times keep {digits} digits: they are made from several columns."
         )
         return significant(time, digits)
 
-    def _points(
-        self, size: Count, events: Count, through: Array, steps: Array, estimates: Array
-    ) -> list[tuple[float, list[float], Count]]:
-        """Each has the count of the events so far, which its survival gives away."""
-        times, limits = self._candidates, self.bound.limits
-        so_far, left = self._at(through[0], times), self._left_at(size, through, times)
-        is_asked = np.isin(times, [*self.asked.values()])
-        is_known = (left > 0) | (estimates[0, -1] == 0)
-        is_shown = limits.curve_points(so_far, left, is_asked & is_known) & is_known
-        if (is_asked & is_known & ~is_shown).any():
-            text = (
-                f"Survival is not given at a time where it would show the events of {limits.few}."
-            )
+    def _mean(
+        self,
+        group: Group,
+        life: Life,
+        size: Count,
+        counts: Array,
+        shown: Mapping[float, list[Count]],
+    ) -> Steps[Mean | None]:
+        if (until := self.until) is None:
+            return None
+        timeline, limits, at = self.timeline, self.bound.limits, np.array([until])
+        so_far = np.cumsum(counts[:2], axis=1)[:, timeline.places(at)[0]].tolist()
+        if not timeline.is_known(counts, at)[0]:
+            text = "A group has no restricted mean if its follow-up ends earlier."
+            self.bound.note(METHOD, text, "Give --rmst an earlier time.")
+            return None
+        if any(map(limits.is_thin, [*so_far, int(timeline.at_risk(counts, at)[0])])):
+            text = f"A group has no restricted mean if {limits.few} had an event, or were left."
             self.bound.note(RULE, text)
-        found: list[tuple[float, list[float], Count]] = []
-        for time, count in zip(times[is_shown].tolist(), so_far[is_shown].tolist(), strict=True):
-            until = [call("<=", self.time, time)]
-            given = Count(count, count, events.among, events.conditions, until)
-            given.gives_way = int(time not in self.asked.values())
-            step = np.searchsorted(steps, count, side="right") - 1
-            if not found or time in self.asked.values() or estimates[0, step] < found[-1][1][0]:
-                needs = size if not count else events if count == events else given
-                found.append((time, estimates[:, step].tolist(), needs))
-        return found
-
-    def _numbers_at_risk(self, size: Count, through: Array) -> list[AtRisk]:
-        ticks = self._round_times(_TICKS)
-        left = self._left_at(size, through, np.array(ticks)).tolist()
-
-        def count(time: float, rows: int) -> Count:
-            later = Count(rows, rows, size.among, size.conditions, [call(">=", self.time, time)])
-            later.gives_way = 2
-            return size if rows == size else later
-
-        return [AtRisk(time, count(time, rows)) for time, rows in zip(ticks, left, strict=True)]
+            return None
+        area, variance, jumps = life.area(until)
+        if group.weights or (life.halves * life.ends).any():
+            slopes = np.where(life.edges <= until, life.steps / until, 0.0)
+            [missed], [[squares]] = yield from ask(
+                weighting.Errors(group.among, group, life, jumps, life.drift(jumps), slopes)
+            )
+            area, variance = area + float(missed), float(squares) if group.weights else variance
+        value, se = area * until, math.sqrt(max(variance, 0)) * until
+        if until in shown or not se:
+            return Mean(value, se, [size, *shown.get(until, ())])
+        # The means to two close times would give the survival there, and so count its events.
+        text = f"A restricted mean is rounded where the events of {limits.few} lie near its end."
+        self.bound.note(RULE, text)
+        step = round_step(se, _STEPS_AN_ERROR, (1,))
+        return Mean(float(round(value / step) * step), significant(se, 2), [size])
 
 
-def logrank(counts: Array) -> Test | None:
-    """`counts` are by group, then events or censored, and then time."""
-    events, risk = counts[:, 0], _at_risk(counts)
-    all_events, all_risk = events.sum(axis=0), _at_risk(counts.sum(axis=0))
-    shares = risk / all_risk
-    spread = all_events * (all_risk - all_events) / np.maximum(all_risk - 1, 1)
-    covariance = np.array(
-        [
-            [algebra.dot(mine * spread, (i == j) - theirs) for j, theirs in enumerate(shares)]
-            for i, mine in enumerate(shares)
-        ]
-    )
-    excess = events.sum(axis=1) - np.array([algebra.dot(own, all_events) for own in shares])
-    statistic, dof = algebra.distance(excess, covariance)
-    return Test(statistic=statistic, dof=dof) if dof else None
+def restricted(mean: Mean | None, reference: Mean | None) -> RestrictedMean:
+    if mean is None:
+        return RestrictedMean(None, None)
+    difference = None
+    if reference and reference is not mean:
+        se = math.sqrt(mean.se * mean.se + reference.se * reference.se)
+        estimate = Estimate(coef=mean.value - reference.value, se=se)
+        difference = about(estimate, *mean.needs, *reference.needs)
+    value, se = (about(each, *mean.needs) for each in (mean.value, mean.se))
+    return RestrictedMean(value, se, rmst_difference=difference)
