@@ -11,7 +11,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 import attrs
 
@@ -27,6 +27,7 @@ from fedcomp.core.errors import (
 )
 from fedcomp.core.formatting import counted
 from fedcomp.core.types import CLIENTS, Placement
+from fedcomp.deployment.ahead import KeysAhead
 from fedcomp.deployment.attendance import Attendance
 from fedcomp.deployment.messages import Task
 from fedcomp.deployment.proxies import (
@@ -49,12 +50,12 @@ from fedcomp.executors.federating import FederatingExecutor, invited_to
 from fedcomp.executors.interface import Executor, ExecutorFactory, Layer, Reply, Request
 from fedcomp.executors.layers import RecordingExecutor, ThreadedExecutor
 from fedcomp.executors.threads import ThreadPool, background_loop, run_blocking
-from fedcomp.plans.frame import CallInfo
 from fedcomp.plans.keyholders import views_of_keyholders
 from fedcomp.plans.party import Party, PartyResources
 from fedcomp.plans.payloads import Payload, SiteData, input_id
 from fedcomp.plans.roles import SERVER_NAME, Phase, Role
 
+_Sender = TypeVar("_Sender", bound=TaskSender)
 _RESULT_NAME = re.compile(r"[0-9a-f]{32}/[0-9]+")
 # A party keeps only so many calls open, so the others wait here.
 _CALLS_AT_ONCE = 16
@@ -130,7 +131,7 @@ class _Server(Executor):
         self._in_use: dict[str, Collection[str]] = {}  # Calls and results, with who has each.
         self._pool, self._resources = ThreadPool(keep_calls_local), PartyResources()
         self._hub = Hub(kit, policy, self._held_by, say)
-        self._sender = TaskSender(self._hub, kit.roster, self._pool, reuse_keys=policy.reuse_keys)
+        self._sender = self._new_sender(TaskSender)
         self._attendance = Attendance(self._hub, kit.roster, policy.wait, say)
         self._calls: set[asyncio.Timeout] = set()
         self._starting, self._room = asyncio.Lock(), asyncio.Semaphore(_CALLS_AT_ONCE)
@@ -152,17 +153,13 @@ class _Server(Executor):
                 f"The call has {counted(len(sites), 'site')} to ask, and needs at least {least} "
                 f"({'min_clients' if least == plan.min_clients else 'the quorum'})."
             )
-        self._in_use[request.call.id] = names
-        try:
-            async with self._serving():
-                absent = await self._attendance.gather(names, least)
-                federation = self._federation(request.call, self._sender, {**absent, **lacking})
-                reply = await federation.execute(attrs.evolve(request, values=values))
-            cohort = frozenset(sites) - reply.dropouts.keys()
-            results = {index: self._lease(value, cohort) for index, value in reply.results.items()}
-            return attrs.evolve(reply, results=results)
-        finally:
-            self._in_use.pop(request.call.id, None)
+        async with self._serving():
+            absent = {**await self._attendance.gather(names, least), **lacking}
+            request = attrs.evolve(request, values=values)
+            reply = await self._call(request, self._sender, sites, absent)
+        cohort = frozenset(sites) - reply.dropouts.keys()
+        results = {index: self._lease(value, cohort) for index, value in reply.results.items()}
+        return attrs.evolve(reply, results=results)
 
     async def release(self, name: str) -> None:
         self._release(name)
@@ -185,24 +182,25 @@ class _Server(Executor):
         parties = [*sites, *self._roster.keyholders]
 
         async def add_up(sender: RunSender, request: Request) -> None:
-            self._in_use[request.call.id] = parties
-            try:
-                await self._federation(request.call, sender, {}).execute(request)
-            finally:
-                self._in_use.pop(request.call.id, None)
+            await self._call(request, sender, sites, {})
 
         async with self._serving():
             return await ServerRun(
                 order, lambda: self._sender_of_run(parties), self._attendance, add_up
             ).to_the_end()
 
+    def _new_sender(self, kind: type[_Sender]) -> _Sender:
+        ahead, reuse_keys = KeysAhead(self._hub, self._in_use), self._policy.reuse_keys
+        return kind(self._hub, self._roster, self._pool, ahead, reuse_keys=reuse_keys)
+
     @contextlib.asynccontextmanager
     async def _sender_of_run(self, parties: Sequence[str]) -> AsyncIterator[RunSender]:
-        sender = RunSender(self._hub, self._roster, self._pool, reuse_keys=self._policy.reuse_keys)
+        sender = self._new_sender(RunSender)
         self._in_use[sender.run] = parties
         try:
             yield sender
         finally:
+            sender.ahead.close()
             self._release(sender.run)
 
     async def describe(self, data: SiteData) -> dict[str, str]:
@@ -278,31 +276,36 @@ class _Server(Executor):
         await self._hub.start()
         self._is_listening = True
 
-    def _federation(
-        self, call: CallInfo, sender: TaskSender, absent: Mapping[str, str]
-    ) -> FederatingExecutor:
+    async def _call(
+        self, request: Request, sender: TaskSender, sites: Sequence[str], absent: Mapping[str, str]
+    ) -> Reply:
         receipts: dict[str, Receipt] = {}
         versions: dict[str, Mapping[str, str]] = {}
-        sites: dict[str, Executor] = {
+        clients: dict[str, Executor] = {
             name: AbsentSite(absent[name])
             if name in absent
             else RecordingExecutor(SiteProxy(name, sender, receipts, versions), name)
             for name in self._roster.sites
         }
-        scope = key_scope(sender.members, call.id, call.plan, reuse_keys=self._policy.reuse_keys)
-        party = Party(
-            SERVER_NAME, Role.SERVER, self._resources, known_roster=scope, masks_every_sum=True
-        )
-        return FederatingExecutor(
-            _NamingTheSender(ThreadedExecutor(EagerExecutor(party), self._pool)),
-            sites,
-            {
-                name: RecordingExecutor(KeyHolderProxy(name, sender, receipts), name)
-                for name in self._roster.keyholders
-            },
-            quorum=self._policy.quorum,
-            uploads=self._policy.uploads,
-        )
+        proxies = {name: KeyHolderProxy(name, sender, receipts) for name in self._roster.keyholders}
+        reuse_keys = self._policy.reuse_keys
+        with sender.ahead.serving(request.call, len(sites), proxies) as (call, keyholders):
+            scope = key_scope(sender.members, call.id, call.plan, reuse_keys=reuse_keys)
+            party = Party(
+                SERVER_NAME, Role.SERVER, self._resources, known_roster=scope, masks_every_sum=True
+            )
+            federation = FederatingExecutor(
+                _NamingTheSender(ThreadedExecutor(EagerExecutor(party), self._pool)),
+                clients,
+                {name: RecordingExecutor(each, name) for name, each in keyholders.items()},
+                quorum=self._policy.quorum,
+                uploads=self._policy.uploads,
+            )
+            self._in_use[call.id] = [*(name for name in sites if name not in absent), *keyholders]
+            try:
+                return await federation.execute(attrs.evolve(request, call=call))
+            finally:
+                self._in_use.pop(call.id, None)
 
     def _checked(self, value: Payload) -> Payload:
         if not isinstance(value, SiteData) or value.name in self._in_use:

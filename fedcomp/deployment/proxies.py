@@ -13,6 +13,7 @@ from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import CohortError, DropoutError, ExecutionError, FedcompError
 from fedcomp.core.formatting import counted, printable
 from fedcomp.deployment import sizes
+from fedcomp.deployment.ahead import KeysAhead
 from fedcomp.deployment.messages import Answer, Refusal, Task
 from fedcomp.deployment.transport import framing
 from fedcomp.deployment.transport.hub import Admit, Hub
@@ -32,8 +33,10 @@ _CACHED_PLANS = 16
 class TaskSender:
     """Encodes and decodes off the event loop, one message at a time, so threads stay few."""
 
-    def __init__(self, hub: Hub, roster: Roster, pool: ThreadPool, *, reuse_keys: bool) -> None:
-        self.hub, self.roster, self._reuse_keys = hub, roster, reuse_keys
+    def __init__(
+        self, hub: Hub, roster: Roster, pool: ThreadPool, ahead: KeysAhead, *, reuse_keys: bool
+    ) -> None:
+        self.hub, self.roster, self.ahead, self._reuse_keys = hub, roster, ahead, reuse_keys
         self.members = roster.members  # Whose keys a call's messages are sealed to.
         self._pool, self._turn = pool, asyncio.Lock()
         self._encoder = framing.LeafEncoder()

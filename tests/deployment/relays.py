@@ -30,29 +30,31 @@ class _Relaying(socketserver.StreamRequestHandler):
             self._pass_on(self.connection, far, self.server.up)
 
     def _pass_on(self, source, target, rate):
-        """Takes all that comes at once, and sends it on at `rate` bytes a second."""
+        """Takes all that comes at once, and sends it on later, at `rate` bytes a second."""
         buffered = queue.SimpleQueue()
 
         def take():
             with contextlib.suppress(OSError):
                 while data := source.recv(_PIECE):
-                    buffered.put(data)
-            buffered.put(b"")
+                    buffered.put((time.monotonic() + self.server.delay, data))
+            buffered.put(None)
 
         threading.Thread(target=take, daemon=True).start()
         with contextlib.suppress(OSError):
-            while data := buffered.get():
-                time.sleep(len(data) / rate)
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for due, data in iter(buffered.get, None):
+                time.sleep(max(0, due - time.monotonic()) + len(data) / rate)
                 target.sendall(data)
             target.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
-def relay(target, *, up=1e12, down=1e12, answer=None):
+def relay(target, *, up=1e12, down=1e12, delay=0, answer=None):
     """With `answer`, which maps a request's lines to a status, it is an HTTP CONNECT proxy."""
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Relaying) as server:
         server.daemon_threads, server.requests, server.target = True, [], target
         server.up, server.down, server.answer, server.connections = up, down, answer, []
+        server.delay = delay
         server.address = f"127.0.0.1:{server.server_address[1]}"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:

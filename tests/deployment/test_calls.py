@@ -38,7 +38,7 @@ def held(parties):
 class Deaf(Agent):
     """Stays connected, and never takes a task."""
 
-    async def _work(self, stub, ticket):
+    async def _work(self, stub, order):
         pass
 
 
@@ -199,7 +199,8 @@ def test_many_calls_leave_nothing_behind(parties, context):
     assert total(state) == 2**10 * expected()
     server = gather(context)
     wait_until(lambda: held(parties) == {1}, "old results were never released")
-    wait_until(lambda: not any(s._calls for s in parties.services.values()), "calls stay open")
+    # The key holder has begun the next call.
+    wait_until(lambda: sum(len(s._calls) for s in parties.services.values()) == 1, "calls stay")
     assert not server._tickets
     assert not any(session.jobs for session in server._sessions.values())
 

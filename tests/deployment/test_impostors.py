@@ -182,10 +182,10 @@ def test_a_site_cannot_take_anothers_task_even_with_its_ticket(parties, victim):
             statuses.append(refusal.value.code())
 
     class Leaky(Agent):
-        async def _work(self, stub, ticket):
-            tickets.append(ticket)
-            await asyncio.to_thread(claim, thief, ticket)
-            await super()._work(stub, ticket)
+        async def _work(self, stub, order):
+            tickets.append(order.task)
+            await asyncio.to_thread(claim, thief, order.task)
+            await super()._work(stub, order)
 
     tickets = []
     parties.join(victim, agent=Leaky)

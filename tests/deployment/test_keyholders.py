@@ -62,16 +62,17 @@ def test_a_dropout_in_the_first_round_is_left_out(parties, sums):
 @pytest.mark.parametrize("step", range(6))
 def test_a_key_holder_that_restarts_at_any_step(parties, monkeypatch, sums, name, step):
     """The steps are before and after each of its three tasks. It loses all that was in memory."""
-    original, steps = KeyHolderProxy.execute, iter(range(6))
+    original, steps, calls = KeyHolderProxy.execute, iter(range(6)), []
 
-    async def maybe_restart(proxy):
-        if proxy.name == name and next(steps, None) == step:
+    async def maybe_restart(proxy, call):
+        calls.append(call)
+        if proxy.name == name and call == calls[0] and next(steps, None) == step:
             await asyncio.to_thread(lambda: (parties.stop(name), parties.join(name)))
 
     async def execute(self, request):
-        await maybe_restart(self)
+        await maybe_restart(self, request.call.id)
         reply = await original(self, request)
-        await maybe_restart(self)
+        await maybe_restart(self, request.call.id)
         return reply
 
     monkeypatch.setattr(KeyHolderProxy, "execute", execute)

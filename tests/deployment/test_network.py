@@ -122,7 +122,7 @@ def test_two_copies_of_a_kit_are_both_turned_away_until_one_stops(parties, tmp_p
 
 def test_a_new_process_replaces_one_that_no_longer_answers(parties, tmp_path, monkeypatch):
     class Hung(Agent):
-        async def _work(self, stub, ticket):
+        async def _work(self, stub, order):
             pass
 
         async def _join(self):

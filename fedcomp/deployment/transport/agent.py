@@ -23,11 +23,13 @@ from fedcomp.wire.schema import transport_pb2 as pb
 from fedcomp.wire.schema.transport_pb2_grpc import FederationStub
 
 _FIRST_RETRY, _LAST_RETRY, _REFUSED_RETRY = 0.1, 1.0, 2.0
+_WAITING_RETRY = 0.2  # While nothing listens at the address, when a try costs about 2 ms.
 _FORGET_SECONDS = 3600.0
 _MAX_TASKS = 64
 # An analyst's process can be busy for a while, and giving up on it would cancel the work here.
 _SERVER_SILENCE_SECONDS = 120.0
 _GONE = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, EOFError)
+_NO_SUCH_TASK = grpc.StatusCode.PERMISSION_DENIED
 _REFUSALS = (
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -61,6 +63,8 @@ class Agent:
                 self._report(self._explain(error))
                 if error.code() in _REFUSALS:
                     self._retry = _REFUSED_RETRY
+                elif "refused" in (error.details() or ""):
+                    self._retry = _WAITING_RETRY
             if time.monotonic() - self._last_joined > _FORGET_SECONDS:
                 await self._service.keep_only(())
             # By the clock, so that two copies of one kit reach a new server together, and are
@@ -130,7 +134,7 @@ class Agent:
                     case "task":
                         while len(tasks) >= _MAX_TASKS:
                             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                        tasks.add(task := asyncio.create_task(self._work(stub, order.task)))
+                        tasks.add(task := asyncio.create_task(self._work(stub, order)))
                         task.add_done_callback(tasks.discard)
                     case "release":
                         await self._service.release(order.release)
@@ -143,12 +147,18 @@ class Agent:
             await _cancel(*tasks, *beating)
             self._held = framing.HeldBlobs()  # The next server must not be able to name them.
 
-    async def _work(self, stub: Any, ticket: bytes) -> None:
-        stream = stub.Work()
+    async def _work(self, stub: Any, order: pb.Order) -> None:
+        stream, header, frames = stub.Work(), pb.Task(), iter(order.frames)
+
+        async def read() -> Any:
+            frame = next(frames, None) if order.frames else await stream.read()
+            self._server.heard()
+            return frame
+
         try:
             held = dict(self._held.by_digest)
-            await stream.write(pb.Frame(claim=ticket, held=held))
-            header = framing.expect(await stream.read(), "task").task
+            await stream.write(pb.Frame(claim=order.task, held=held))
+            header = framing.expect(await read(), "task").task
             left_out = self._held.left_out_of(header, held)
             del held
             if (size := sum([*header.blob_sizes, *map(len, left_out.values())])) > (
@@ -158,7 +168,6 @@ class Agent:
                 error = ExecutionError(f"The server's message holds {sizes}.")
                 await self._service.decline(Task(header.call, header.round), error)
                 return  # The server reads no answer until it has sent all of that.
-            read = self._server.hearing(stream.read)
             blobs = await framing.read_blobs(read, header.blob_sizes)
             self._held.complete(header, blobs, left_out)
             working = asyncio.create_task(self._answer(header, blobs))
@@ -178,6 +187,9 @@ class Agent:
             pass  # The server sees the same, and counts an upload only if it has all of it.
         finally:
             stream.cancel()
+            # If the server had given up before the claim, its release may have overtaken the work.
+            if await stream.code() is _NO_SUCH_TASK and not header.HasField("run"):
+                await self._service.release(header.call)
 
     async def _answer(self, header: pb.Task, blobs: list[bytes]) -> framing.Packed:
         service, answer = self._service, Answer()

@@ -141,7 +141,7 @@ class HeldBlobs:
 
 
 def is_large(sizes: Sequence[int]) -> bool:
-    """A large answer waits until the server has room for it."""
+    """A large task waits for its claim, and a large answer until the server has room for it."""
     return sum(sizes) > CHUNK_BYTES
 
 

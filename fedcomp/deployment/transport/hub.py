@@ -7,7 +7,7 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -50,6 +50,7 @@ class _Session:
 class _Job:
     name: str
     limit: float = math.inf
+    comes_with_order: bool = False
     held: frozenset[bytes] = frozenset()
     stream: asyncio.Future[Any] = attrs.field(factory=asyncio.Future)
     ended: asyncio.Event = attrs.field(factory=asyncio.Event)
@@ -122,7 +123,7 @@ class Hub:
                 break
             if answer := await self._offer(session, _Job(name, limit), task, admit):
                 return answer
-            if not task:  # The party may have begun, and no work is done twice.
+            if not task:  # The party has claimed it. One that has only begun refuses a repeat.
                 break
         raise self._lost(name)
 
@@ -168,7 +169,9 @@ class Hub:
         admit: Admit,
     ) -> tuple[pb.Answer, list[bytes]] | None:
         """Returns None if the connection breaks."""
-        with self._ticket_for(session, job):
+        job.comes_with_order = not framing.is_large(task[0].sizes)
+        frames = [task[0].header, *task[0].chunks()] if job.comes_with_order else []
+        with self._ticket_for(session, job, frames):
             talk = asyncio.create_task(self._talk(job, task, admit))
             ended = asyncio.create_task(job.ended.wait())
             try:
@@ -184,11 +187,13 @@ class Hub:
                 await asyncio.gather(talk, ended, return_exceptions=True)
 
     @contextlib.contextmanager
-    def _ticket_for(self, session: _Session, job: _Job) -> Iterator[None]:
+    def _ticket_for(
+        self, session: _Session, job: _Job, frames: Sequence[pb.Frame] = ()
+    ) -> Iterator[None]:
         ticket = secrets.token_bytes(16)
         self._tickets[ticket] = job
         session.jobs.add(job)
-        session.orders.put_nowait(pb.Order(task=ticket))
+        session.orders.put_nowait(pb.Order(task=ticket, frames=frames))
         try:
             yield
         finally:
@@ -203,7 +208,10 @@ class Hub:
         try:
             async with asyncio.timeout(seconds) as deadline:
                 stream = await job.stream
-                await _send(stream, task.pop().without(job.held))
+                if job.comes_with_order:
+                    task.pop()
+                else:
+                    await _send(stream, task.pop().without(job.held))
                 header = framing.expect(await stream.read(), "answer").answer
                 self._check_size(job, sum(header.blob_sizes))
                 if framing.is_large(header.blob_sizes):

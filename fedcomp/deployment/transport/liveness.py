@@ -6,8 +6,7 @@ A ping and its answer would not do: either can wait for minutes behind an upload
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncIterator
 
 from fedcomp.wire.schema import transport_pb2 as pb
 
@@ -21,14 +20,6 @@ class Liveness:
 
     def heard(self) -> None:
         self._quiet_checks = 0
-
-    def hearing(self, read: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
-        async def read_and_note() -> Any:
-            frame = await read()
-            self.heard()
-            return frame
-
-        return read_and_note
 
     async def until_silent_for(self, seconds: float) -> None:
         """Counts checks, not time, so that a pause of this process is not held against a peer."""

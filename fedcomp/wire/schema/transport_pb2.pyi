@@ -96,6 +96,7 @@ class Order(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
     PULSE_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
     task: _builtins.bytes
     """A ticket to claim, once."""
     release: _builtins.str
@@ -105,6 +106,10 @@ class Order(_message.Message):
     def welcome(self) -> Global___Order.Welcome: ...
     @_builtins.property
     def pulse(self) -> Global___Pulse: ...
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Frame]:
+        """With a ticket, the frames of a task that is not large. It then takes one round trip."""
+
     def __init__(
         self,
         *,
@@ -113,10 +118,11 @@ class Order(_message.Message):
         release: _builtins.str = ...,
         goodbye: _builtins.bool = ...,
         pulse: Global___Pulse | None = ...,
+        frames: _abc.Iterable[Global___Frame] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye", "order", b"order", "pulse", b"pulse", "release", b"release", "task", b"task", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye", "order", b"order", "pulse", b"pulse", "release", b"release", "task", b"task", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "goodbye", b"goodbye", "order", b"order", "pulse", b"pulse", "release", b"release", "task", b"task", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["welcome", "task", "release", "goodbye", "pulse"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015

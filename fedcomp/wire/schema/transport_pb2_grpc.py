@@ -62,8 +62,9 @@ class FederationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Work(self, request_iterator, context):
-        """One task. The party sends `claim`; the server `task` and its chunks; the party `answer`, and
-        its chunks, which wait for `proceed` if they are large. Either side cancels by hanging up.
+        """One task. The party sends `claim`; the server `task` and its chunks, unless they came with the
+        order; the party `answer`, and its chunks, which wait for `proceed` if they are large. Either
+        side cancels by hanging up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,8 +36,9 @@ class FederationStub:
     Join: _grpc.UnaryStreamMultiCallable[_transport_pb2.Hello, _transport_pb2.Order]
     """Open for as long as the party is there."""
     Work: _grpc.StreamStreamMultiCallable[_transport_pb2.Frame, _transport_pb2.Frame]
-    """One task. The party sends `claim`; the server `task` and its chunks; the party `answer`, and
-    its chunks, which wait for `proceed` if they are large. Either side cancels by hanging up.
+    """One task. The party sends `claim`; the server `task` and its chunks, unless they came with the
+    order; the party `answer`, and its chunks, which wait for `proceed` if they are large. Either
+    side cancels by hanging up.
     """
     Beat: _grpc.StreamUnaryMultiCallable[_transport_pb2.Pulse, _transport_pb2.Pulse]
     """The party's signs of life, for as long as it has joined."""
@@ -48,8 +49,9 @@ class FederationAsyncStub(FederationStub):
     Join: _aio.UnaryStreamMultiCallable[_transport_pb2.Hello, _transport_pb2.Order]  # type: ignore[assignment]
     """Open for as long as the party is there."""
     Work: _aio.StreamStreamMultiCallable[_transport_pb2.Frame, _transport_pb2.Frame]  # type: ignore[assignment]
-    """One task. The party sends `claim`; the server `task` and its chunks; the party `answer`, and
-    its chunks, which wait for `proceed` if they are large. Either side cancels by hanging up.
+    """One task. The party sends `claim`; the server `task` and its chunks, unless they came with the
+    order; the party `answer`, and its chunks, which wait for `proceed` if they are large. Either
+    side cancels by hanging up.
     """
     Beat: _aio.StreamUnaryMultiCallable[_transport_pb2.Pulse, _transport_pb2.Pulse]  # type: ignore[assignment]
     """The party's signs of life, for as long as it has joined."""
@@ -69,8 +71,9 @@ class FederationServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_transport_pb2.Frame],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transport_pb2.Frame], _abc.AsyncIterator[_transport_pb2.Frame]]:
-        """One task. The party sends `claim`; the server `task` and its chunks; the party `answer`, and
-        its chunks, which wait for `proceed` if they are large. Either side cancels by hanging up.
+        """One task. The party sends `claim`; the server `task` and its chunks, unless they came with the
+        order; the party `answer`, and its chunks, which wait for `proceed` if they are large. Either
+        side cancels by hanging up.
         """
 
     @_abc_1.abstractmethod
