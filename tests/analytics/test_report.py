@@ -111,6 +111,22 @@ def test_a_table_too_wide_for_the_page_or_the_terminal_is_continued():
     assert [cell.text for part in parts for cell in part.rows[1].cells[1:]] == cells
 
 
+def test_a_wide_table_turns_only_its_own_page():
+    wide = Table("Wide", ["", *"abcdefg"], [["age", *["10.0 (100.0 to 200.0)"] * 7]])
+    narrow = Table("Narrow", ["", "n"], [["age", "12"]])
+    sections = [
+        ("Before", [narrow, "Closing."]),
+        ("Turned", ["Leading.", wide]),
+        ("After", [narrow]),
+    ]
+    document = Document([Section(*each) for each in sections], "Title")
+    word = docx.Document(io.BytesIO(report.as_word(document)))
+    assert [page.page_width > page.page_height for page in word.sections] == [False, True, False]
+    [turned] = re.findall(r"begin{landscape}(.*?)end{landscape}", report.as_latex(document), re.S)
+    words = "Title|Before|Narrow|Closing|Turned|Leading|Wide|After"
+    assert re.findall(words, turned) == ["Turned", "Leading", "Wide"]
+
+
 @pytest.mark.parametrize(
     "text", ['=1+1 "><script>x</script> ]]> &amp; \\input{x} $^^5c_ #~%', "<r><t>x</t></r>"]
 )

@@ -195,11 +195,21 @@ class Document:
     def figures(self) -> list[Figure]:
         return [block for _, block in walk(self.blocks) if isinstance(block, Figure)]
 
-    @property
-    def page_width(self) -> int:
-        """UPRIGHT, unless a table needs the page on its side."""
-        is_wide = any(sum(table.widths()) > UPRIGHT for table in self.tables)
-        return SIDEWAYS if is_wide else UPRIGHT
+    def pages(self) -> list[tuple[int, list[tuple[int, Block]]]]:
+        """The `walk`, in stretches of pages that are UPRIGHT or SIDEWAYS.
+
+        Only a wide table turns its page. Its heading and the text that leads up to it go with it.
+        """
+        blocks, widths, width, is_past_heading = [*walk(self.blocks)], [], UPRIGHT, False
+        for _, block in reversed(blocks):
+            if isinstance(block, Table):
+                width = SIDEWAYS if sum(block.widths()) > UPRIGHT else UPRIGHT
+            elif isinstance(block, Figure) or (is_past_heading and not isinstance(block, Section)):
+                width = UPRIGHT
+            is_past_heading = isinstance(block, Section) and (is_past_heading or bool(block.title))
+            widths.append(width)
+        runs = itertools.groupby(zip(reversed(widths), blocks, strict=True), lambda pair: pair[0])
+        return [(width, [block for _, block in run]) for width, run in runs]
 
     def rewritten(self, rule: Callable[[Table | Figure], Table | Figure]) -> Document:
         def rewrite(block: Block) -> Block:

@@ -44,8 +44,8 @@ _COMMANDS = {
 }
 _GREEK = "αβγδεζηθικμνξπρστυφχψωΓΔΘΞΠΣΦΨΩ"
 _PREAMBLE = r"""\documentclass[10pt]{article}
-\usepackage[a4paper,margin=20mm%s]{geometry}
-\usepackage{array,booktabs,graphicx,longtable,iftex}
+\usepackage[a4paper,margin=20mm]{geometry}
+\usepackage{array,booktabs,graphicx,longtable,iftex,pdflscape}
 \ifPDFTeX\usepackage[T1]{fontenc}\usepackage{lmodern}\else\usepackage{fontspec}\fi
 \setlength{\parindent}{0pt}
 \setlength{\parskip}{4pt}
@@ -53,16 +53,16 @@ _PREAMBLE = r"""\documentclass[10pt]{article}
 \AtBeginDocument{\setlength{\LTcapwidth}{\textwidth}}
 \setlength{\LTpost}{0pt}
 \sloppy
-%% Starts a new page unless so many lines are left on this one.
+% Starts a new page unless so many lines are left on this one.
 \newcommand{\room}[1]{\par\penalty0\relax\ifdim\pagegoal<\maxdimen
   \ifdim\dimexpr\pagegoal-\pagetotal\relax<#1\baselineskip\newpage\fi\fi}
-%% A picture at its own size, or as much smaller as the page needs.
+% A picture at its own size, or as much smaller as the page needs.
 \newsavebox{\drawn}
-\newcommand{\fitted}[1]{\sbox{\drawn}{\includegraphics{#1}}%%
+\newcommand{\fitted}[1]{\sbox{\drawn}{\includegraphics{#1}}%
   \ifdim\wd\drawn>\linewidth\sbox{\drawn}{\resizebox{\linewidth}{!}{\usebox{\drawn}}}\fi
   \ifdim\ht\drawn>.75\textheight\sbox{\drawn}{\resizebox{!}{.75\textheight}{\usebox{\drawn}}}\fi
   \usebox{\drawn}}
-%% pdfLaTeX stops at a letter that it lacks, so give it the letter's code to print.
+% pdfLaTeX stops at a letter that it lacks, so give it the letter's code to print.
 \newcommand{\ifLacking}[2]{\ifPDFTeX\ifcsname u8:\detokenize{#1}\endcsname\else
   \DeclareUnicodeCharacter{#2}{{[}U+#2{]}}\fi\fi}"""
 # A longer table may start anywhere, and run over to the next page.
@@ -94,13 +94,14 @@ def as_latex(document: Document) -> str:
     lines = [r"\begin{document}"]
     if document.mark:
         lines.append(rf"\pagestyle{{myheadings}}\markright{{\upshape {escaped(document.mark)}}}")
-    if document.title:
-        lines.append(rf"\section*{{\raggedright {escaped(document.title)}}}")
-    lines += [*_blocks(document.blocks, 1, document.page_width), "\\end{document}\n"]
+    title = [rf"\section*{{\raggedright {escaped(document.title)}}}"] if document.title else []
+    for width, blocks in document.pages() or [(UPRIGHT, [])]:
+        page, title = [*title, *_blocks(blocks, width)], []
+        lines += [r"\begin{landscape}", *page, r"\end{landscape}"] if width > UPRIGHT else page
+    lines.append("\\end{document}\n")
     body = "\n".join(lines)
     unusual = sorted(letter for letter in set(body) if not letter.isascii())
-    preamble = _PREAMBLE % (",landscape" if document.page_width > UPRIGHT else "")
-    return "\n".join([preamble, *(rf"\ifLacking{{{c}}}{{{ord(c):04X}}}" for c in unusual), body])
+    return "\n".join([_PREAMBLE, *(rf"\ifLacking{{{c}}}{{{ord(c):04X}}}" for c in unusual), body])
 
 
 def _list(items: Sequence[Item]) -> Iterator[str]:
@@ -123,8 +124,9 @@ def _room_for(block: Block) -> int:
     return 0
 
 
-def _blocks(blocks: Sequence[Block], depth: int, width: int) -> Iterator[str]:
-    for is_list, run in itertools.groupby(blocks, lambda block: isinstance(block, Item)):
+def _blocks(blocks: Sequence[tuple[int, Block]], width: int) -> Iterator[str]:
+    for (is_list, depth), alike in itertools.groupby(blocks, lambda p: (type(p[1]) is Item, p[0])):
+        run = [block for _, block in alike]
         if is_list:
             yield from _list([each for each in run if isinstance(each, Item)])
             continue
@@ -134,11 +136,9 @@ def _blocks(blocks: Sequence[Block], depth: int, width: int) -> Iterator[str]:
                     yield f"{escaped(block)}\n"
                 case Facts(pairs):
                     yield "\\newline\n".join(f"{escaped(a)}: {escaped(b)}" for a, b in pairs) + "\n"
-                case Section(title, inside):
-                    if title:
-                        yield rf"\room{{{_room_for(block)}}}"
-                        yield rf"\{'sub' * min(depth, 2)}section*{{{escaped(title)}}}"
-                    yield from _blocks(inside, depth + bool(title), width)
+                case Section(title) if title:
+                    yield rf"\room{{{_room_for(block)}}}"
+                    yield rf"\{'sub' * min(depth + 1, 2)}section*{{{escaped(title)}}}"
                 case Table():
                     for index, part in enumerate(block.split(width)):
                         if index:

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedcomp.analytics.report.document import (
     UPRIGHT,
+    Block,
     Document,
     Facts,
     Figure,
@@ -16,7 +17,6 @@ from fedcomp.analytics.report.document import (
     Section,
     Table,
     legible,
-    walk,
 )
 from fedcomp.analytics.report.pictures import picture
 
@@ -29,14 +29,30 @@ _A4, _MARGIN, _CAPTION_AND_NOTES = (210, 297), 20, 45
 
 
 def as_word(document: Document) -> bytes:
+    word = _blank(document)
+    for index, (room, blocks) in enumerate(document.pages() or [(UPRIGHT, [])]):
+        _turn(word.add_section() if index else word.sections[0], room > UPRIGHT)
+        if document.title and not index:
+            word.add_heading(legible(document.title), 1)
+        _add_blocks(word, blocks, room)
+    file = io.BytesIO()
+    word.save(file)
+    return _undated(file)
+
+
+def _turn(page: Any, is_sideways: bool) -> None:
+    from docx.enum.section import WD_ORIENT
+    from docx.shared import Mm
+
+    page.orientation = WD_ORIENT.LANDSCAPE if is_sideways else WD_ORIENT.PORTRAIT
+    page.page_width, page.page_height = map(Mm, sorted(_A4, reverse=is_sideways))
+
+
+def _add_blocks(word: Any, blocks: list[tuple[int, Block]], room: int) -> None:
     from docx.shared import Pt
 
-    word = _blank(document)
-    page = word.sections[0]
+    page = word.sections[-1]
     width = page.page_width - page.left_margin - page.right_margin
-    if document.title:
-        word.add_heading(legible(document.title), 1)
-    blocks = list(walk(document.blocks))
     for (depth, block), (_, following) in zip(blocks, [*blocks[1:], (0, "")], strict=False):
         match block:
             case str() if block:
@@ -53,22 +69,18 @@ def as_word(document: Document) -> bytes:
                     paragraph = word.add_paragraph(legible(f"{name}: {value}"))
                     paragraph.paragraph_format.space_after = Pt(0)
             case Table():
-                for part in block.split(document.page_width):
+                for part in block.split(room):
                     _add_caption(word, part)
-                    _add_table(word, part, width, document.page_width)
+                    _add_table(word, part, width, room)
                     _add_footnote(word, part)
             case Figure():
                 _add_caption(word, block)
                 _add_picture(word, block, width)
                 _add_footnote(word, block)
-    file = io.BytesIO()
-    word.save(file)
-    return _undated(file)
 
 
 def _blank(document: Document) -> Any:
     import docx
-    from docx.enum.section import WD_ORIENT
     from docx.shared import Mm, Pt, RGBColor
 
     word = docx.Document()
@@ -80,10 +92,6 @@ def _blank(document: Document) -> Any:
         font = word.styles[name].font
         font.name, font.size, font.color.rgb = "Arial", Pt(size), RGBColor(0, 0, 0)
     page = word.sections[0]
-    page.page_width, page.page_height = map(Mm, _A4)
-    if document.page_width > UPRIGHT:
-        page.orientation = WD_ORIENT.LANDSCAPE
-        page.page_height, page.page_width = map(Mm, _A4)
     page.left_margin = page.right_margin = page.top_margin = page.bottom_margin = Mm(_MARGIN)
     if document.mark:
         page.header.paragraphs[0].add_run(document.mark).bold = True
@@ -121,7 +129,7 @@ def _add_picture(word: Any, figure: Figure, width: int) -> None:
     paragraph = word.paragraphs[-1]
     paragraph.paragraph_format.keep_together = True
     shape = paragraph.add_run("\n").add_picture(io.BytesIO(picture(figure, "png")))
-    height = word.sections[0].page_height - Mm(2 * _MARGIN + _CAPTION_AND_NOTES)
+    height = word.sections[-1].page_height - Mm(2 * _MARGIN + _CAPTION_AND_NOTES)
     scale = min(1, width / shape.width, height / shape.height)
     shape.width, shape.height = int(scale * shape.width), int(scale * shape.height)
 
