@@ -1,10 +1,9 @@
 """Tables, models and curves over sites' files, from encrypted sums. See docs/analytics.md."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from fedcomp.analytics.api import Study
-from fedcomp.analytics.estimators.converting import save_onnx
 from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound, Declaration, Method
 from fedcomp.analytics.queries.counts import Count, Counts
@@ -13,6 +12,9 @@ from fedcomp.analytics.queries.steps import Query, Steps, ask, together
 from fedcomp.analytics.result import Result
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.scope import Scope
+
+if TYPE_CHECKING:
+    from fedcomp.analytics.estimators.converting import save_onnx
 
 __all__ = [
     "Bound",
@@ -34,7 +36,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "save_onnx":  # It loads pandas, which most commands do without.
+        return importlib.import_module(f"{__name__}.estimators.converting").save_onnx
     if name == "heavy_hitters":
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

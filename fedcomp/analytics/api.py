@@ -7,7 +7,7 @@ import datetime
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -18,16 +18,10 @@ from fedcomp.analytics.engine.local import name_sites
 from fedcomp.analytics.engine.planning import SINGLE
 from fedcomp.analytics.engine.results import Outcome
 from fedcomp.analytics.engine.session import Published, Session, Settings, visiting
-from fedcomp.analytics.estimators.converting import to_onnx
-from fedcomp.analytics.estimators.fitted import Fitted
-from fedcomp.analytics.hidden import threshold
-from fedcomp.analytics.hidden.quantising import QuantisedModel
-from fedcomp.analytics.hidden.validation import HiddenValidation
-from fedcomp.analytics.hidden.visit import Concealed
 from fedcomp.analytics.methods import registry
-from fedcomp.analytics.methods.count.method import CountRows
 from fedcomp.analytics.methods.interface import Method
 from fedcomp.analytics.methods.options import option_of
+from fedcomp.analytics.methods.validate.xgboost_file import ATTRIBUTE
 from fedcomp.analytics.result import Result
 from fedcomp.analytics.rules.limits import MIN_CLIENTS
 from fedcomp.analytics.study import attachments
@@ -36,7 +30,12 @@ from fedcomp.core.formatting import counted
 from fedcomp.tables import open_source
 from fedcomp.tables.source import TableSource
 
-_DATA, _MODEL = "table", "model.onnx"
+# The modules for models and hidden values load pandas, so each is imported where it is used.
+if TYPE_CHECKING:
+    from fedcomp.analytics.hidden.quantising import QuantisedModel
+    from fedcomp.analytics.hidden.visit import Concealed
+
+_DATA, _MODEL, _TREES = "table", "model.onnx", "model.json"
 # A level's name is shared only if so many of a site's patients have it.
 _ROWS_TO_NAME_A_LEVEL = 2
 
@@ -124,7 +123,9 @@ class Study:
 
     def analyse(self, method: Method[Any]) -> Result:
         """Runs one analysis, as a study of its own."""
-        if isinstance(method, CountRows) and method.hide_threshold:
+        if method.kind == "count" and getattr(method, "hide_threshold", False):
+            from fedcomp.analytics.hidden import threshold
+
             return Result(self._hiding(threshold.count, method))
         with visiting(self._settings) as session:
             published = self._run_one(session, method)
@@ -162,6 +163,20 @@ class Study:
         """Counts the rows that meet a condition."""
         return self._built_in("count", where=where, **options)
 
+    def boost(
+        self,
+        label: str,
+        features: Sequence[str],
+        *,
+        trees: int = 100,
+        depth: int = 3,
+        rate: float = 0.1,
+        **options: Any,
+    ) -> Result:
+        """Trains gradient-boosted trees. See docs/prediction.md."""
+        sizes = {"trees": trees, "depth": depth, "rate": rate}
+        return self._built_in("boost", label=label, features=features, **sizes, **options)
+
     def validate(
         self,
         model: Any,
@@ -173,12 +188,16 @@ class Study:
         sample: Any = None,
         **options: Any,
     ) -> Result:
-        """Scores a fitted model, or an ONNX file, on the sites' rows. See docs/prediction.md."""
+        """Scores a fitted model, a model's file or a result of `boost`. See docs/prediction.md."""
+        from fedcomp.analytics.estimators.converting import to_onnx
+        from fedcomp.analytics.estimators.fitted import Fitted
+        from fedcomp.analytics.hidden.validation import HiddenValidation
+
         if auc_cuts and not hide_model:
             raise fc.InvalidValueError("auc_cuts is only for hide_model=True.")
         if hide_model:
             where = options.pop("where", None)
-            if options or isinstance(model, (str, os.PathLike)):
+            if options or isinstance(model, (str, os.PathLike, Result)):
                 raise fc.InvalidValueError(f"hide_model takes no {min(options, default='file')}.")
             hidden = HiddenValidation(Fitted(model, features), auc_cuts, sample)
             result = ValidationResult(self._hiding(hidden.run, label, where))
@@ -187,6 +206,9 @@ class Study:
         if isinstance(model, (str, os.PathLike)):
             name = os.path.basename(model)
             packed = attachments.read(Path(model))
+            options["features"] = () if features is None else features
+        elif trees := _trees_in(model):
+            name, packed = _TREES, attachments.pack(trees, "The model")
             options["features"] = () if features is None else features
         else:
             name, content = _MODEL, to_onnx(Fitted(model, features), sample)
@@ -232,6 +254,15 @@ class Study:
             "study": self._file.document,
         }
         return Result(content | _signatures(published), plan.header.methods)
+
+
+def _trees_in(model: Any) -> bytes | None:
+    """The file of a result of `boost`, or of an XGBoost model that was loaded from one."""
+    if isinstance(model, Result):
+        return model.model_json().encode()
+    booster = model.get_booster() if getattr(model, "_Booster", None) is not None else model
+    is_boosts = hasattr(booster, "save_raw") and booster.attr(ATTRIBUTE)
+    return bytes(booster.save_raw("json")) if is_boosts else None
 
 
 def _circumstances(session: Session, published: Published, names: Sequence[str]) -> dict[str, Any]:

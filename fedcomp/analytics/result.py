@@ -14,11 +14,14 @@ import fedcomp as fc
 from fedcomp.analytics.encoding import to_json
 from fedcomp.analytics.engine.publishing import RESULTS_VERSION, STUDY
 from fedcomp.analytics.engine.results import Outcome, StudyOutcome
-from fedcomp.analytics.paper.layout import Layout
+from fedcomp.analytics.methods.validate import xgboost_file
+from fedcomp.analytics.methods.validate.tree_model import Ensemble
+from fedcomp.analytics.paper.layout import REHEARSAL, Layout
 from fedcomp.analytics.paper.wording import Wording
 from fedcomp.analytics.report import Document, Table, as_csv, as_html, as_text
-from fedcomp.analytics.report.folder import save
+from fedcomp.analytics.report.folder import model_file, save
 from fedcomp.analytics.report.page import as_fragment
+from fedcomp.core.files import replacing
 from fedcomp.tables.schema import read_document
 
 if TYPE_CHECKING:
@@ -123,11 +126,41 @@ class Result(Mapping[str, Any]):
         """Every table as the report prints it, by its caption."""
         return {table.caption: _frame(table) for table in self._layout.page().tables}
 
+    def _models(self) -> dict[str, str]:
+        outcome, mark = self.outcome, REHEARSAL if self.get("rehearsal") else ""
+        named = outcome.analyses if isinstance(outcome, StudyOutcome) else {"boost": outcome}
+        models = {
+            n: getattr(e.body, "model", None) for n, e in named.items() if isinstance(e, Outcome)
+        }
+        return {
+            n: xgboost_file.write(m, mark) for n, m in models.items() if isinstance(m, Ensemble)
+        }
+
+    def model_json(self, analysis: str | None = None) -> str:
+        """What `boost` trained, in XGBoost's format. Of several models, name the `analysis`."""
+        if not (models := self._models()):
+            raise fc.InvalidValueError("This result has no model that `boost` trained.")
+        if analysis is None and len(models) == 1:
+            [analysis] = models
+        if analysis not in models:
+            raise fc.InvalidValueError(f"Name an analysis that has a model: {', '.join(models)}.")
+        return models[analysis]
+
+    def save_model(self, path: str | os.PathLike[str], analysis: str | None = None) -> None:
+        """Writes `model_json`, for XGBoost's `load_model` or for `validate`."""
+        if Path(path).suffix != ".json":
+            raise fc.InvalidValueError("XGBoost reads JSON only from a name that ends in .json.")
+        content = self.model_json(analysis).encode()
+        with replacing(Path(path)) as file:
+            file.write(content)
+
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes the report, tables, figures and record of `Study.run()`, and lists the files."""
         if self.get("analysis") != STUDY:
             raise fc.InvalidValueError("save() is for a study's run(). Use to_html() or to_csv().")
         texts = {"report.html": self.to_html(), "results.json": f"{self.to_json()}\n"}
+        for name, text in self._models().items():
+            texts[model_file(name, texts)] = text
         return save(self._layout.paper, texts, self["record"], Path(folder))
 
     def __repr__(self) -> str:

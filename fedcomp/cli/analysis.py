@@ -34,13 +34,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+def add_common_arguments(parser: argparse.ArgumentParser, trains: bool = False) -> None:
     add_data_arguments(parser)
     parser.add_argument("--schema", metavar="FILE", help="a schema or study file, in TOML or JSON")
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print JSON instead of tables")
     output.add_argument("--report", type=Path, metavar="FILE.html", help="also write a page")
     output.add_argument("--csv", type=Path, metavar="FILE.csv", help="also write the tables")
+    parser.set_defaults(save_model=None)
+    if trains:
+        text = "write the model, in XGBoost's format"
+        output.add_argument("--save-model", type=Path, metavar="FILE.json", help=text)
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +81,7 @@ def _sites(files: list[str]) -> dict[str, str]:
 def _check_outputs(arguments: argparse.Namespace, inputs: list[str]) -> None:
     """Fails before the work, and never writes over a site's file."""
     taken = [Path(path) for own in inputs for path in (own, own.rpartition("#")[0]) if path]
-    for path in filter(None, [arguments.report, arguments.csv]):
+    for path in filter(None, [arguments.report, arguments.csv, arguments.save_model]):
         if path.is_dir() or not path.parent.is_dir():
             raise fc.InvalidValueError(f"Cannot write {path}: name a file in a folder that exists.")
         if any(path.resolve() == other.resolve() for other in taken):
@@ -85,6 +89,8 @@ def _check_outputs(arguments: argparse.Namespace, inputs: list[str]) -> None:
         taken.append(path)
     if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
         arguments.usage_error(f"--report takes a name ending in .html, not {arguments.report}")
+    if arguments.save_model and arguments.save_model.suffix != ".json":
+        arguments.usage_error("--save-model takes a name ending in .json")
     # In `--csv *.csv`, the shell puts the first site's file where the output's name belongs.
     path = arguments.csv
     if path and path.is_file() and path.stat().st_size and not is_earlier_csv(path):
@@ -148,6 +154,8 @@ def run_analysis(arguments: argparse.Namespace, analyse: Callable[[Study], Resul
     _check_outputs(arguments, [*sites.values(), arguments.schema or ""])
     result = carry_out(arguments, sites, analyse)
     show(arguments, result)
+    if arguments.save_model:
+        result.save_model(arguments.save_model)
     if arguments.report:
         write_whole(arguments.report, result.to_html())
     if arguments.csv:

@@ -30,6 +30,7 @@ COMMANDS = {
     "run": "run every analysis of a study, or a training job, and write the results",
     "report": "write the report, tables and figures of saved results again",
     "verify": "check that every site of a study or a job signed its results",
+    "boost": "train gradient-boosted trees on several sites' files",
     "validate": "say how well a fitted model predicts on several sites' files",
     "count": "count the rows that meet a condition, which can stay hidden from the sites",
     "explain": "say who learns what from a computation, at what cost and error",

@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser, kind: str) -> None:
             how = {"metavar": option.metavar, "required": option.required, "choices": choices}
             how |= _READERS[option.form]
         parser.add_argument(f"--{flag}", dest=name, help=option.help, **how)
-    add_common_arguments(parser)
+    add_common_arguments(parser, trains=kind == "boost")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -19,6 +19,7 @@ BUILT_IN = {
     "survival": "fedcomp.analytics.methods.survival.method:Survival",
     "count": "fedcomp.analytics.methods.count.method:CountRows",
     "validate": "fedcomp.analytics.methods.validate.method:Validate",
+    "boost": "fedcomp.analytics.methods.boost.method:Boost",
     "survey": "fedcomp.analytics.methods.survey:Survey",
     "model_survey": "fedcomp.analytics.methods.validate.survey:ModelSurvey",
     "check": "fedcomp.analytics.methods.check:Check",

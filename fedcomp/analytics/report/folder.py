@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -12,7 +13,7 @@ import signal
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,19 @@ RECORD = "record.json"
 RECORD_VERSION = 1
 OUTPUT_NAME = re.compile(
     r"report\.html|tables\.(docx|xlsx|tex)|figure-\d+\.(svg|png|pdf)|re(sults|cord)\.json"
+    r"|model-[a-z0-9_-]*\.json"
 )
 
 _OFFICE = {"tables.docx": ("docx", as_word), "tables.xlsx": ("xlsxwriter", as_excel)}
+
+
+def model_file(analysis: str, taken: Container[str]) -> str:
+    """An analysis can have any name, and a file cannot."""
+    stem = f"model-{re.sub(r'[^a-z0-9_-]+', '_', analysis.lower())[:100]}"
+    names = (
+        f"{stem}-{count}.json" if count > 1 else f"{stem}.json" for count in itertools.count(1)
+    )
+    return next(name for name in names if name not in taken)
 
 
 def save(

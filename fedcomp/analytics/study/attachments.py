@@ -14,7 +14,7 @@ from fedcomp.tables import documents as check
 
 KEY = "attached"
 # An analysis's option that ends so names a file.
-_SUFFIXES = (".onnx",)
+_SUFFIXES = (".onnx", ".json")
 # As text, this fits in one message and in an approval.
 MAX_PACKED, MAX_BYTES = 8 * 2**20, 128 * 2**20
 _TOO_LARGE = (
@@ -46,7 +46,8 @@ def _unpack(text: str, name: str) -> bytes:
 def content_of(document: Mapping[str, Any], name: str) -> bytes:
     """Never reads the disk, since the document may be another party's."""
     if not isinstance(text := check.mapping(document.get(KEY, {}), KEY).get(name), str):
-        raise InvalidValueError(f"{name} is not attached. Name a file that ends in {_SUFFIXES[0]}.")
+        ends = " or ".join(_SUFFIXES)
+        raise InvalidValueError(f"{name} is not attached. Name a file that ends in {ends}.")
     return _unpack(text, name)
 
 

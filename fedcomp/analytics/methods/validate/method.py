@@ -13,6 +13,7 @@ from fedcomp.analytics.methods.validate.columns import ModelColumns
 from fedcomp.analytics.methods.validate.onnx_model import read_model
 from fedcomp.analytics.methods.validate.results import Validated
 from fedcomp.analytics.methods.validate.scoring import Feature, Scored
+from fedcomp.analytics.methods.validate.xgboost_file import read_trees
 from fedcomp.analytics.queries.counts import Counts
 from fedcomp.analytics.queries.steps import Query, Steps
 from fedcomp.analytics.rules.figures import about
@@ -28,7 +29,7 @@ class Validate(Method[Validated]):
     methods_sentence = staticmethod(document.methods_sentence)
     document = staticmethod(document.document)
 
-    model: str = options.text("the fitted model", "FILE.onnx", required=True, parsed=True)
+    model: str = options.text("in ONNX, or from `boost`", "FILE", required=True, parsed=True)
     label: str = options.expression(
         "the outcome: a column, or a condition", "COLUMN", required=True
     )
@@ -38,7 +39,8 @@ class Validate(Method[Validated]):
     by_site: bool = options.switch("also give each site's own figures, and how much they differ")
 
     def _bind(self, scope: Scope) -> tuple[ModelColumns, Scored]:
-        model = read_model(content_of(scope.file.document, self.model), self.model)
+        read = read_trees if self.model.lower().endswith(".json") else read_model
+        model = read(content_of(scope.file.document, self.model), self.model)
         names, are_text = self.features or model.about.features, model.are_text
         if not names or len(names) != len(are_text):
             raise InvalidValueError(

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.methods.validate.onnx_model import MISSING_TEXT, OnnxModel, Predictions
+from fedcomp.analytics.methods.validate.tree_model import TreeModel
 from fedcomp.analytics.notices import WithheldError
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask
@@ -39,7 +40,7 @@ def as_texts(places: Array, texts: Sequence[Any]) -> Array:
 
 @attrs.frozen
 class Scored:
-    model: OnnxModel
+    model: OnnxModel | TreeModel
     features: tuple[Feature, ...]
 
     def of(self, rows: Rows) -> Predictions:
