@@ -14,8 +14,8 @@ import fedcomp as fc
 from fedcomp.analytics import encoding
 from fedcomp.analytics.estimators import graphs, trials
 from fedcomp.analytics.estimators.fitted import Fitted, name_of
+from fedcomp.analytics.methods.regress.scores import risks_of
 from fedcomp.analytics.methods.validate.onnx_model import METADATA_KEY, MISSING_TEXT, read_model
-from fedcomp.analytics.methods.validate.scoring import risks_of
 from fedcomp.core.extras import require_extra
 from fedcomp.core.files import replacing
 from fedcomp.core.values import Array

@@ -18,9 +18,9 @@ from fedcomp.analytics.hidden.quantising import QuantisedModel, quantise
 from fedcomp.analytics.hidden.reading import read_model
 from fedcomp.analytics.hidden.steps import Steps
 from fedcomp.analytics.hidden.visit import Concealed, Visit
+from fedcomp.analytics.methods.regress.scores import auc_of, tells_counts
 from fedcomp.analytics.methods.survey import Spread
 from fedcomp.analytics.methods.validate import columns
-from fedcomp.analytics.methods.validate.binary import auc_of, tells_counts
 from fedcomp.analytics.methods.validate.results import Quantisation, Validated
 from fedcomp.analytics.methods.validate.survey import ModelSurvey
 from fedcomp.analytics.notices import METHOD, RULE, Notice

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import math
 from collections.abc import Sequence
 
 import attrs
@@ -14,12 +13,9 @@ from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.counts import Count, tally
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query
-from fedcomp.analytics.rules.limits import Limits
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
 
-# An AUC, its SE and the Brier score could be solved for the counts of so few distinct scores.
-_FEW_SCORES = 3
 # A cut lies this far under its threshold, which is then on the side of the second class.
 _JUST_UNDER = 1e-9
 
@@ -82,25 +78,3 @@ class ByClass(Query[list[list[Count]]]):
             ]
             for is_class, sizes in zip(self.are_class, totals[0].tolist(), strict=True)
         ]
-
-
-def tells_counts(counts: Array, limits: Limits) -> bool:
-    """Whether figures of the scores would give away a thin one of each class's `counts`."""
-    is_few = np.count_nonzero(counts.sum(axis=0)) <= _FEW_SCORES
-    return is_few and any(map(limits.is_thin, counts.ravel().tolist()))
-
-
-def auc_of(counts: Array) -> tuple[float, float | None]:
-    """From each class's rows in bins of the score, with the SE of DeLong and others (1988).
-
-    Its variances divide by n, as those of `concordance` in R's survival do.
-    """
-    sizes = counts.sum(axis=1)
-    shares = counts / sizes[:, None]
-    under = (np.cumsum(counts, axis=1) - counts / 2) / sizes[:, None]
-    auc = algebra.dot(shares[1], under[0])
-    if sizes.min() < 2:
-        return auc, None
-    apart = 1 - under[1] - auc, under[0] - auc
-    parts = (algebra.dot(shares[k], apart[k] * apart[k]) / sizes[k] for k in (0, 1))
-    return auc, math.sqrt(math.fsum(parts))

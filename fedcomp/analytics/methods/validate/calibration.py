@@ -16,9 +16,9 @@ from fedcomp.analytics.methods.regress.performance import (
     Ranked,
     ScoreCounts,
 )
+from fedcomp.analytics.methods.regress.scores import LineStep, Middle, fit_line
 from fedcomp.analytics.methods.validate.binary import Binary, ByClass, cut_at
 from fedcomp.analytics.methods.validate.results import Calibration, RiskGroup
-from fedcomp.analytics.methods.validate.scoring import risks_of
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.rows import Rows
@@ -26,26 +26,6 @@ from fedcomp.analytics.queries.steps import Query, Steps, ask, together
 from fedcomp.analytics.rules.figures import about
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
-
-_MOST_STEPS = 25
-# Log odds beyond these are those of a risk of 0 or 1, and of one that is far from the rest.
-_CERTAIN, _FAR = 200.0, 12.0
-
-
-@attrs.frozen(eq=False)
-class Middle(Query[tuple[float, float]]):
-    reveals = "the mean and SD of the model's scores"
-
-    binary: Binary
-    rows: int
-
-    def at_site(self, rows: Rows) -> Sequence[Array]:
-        scores = np.clip(self.binary.predictor(rows), -_FAR, _FAR)
-        return [np.array([scores.sum(), scores @ scores])]
-
-    def decode(self, totals: Sequence[Array]) -> tuple[float, float]:
-        mean, square = (totals[0] / self.rows).tolist()
-        return mean, math.sqrt(max(square - mean * mean, 0))
 
 
 @attrs.frozen(eq=False)
@@ -64,51 +44,7 @@ class RiskCounts(ByClass):
         return [([], [call(op, node, cut) for op, cut in own if cut is not None]) for own in tests]
 
 
-@attrs.frozen(eq=False)
-class LineStep(Query[Sequence[Array]]):
-    """The loss, gradient and information of a logistic regression on the model's log odds.
-
-    A risk of 0 or 1 has no log odds, so its row takes no part.
-    """
-
-    reveals = "the sums of a logistic regression on the model's log odds"
-
-    binary: Binary
-    line: Array
-
-    def at_site(self, rows: Rows) -> Sequence[Array]:
-        scores = self.binary.predictor(rows)
-        is_used = np.abs(scores) < _CERTAIN
-        terms = np.column_stack([np.ones(len(scores)), scores])[is_used]
-        fitted, outcome = terms @ self.line, self.binary.outcome(rows)[is_used]
-        risks, loss = risks_of(fitted), np.sum(np.logaddexp(0, fitted) - outcome * fitted)
-        return [loss, terms.T @ (outcome - risks), (terms.T * (risks * (1 - risks))) @ terms]
-
-    def decode(self, totals: Sequence[Array]) -> Sequence[Array]:
-        return totals
-
-
 QUERIES: list[type[Query[Any]]] = [Middle, RiskCounts, ExpectedEvents, LineStep]
-
-
-def _fit(bound: Bound, binary: Binary, free: int) -> Steps[tuple[float | None, float | None]]:
-    """The last of the `free` terms, the intercept and then the slope, with its SE."""
-    line, move, least = np.array([0.0, 2.0 - free]), np.zeros(2), math.inf
-    for _ in range(_MOST_STEPS):
-        loss, gradient, information = yield from ask(LineStep(bound.patients, binary, line + move))
-        if not loss <= least + 1e-9 * bound.size:
-            move = move / 2
-            continue
-        line, least = line + move, float(loss)
-        root = algebra.inverse_root(information[:free, :free] - 1e-9 * np.eye(free))
-        if root is None:  # The scores are all equal, or they separate the outcomes.
-            break
-        move = np.pad(algebra.solve(root, gradient[:free]), (0, 2 - free))
-        if (size := np.abs(move).max()) < 1e-5:
-            error = None if bound.has_repeats else float(algebra.lengths(root)[-1])
-            return float((line + move)[free - 1]), error
-        move = move * min(1, 4 / size)
-    return None, None
 
 
 def _round_risks(ranked: Ranked) -> list[float]:
@@ -159,8 +95,8 @@ def assess(
     (groups, counts, expected, squares), intercept, slope = yield from together(
         [
             _groups(bound, binary, are_class, ranked, is_cut_shown),
-            _fit(bound, binary, 1),
-            _fit(bound, binary, 2),
+            fit_line(bound, binary, 1, 1.0),
+            fit_line(bound, binary, 2, 0.0),
         ]
     )
     calibration = Calibration(

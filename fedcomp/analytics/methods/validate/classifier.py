@@ -11,16 +11,16 @@ import numpy as np
 
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.methods.regress import performance
+from fedcomp.analytics.methods.regress.scores import SiteFigures, auc_of, rank, tells_counts
 from fedcomp.analytics.methods.validate import calibration, scoring
-from fedcomp.analytics.methods.validate.binary import Binary, ByClass, auc_of, tells_counts
+from fedcomp.analytics.methods.validate.binary import Binary, ByClass
 from fedcomp.analytics.methods.validate.results import AtSite
-from fedcomp.analytics.methods.validate.scoring import Scaled, Scored, risks_of
+from fedcomp.analytics.methods.validate.scoring import Scaled, Scored
 from fedcomp.analytics.notices import METHOD, RULE
 from fedcomp.analytics.queries.counts import Count, Counts
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done, together
 from fedcomp.analytics.rules.figures import about
-from fedcomp.analytics.rules.limits import Limits
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
 from fedcomp.expressions.sources import EVERYONE
@@ -44,31 +44,6 @@ class Confusion(ByClass):
         return [([call("==", node, place)], []) for place in range(count)]
 
 
-@attrs.frozen(eq=False)
-class OwnFigures(Query[Array]):
-    """For each of the `sites`: 1 if it tells them, its AUC, the SE, and its expected events."""
-
-    reveals = "each site's own AUC and sum of predicted risks"
-
-    binary: Binary
-    sites: tuple[str, ...]
-    limits: Limits
-
-    def at_site(self, rows: Rows) -> Sequence[Array]:
-        figures = np.zeros((len(self.sites), 4))
-        if rows.site in self.sites and len(rows):
-            scores, is_event = self.binary.predictor(rows), self.binary.outcome(rows)
-            values, bins = np.unique(scores, return_inverse=True)
-            counts = np.array([np.bincount(bins[is_event == k], None, len(values)) for k in (0, 1)])
-            if not tells_counts(counts, self.limits):
-                auc, error = auc_of(counts)
-                figures[self.sites.index(rows.site)] = 1, auc, error or 0, risks_of(scores).sum()
-        return [figures]
-
-    def decode(self, totals: Sequence[Array]) -> Array:
-        return totals[0]
-
-
 QUERIES: list[type[Query[Any]]] = [Confusion]
 OF_TWO_CLASSES: list[type[Query[Any]]] = [
     performance.ScoreCounts,
@@ -88,9 +63,7 @@ def assess(
         return figures
     if binary.gives_risks:
         yield from scoring.spread_of(bound, Scaled(scored, as_risks=True))
-    centre, spread = yield from ask(calibration.Middle(bound.patients, binary, int(bound.size)))
-    first = performance.first_bins(bound, binary, centre, spread)
-    ranked = yield from performance.split_crowded(bound, first, (yield from ask(first)), spread)
+    ranked = yield from rank(bound, binary)
     if tells_counts(ranked.counts, bound.limits):
         text = "The scores fall in so few groups that the AUC would give away a small count."
         bound.note(RULE, text)
@@ -119,10 +92,7 @@ def _by_site(bound: Bound, binary: Binary, are_class: Sequence[Node]) -> Steps[d
     counts = yield from ask(Counts(bound.patients, [*are_class, EVERYONE], groups))
     by_class = (bound.limits.summable([own[place] for own in counts]) for place in (0, 1))
     shown = tuple(name for name, *are in zip(bound.sites, *by_class, strict=True) if all(are))
-    found = yield from ask(OwnFigures(bound.patients, binary, shown, bound.limits))
-    told = {
-        name: rest for name, (is_told, *rest) in zip(shown, found.tolist(), strict=True) if is_told
-    }
+    told = yield from ask(SiteFigures(bound.patients, binary, shown, bound.limits))
     sites = {}
     for name, (others, events, rows) in zip(bound.sites, counts, strict=True):
         auc, error, expected = told.get(name, (math.nan,) * 3)

@@ -8,6 +8,7 @@ import attrs
 
 from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound, Declaration, Method
+from fedcomp.analytics.methods.regress.scores import SiteFigures
 from fedcomp.analytics.methods.validate import classifier, columns, document, regressor, scoring
 from fedcomp.analytics.methods.validate.columns import ModelColumns
 from fedcomp.analytics.methods.validate.onnx_model import read_model
@@ -67,7 +68,7 @@ class Validate(Method[Validated]):
         if self.by_site:
             if classes > 2:
                 raise InvalidValueError("by_site takes a regressor, or a model of two classes.")
-            queries.append(classifier.OwnFigures if classes else regressor.OwnErrors)
+            queries.append(SiteFigures if classes else regressor.OwnErrors)
         digest = scored.model.digest
         return Declaration(
             words=f"runs the analyst's model (SHA-256 {digest}) on each row, and says how well it "

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from fedcomp.analytics.methods.interface import Bound
+from fedcomp.analytics.methods.regress.scores import risks_of
 from fedcomp.analytics.methods.validate.onnx_model import MISSING_TEXT, OnnxModel, Predictions
 from fedcomp.analytics.methods.validate.tree_model import TreeModel
 from fedcomp.analytics.notices import WithheldError
@@ -82,10 +83,6 @@ class Scaled:
     def of(self, rows: Rows) -> Array:
         scores = self.scored.of(rows).scores
         return ((risks_of(scores) if self.as_risks else scores) - self.centre) / self.unit
-
-
-def risks_of(log_odds: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-log_odds)))
 
 
 @attrs.frozen(eq=False)
