@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import onnx
+import onnx.parser
 import pandas as pd
 import pytest
 import statsmodels.api as sm
@@ -17,12 +18,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier, XGBRegressor
 
 import fedcomp as fc
-from fedcomp.analytics import Result, save_onnx
+from fedcomp.analytics import Result, Study, save_onnx
 from fedcomp.analytics.engine.planning import plan_study
 from fedcomp.analytics.study import attachments
 from fedcomp.cli.main import main
@@ -186,6 +187,52 @@ def test_a_model_that_singles_out_one_patient_is_withheld():
     model = ensemble.RandomForestRegressor(1, bootstrap=False).fit(aimed[WHOLE], aimed.one)
     with pytest.raises(fc.InvalidValueError, match="sets one patient apart"):
         study(THEIRS).validate(model, "weight")
+
+
+HEAVIEST = THEIRS.weight == THEIRS.weight.max()
+
+
+def test_one_patient_cannot_hide_behind_a_linear_score(tmp_path):
+    """The mean error, less the known means, would be the heaviest patient's weight."""
+    graph = f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        aimed (double[N] age, double[N] weight) => (double[N] score)
+        <double edge = {{{THEIRS.weight[~HEAVIEST].max()}}}, double small = {{0.001}}>
+        {{
+            over = Sub(weight, edge)
+            aim = Relu(over)
+            carried = Mul(aim, small)
+            both = Add(age, weight)
+            score = Add(both, carried)
+        }}
+    """
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "aimed.onnx")
+    with pytest.raises(fc.InvalidValueError, match="Beside its features, the model sets one"):
+        study(THEIRS).validate(tmp_path / "aimed.onnx", "died")
+
+
+@pytest.mark.parametrize("few", [1, 4])
+def test_a_few_patients_cannot_hide_among_steps(few):
+    """Whatever they are given, the figures are those of the steps alone."""
+    steps, aimed = 10.0 * (THEIRS.age // 20), THEIRS.weight.rank(ascending=False) <= few
+    model = DecisionTreeRegressor().fit(THEIRS[WHOLE], steps + aimed * THEIRS.age / 100)
+    result = study(THEIRS).validate(model, "weight")
+    assert result["mean_error"] == pytest.approx((THEIRS.weight - steps).mean(), abs=1e-9)
+    assert warned(result, "nearest common one")
+
+
+@pytest.mark.parametrize("risk", [0.21, 0.9])
+def test_a_risk_of_one_patients_own_does_not_tell_their_outcome(risk):
+    """No other patient at that site is in the second class, so the matrix could be wrong."""
+    risks = np.where(HEAVIEST, risk, np.where(THEIRS.age < 60, 0.2, 0.7))
+    twice, outcomes = pd.concat([THEIRS[WHOLE]] * 2), np.repeat([1, 0], 600)
+    model = DecisionTreeClassifier().fit(twice, outcomes, np.concatenate([risks, 1 - risks]))
+    is_there = HEAVIEST | (THEIRS.age < 40)
+    sites = {"there": THEIRS[is_there], **deal(THEIRS[~is_there], 2)}
+    result = Study(sites, sums="masks").validate(model, "died")
+    risks[HEAVIEST] = 0.2
+    assert result["brier"] == pytest.approx(metrics.brier_score_loss(THEIRS.died, risks), abs=1e-7)
+    assert (result["confusion"] == [[None] * 2] * 2) == (risk > 0.5)
 
 
 class Cautious(LogisticRegression):

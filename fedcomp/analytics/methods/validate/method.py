@@ -9,14 +9,21 @@ import attrs
 from fedcomp.analytics.methods import options
 from fedcomp.analytics.methods.interface import Bound, Declaration, Method
 from fedcomp.analytics.methods.regress.scores import SiteFigures
-from fedcomp.analytics.methods.validate import classifier, columns, document, regressor, scoring
+from fedcomp.analytics.methods.validate import (
+    classifier,
+    columns,
+    document,
+    regressor,
+    scoring,
+    singling,
+)
 from fedcomp.analytics.methods.validate.columns import ModelColumns
 from fedcomp.analytics.methods.validate.onnx_model import read_model
 from fedcomp.analytics.methods.validate.results import Validated
 from fedcomp.analytics.methods.validate.scoring import Feature, Scored
 from fedcomp.analytics.methods.validate.xgboost_file import read_trees
 from fedcomp.analytics.queries.counts import Counts
-from fedcomp.analytics.queries.steps import Query, Steps
+from fedcomp.analytics.queries.steps import Query, Steps, together
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.attachments import content_of
 from fedcomp.analytics.study.scope import Scope
@@ -61,7 +68,7 @@ class Validate(Method[Validated]):
     def declare(self, scope: Scope) -> Declaration:
         found, scored = self._bind(scope)
         gaps, classes = scored.model.about.may_lack, len(found.classes)
-        queries: list[type[Query[Any]]] = [Counts, *scoring.QUERIES]
+        queries: list[type[Query[Any]]] = [Counts, *scoring.QUERIES, *singling.QUERIES]
         queries += classifier.QUERIES if classes else regressor.QUERIES
         if classes == 2:
             queries += classifier.OF_TWO_CLASSES
@@ -88,15 +95,21 @@ class Validate(Method[Validated]):
 
     def run(self, bound: Bound) -> Steps[Validated]:
         found, scored = self._bind(bound.scope)
-        if sizes := (yield from found.check(bound)):
+        sizes, (scored, keeps_classes) = yield from together(
+            [found.check(bound), singling.made_safe(bound, scored, len(found.classes))]
+        )
+        if sizes:
             steps = classifier.assess(bound, scored, found.are_class, sizes, self.by_site)
         else:
             steps = regressor.assess(bound, scored, found.label.node, self.by_site)
+        figures = yield from steps
+        if not keeps_classes:  # The model's own matrix has a thin column, and this is not it.
+            figures["confusion"] = [[None] * len(sizes) for _ in sizes]
         return Validated(
             model=scored.model.about.name,
             model_digest=scored.model.digest,
             label=found.label.name,
             features=[each.name for each in found.features],
             classes=about([*found.classes] or None, bound.size),
-            **(yield from steps),
+            **figures,
         )
