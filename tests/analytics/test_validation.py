@@ -18,6 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier, XGBRegressor
@@ -56,6 +57,8 @@ CLASSIFIERS = {
     "calibrated": (CalibratedClassifierCV(scaled(svm.LinearSVC()), cv=3), WHOLE),
     "threshold": (FixedThresholdClassifier(scaled(LogisticRegression()), threshold=0.3), WHOLE),
     "svc": (scaled(svm.SVC()), WHOLE),
+    "uncentred": (make_pipeline(StandardScaler(with_mean=False), LogisticRegression()), WHOLE),
+    "no intercept": (scaled(LogisticRegression(fit_intercept=False)), WHOLE),
     "ridge": (scaled(linear_model.RidgeClassifier()), WHOLE),
     "forest": (ensemble.RandomForestClassifier(random_state=0), WHOLE),
     "boosted": (ensemble.GradientBoostingClassifier(random_state=0), WHOLE),

@@ -34,6 +34,8 @@ def convert(pipeline: Any, inputs: Sequence[Any], is_double: bool, ends_single: 
         return _calibrated(last, [convert(m, inputs, is_double, ends_single) for m in members])
     if is_double and (ends_single or name.startswith(_SINGLE)):
         steps.append(CastTransformer())
+    elif is_double and steps and _is_scaled_linear(steps[-1], last):
+        last = _unscaled(steps.pop(), last)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = convert_sklearn(
@@ -48,6 +50,21 @@ def convert(pipeline: Any, inputs: Sequence[Any], is_double: bool, ends_single: 
     if name.startswith("HistGradientBoosting") and is_double and not ends_single:
         _keep_double_thresholds(model, last)
     return model
+
+
+def _is_scaled_linear(step: Any, model: Any) -> bool:
+    is_linear = type(model).__module__.startswith("sklearn.linear_model.")
+    is_dense = isinstance(getattr(model, "coef_", None), np.ndarray)
+    return name_of(step) == "StandardScaler" and is_linear and is_dense
+
+
+def _unscaled(scaler: Any, linear: Any) -> Any:
+    """One model in place of the two, since scaling each cell takes longer than the model does."""
+    merged = copy.copy(linear)
+    merged.coef_ = linear.coef_.astype(np.float64) / (scaler.scale_ if scaler.with_std else 1.0)
+    if scaler.with_mean:
+        merged.intercept_ = linear.intercept_ - merged.coef_ @ scaler.mean_
+    return merged
 
 
 def _calibrated(calibrated: Any, members: Sequence[Any]) -> Any:

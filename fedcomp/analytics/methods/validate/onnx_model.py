@@ -128,16 +128,19 @@ class OnnxModel:
         if self.about.classes is None:
             values = first[:, 0].astype(np.float64)
             return Predictions(values, values, np.zeros(len(values), np.bool_))
-        return self._classified(first[:, 0], rest[0].astype(np.float64), self.about.classes)
+        return self._classified(
+            first[:, 0], rest[0].astype(np.float64, copy=False), self.about.classes
+        )
 
     def _classified(self, labels: Array, scores: Array, classes: list[Any]) -> Predictions:
-        about, values = self.about, np.full(len(labels), np.nan)
+        about, values = self.about, np.full(len(labels), -1.0)
         if about.votes:
             scores = np.round(scores, 5)
             values[:] = np.argmax(scores, axis=1)
         else:
-            for place, each in enumerate(classes):
-                values[labels == each] = place
+            for place, each in enumerate(classes, 1):
+                values += place * (labels == each).view(np.uint8)  # A mask is slower.
+            values[values < 0] = np.nan
         no, yes = scores[:, 0], scores[:, -1]
         are_risks = (scores.shape[1] == 2) & (np.abs(no + yes - 1) < 1e-4) & (no * yes > -1e-5)
         if are_risks.all():
