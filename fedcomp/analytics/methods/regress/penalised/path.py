@@ -34,6 +34,8 @@ from fedcomp.core.values import Array
 
 GIVEN, BEST, ONE_SE = "given", "best", "one_se"
 MOST_STRENGTHS = 50
+# Each strength has a Hessian to send, so a model of many terms gets a coarser path.
+_HESSIAN_ENTRIES, _LEAST_STRENGTHS = 2**18, 10
 # Strengths are round numbers, since the exact top of the path is a sum over the patients.
 _DIGITS = (10, 12, 15, 18, 22, 27, 33, 39, 47, 56, 68, 82)
 # The path ends at this share of its top. For a ridge, it starts that many times higher.
@@ -75,7 +77,8 @@ def _strengths(likelihood: Likelihood, null: Step, mix: float, rows: int) -> lis
     ladder = [float(f"{d}e{power}") for power in range(low - 1, high + 1) for d in _DIGITS]
     first = min(each for each in ladder if each >= top)
     ladder = [each for each in reversed(ladder) if bottom <= each <= first]
-    return ladder[:: math.ceil(len(ladder) / MOST_STRENGTHS)]
+    most = min(max(_HESSIAN_ENTRIES // curvature.size, _LEAST_STRENGTHS), MOST_STRENGTHS)
+    return ladder[:: math.ceil(len(ladder) / most)]
 
 
 def _fit_each(
