@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcomp.analytics.engine.summing import LARGEST_WORD
 from fedcomp.analytics.queries import words
+from fedcomp.analytics.queries.filling import OnFilled
 from fedcomp.analytics.queries.rows import Patients, Rows, SiteTable, UndeclaredError
 from fedcomp.analytics.queries.steps import Query, Steps
 from fedcomp.core.errors import FedcompError, InvalidValueError
@@ -38,7 +39,9 @@ class Permit:
     names_sites: bool = False
 
     def check(self, query: Query[Any]) -> None:
-        if self.queries is not None and type(query) not in self.queries:
+        if isinstance(query, OnFilled):
+            self.check(query.query)
+        elif self.queries is not None and type(query) not in self.queries:
             raise UndeclaredError(f"The analysis did not declare the query {type(query).__name__}.")
         if self.sets is not None and attrs.evolve(query.among, once=False) not in self.sets:
             raise UndeclaredError("The analysis asked about other patients than it declared.")

@@ -27,14 +27,31 @@ from fedcomp.analytics.rules.sets import Conflicts, History, Use
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import CohortError, InvalidValueError
 from fedcomp.core.formatting import counted
-from fedcomp.expressions.nodes import call
-from fedcomp.expressions.sources import EVERYONE, columns_in, sources_of
+from fedcomp.expressions.nodes import Node, call
+from fedcomp.expressions.sources import EVERYONE, all_of, columns_in, has, is_source, sources_of
 
 
 def main_set(planned: Planned) -> Patients:
     declared = planned.declaration
-    needs = dict.fromkeys(each.node for each in (*declared.needs, *declared.groups_by))
+    imputed = _imputed(planned)
+    nodes = dict.fromkeys(each.node for each in (*declared.needs, *declared.groups_by))
+    needs = (
+        _once_imputed(node) if node in imputed else node
+        for node in nodes
+        if not (node in imputed and is_source(node))
+    )
     return Patients((Selection(planned.where, tuple(needs)),))
+
+
+def _imputed(planned: Planned) -> tuple[Node, ...]:
+    declared = planned.declaration
+    return tuple(each.node for each in declared.may_lack) if declared.imputes else ()
+
+
+def _once_imputed(node: Node) -> Node:
+    """Missing only where it is undefined though its columns are recorded, as log(0) is."""
+    recorded = all_of(map(has, sources_of(node)))
+    return call("only_if", 1, call("or", has(node), call("not", recorded)))
 
 
 def _with(planned: Planned, variable: Variable) -> Patients:
@@ -61,7 +78,7 @@ def uses_of(planned: Planned) -> Iterator[Use]:
         groups = tuple(group for by in declared.groups_by for group in by.groups().values())
         use = functools.partial(use, groups=groups, is_subgroup=planned.where != EVERYONE)
     if columns := frozenset().union(*(columns_in(each.node) for each in declared.needs)):
-        yield use(None, columns, _compared(planned))
+        yield use(None, columns, _compared(planned), imputed=_imputed(planned))
     for variable in declared.describes:
         yield use(variable.name, columns_in(variable.node), _with(planned, variable))
 
@@ -253,7 +270,18 @@ class Program:
             before = self._extents[self._summed_over(use, use.among)]
             if self._extents[summed[use]].size < before.size:
                 going[use.analysis].scope.notices[self._why_left_out(use, others)] = None
+        for use, nodes in settled.not_imputed.items():
+            planned = going[use.analysis]
+            planned.scope.notices[self._why_not_imputed(planned, nodes)] = None
         return conflicts
+
+    def _why_not_imputed(self, planned: Planned, nodes: Sequence[Node]) -> Notice:
+        names = {each.node: each.name for each in planned.declaration.may_lack}
+        return Notice(
+            RULE,
+            f"The few patients who lack {' or '.join(names[node] for node in nodes)} are left out. "
+            "The differences between imputations would otherwise describe them.",
+        )
 
     def _why_left_out(self, use: Use, others: list[str]) -> Notice:
         of = "the analysis" if use.subject is None else use.subject

@@ -18,7 +18,8 @@ NORMAL_FACTOR = 1.959963984540054
 class Estimate:
     """With `dof` the interval and test are Student's, and otherwise the normal ones.
 
-    If `ratio_of` is "odds", say, then `ratios` has odds_ratio, odds_low and odds_high.
+    If `ratio_of` is "odds", say, then `ratios` has odds_ratio, odds_low and odds_high. After
+    imputation, `fmi` is the fraction of missing information.
     """
 
     coef: float | None
@@ -26,7 +27,8 @@ class Estimate:
     low: float | None = None
     high: float | None = None
     p: float | None = None
-    dof: int | None = signed_only()
+    fmi: float | None = optional()
+    dof: float | None = signed_only()
     ratio_of: str | None = signed_only()
     ratios: dict[str, float | None] = inline(attrs.Factory(dict))
 
@@ -60,7 +62,7 @@ class Test:
     statistic: float | None
     dof: int
     p: float | None = None
-    dof_below: int | None = signed_only()
+    dof_below: float | None = signed_only()
 
     def derive(self) -> Self:
         from scipy import special

@@ -38,7 +38,8 @@ class Declaration:
 
     A row is used only if it has all of `needs` and `groups_by`. Each of `describes` is summed by
     itself, over the rows that have it. `clusters` names columns that only tell rows apart. A model
-    reads each of `may_lack`, and fills in what is missing, so no sum is of that column alone.
+    reads each of `may_lack`, and fills in what is missing, so no sum is of that column alone. If
+    it `imputes`, one of `needs` can be among them, and a row then need not have its columns.
 
     `words` finish the sentence "The analysis ...". `meaning` has whatever else the options that
     are expressions say, however they are spelled.
@@ -56,6 +57,7 @@ class Declaration:
     describes: Sequence[Variable] = ()
     groups_by: Sequence[Variable] = ()
     may_lack: Sequence[Variable] = ()
+    imputes: bool = False
     clusters: Sequence[str] = ()
     sums_by: Sequence[Variable] | None = None
     linear_model: LinearModel | None = None

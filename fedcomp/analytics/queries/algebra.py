@@ -59,7 +59,7 @@ def eliminate(rest: Array, root: Array, index: int) -> None:
     rest[later, later] -= np.multiply.outer(shares, shares)
 
 
-def _independent_root(matrix: Array) -> Array:
+def independent_root(matrix: Array) -> Array:
     """As `inverse_root`, over the columns that those before them do not determine."""
     rest, root, kept = matrix.copy(), np.eye(len(matrix)), []
     for index in range(len(matrix)):
@@ -71,12 +71,12 @@ def _independent_root(matrix: Array) -> Array:
 
 def root_of(matrix: Array) -> Array:
     """R with R @ R.T the matrix, which may be singular."""
-    return product(matrix, _independent_root(matrix))
+    return product(matrix, independent_root(matrix))
 
 
 def distance(vector: Array, covariance: Array) -> tuple[float, int]:
     """Mahalanobis's squared distance, and the rank of the covariance."""
-    standard = product(_independent_root(covariance).T, vector)
+    standard = product(independent_root(covariance).T, vector)
     return dot(standard, standard), len(standard)
 
 

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import attrs
 import numpy as np
 
+from fedcomp.analytics.queries.sorting import present_in_order
 from fedcomp.core.errors import InvalidValueError, PrivacyError
 from fedcomp.core.sources import Notice
 from fedcomp.core.structural import digest_of
 from fedcomp.core.values import Array
-from fedcomp.expressions.evaluation import evaluate
+from fedcomp.expressions import evaluation
 from fedcomp.expressions.functions import is_true
 from fedcomp.expressions.nodes import Name, Node
-from fedcomp.expressions.sources import EVERYONE, columns_in
+from fedcomp.expressions.sources import EVERYONE, columns_in, replaced, sources_of
 from fedcomp.tables.columns import Reader
 from fedcomp.tables.spelling import LARGEST
 from fedcomp.tables.view import check_cells, rows_of
 
 _T = TypeVar("_T")
+# Over all the filled-in copies of a set that keep what they have worked out.
+_MOST_FILLED_ROWS = 2**21
 
 
 @attrs.frozen(cache_hash=True)
@@ -78,7 +81,7 @@ class SiteTable:
         self._selected = functools.lru_cache(64)(self._select)
 
     def _values(self, node: Node) -> Array:
-        values = evaluate(node, self._columns)
+        values = evaluation.evaluate(node, self._columns)
         if not isinstance(node, Name) and np.any(np.abs(values) > LARGEST):
             raise InvalidValueError(f"An expression gives a number over {LARGEST:g}.")
         return values
@@ -138,16 +141,47 @@ class UndeclaredError(PrivacyError):
     """A method asked for something that the review of its study did not show."""
 
 
+@functools.lru_cache(2**12)
+def _in_terms_of(node: Node, parts: tuple[Node, ...]) -> tuple[Node, tuple[Node, ...]]:
+    inputs = (*parts, *sources_of(node))
+    return replaced(node, {each: Name(str(place)) for place, each in enumerate(inputs)}), inputs
+
+
+def worked_out(
+    node: Node, parts: tuple[Node, ...], read: Callable[[Node], Array], count: int
+) -> Array:
+    """Has `read` give the values of the `parts`, and of any column outside them."""
+    body, inputs = _in_terms_of(node, parts)
+
+    def numbers(place: str) -> Array:
+        return read(inputs[int(place)])
+
+    return evaluation.evaluate(body, evaluation.Rows(count, "", numbers, numbers))
+
+
+class Filling(Protocol):
+    def at_site(self, rows: Rows) -> Mapping[Node, Array]:
+        """Some columns or expressions, with values in place of those that the rows lack."""
+
+
 class Rows:
     """Some of a site's rows, of which only the `permitted` columns can be read.
 
-    Where the table failed, nothing at all is `marked`, and then no column is ever read.
+    Where the table failed, nothing at all is `marked`, and then no column is ever read. What is
+    `given` stands in for the table's values, in every expression that it is a part of.
     """
 
-    def __init__(self, table: SiteTable, marked: Array, permitted: frozenset[str] | None) -> None:
-        self.table, self.marked, self._permitted = table, marked, permitted
+    def __init__(
+        self,
+        table: SiteTable,
+        marked: Array,
+        permitted: frozenset[str] | None,
+        given: Mapping[Node, Array] = {},
+    ) -> None:
+        self.table, self.marked, self._permitted, self._given = table, marked, permitted, given
         self._count = int(np.count_nonzero(marked))
         self._cache: dict[Hashable, Any] = {}
+        self._filled: dict[Filling, Rows] = {}
 
     def __len__(self) -> int:
         return self._count
@@ -166,7 +200,23 @@ class Rows:
     def values(self, node: Node) -> Array:
         """A number for each row, or NaN if it is missing. A category gives its level's index."""
         self._check(columns_in(node))
+        if self._given:
+            return worked_out(node, (*self._given,), self._read, self._count)
+        return self._read(node)
+
+    def _read(self, node: Node) -> Array:
+        if node in self._given:
+            return self._given[node]
         return self._own(self.table.values(node)) if len(self.marked) else np.zeros(0)
+
+    def filled(self, filling: Filling) -> Rows:
+        """In a large table only the first few are kept, and the latest."""
+        if filling not in self._filled:
+            if len(self._filled) * self._count > _MOST_FILLED_ROWS:
+                self._filled.popitem()
+            given = filling.at_site(self)
+            self._filled[filling] = Rows(self.table, self.marked, self._permitted, given)
+        return self._filled[filling]
 
     def meet(self, condition: Node) -> Array:
         if condition == EVERYONE:
@@ -179,7 +229,8 @@ class Rows:
     def subset(self, is_kept: Array) -> Rows:
         marked = self.marked.copy()
         marked[self.marked] = is_kept
-        return Rows(self.table, marked, self._permitted)
+        given = {node: values[is_kept] for node, values in self._given.items()}
+        return Rows(self.table, marked, self._permitted, given)
 
     def matrix(self, nodes: Sequence[Node]) -> Array:
         check_cells(self._count, len(nodes))
@@ -193,8 +244,7 @@ class Rows:
 
         def sort() -> Array:
             values = self.values(node)
-            values = np.sort(values if group == EVERYONE else values[self.meet(group)])
-            return values[: np.searchsorted(values, np.nan)]
+            return present_in_order(values if group == EVERYONE else values[self.meet(group)])
 
         return self.cached(("in order", node, group), sort)
 

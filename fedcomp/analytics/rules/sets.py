@@ -10,8 +10,9 @@ from typing import Protocol
 import attrs
 import numpy as np
 
+from fedcomp.analytics.queries.counts import Counts
 from fedcomp.analytics.queries.rows import INCLUDED, Patients, Rows, Selection, SiteTable
-from fedcomp.analytics.queries.steps import Query, Steps, ask_all
+from fedcomp.analytics.queries.steps import Query, Steps, ask, ask_all, together
 from fedcomp.analytics.rules.limits import Limits
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
@@ -36,6 +37,7 @@ class Use:
 
     With `only_groups`, the columns split the patients into groups or clusters. A table also sums
     them within each of its `groups`, which could nearly be the set of one that `is_subgroup`.
+    A patient may lack what is `imputed`.
     """
 
     analysis: str
@@ -47,6 +49,7 @@ class Use:
     groups: tuple[Node, ...] = ()
     is_subgroup: bool = False
     within: Within = Within()
+    imputed: tuple[Node, ...] = ()
 
 
 @attrs.frozen
@@ -126,11 +129,15 @@ class Differs(Query[Difference]):
 
 @attrs.frozen(eq=False)
 class Settled:
-    """`because` has, for each use that lost patients, the analyses that it now agrees with."""
+    """`because` has, for each use that lost patients, the analyses that it now agrees with.
+
+    `not_imputed` has what so few of a use's patients lacked that they are left out instead.
+    """
 
     among: dict[Use, Patients]
     because: dict[Use, list[str]]
     withheld: dict[str, str]
+    not_imputed: dict[Use, list[Node]] = attrs.Factory(dict)
 
 
 def _sharing_a_column(uses: Sequence[Use], names: Mapping[str, str]) -> list[tuple[Use, Use]]:
@@ -260,12 +267,24 @@ def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Ste
     return settled
 
 
+def _leave_out_few_gaps(use: Use, settled: Settled, limits: Limits) -> Steps[None]:
+    """If only a few patients' values are imputed, the imputations differ in just those patients."""
+    gaps = [call("missing", node) for node in use.imputed]
+    while gaps and not limits.are_off:
+        [counts] = yield from ask(Counts(settled.among[use], gaps))
+        if not (few := tuple(itertools.compress(use.imputed, map(limits.is_thin, counts)))):
+            return
+        settled.among[use] &= Patients((Selection(needs=few),))
+        settled.not_imputed.setdefault(use, []).extend(few)
+
+
 def _conflicts(
     pairs: Sequence[tuple[_Part, _Part]],
     settled: Settled,
     known: dict[tuple[_Set, _Set], Difference],
     limits: Limits,
 ) -> Steps[list[_Conflict]]:
+    yield from together(_leave_out_few_gaps(use, settled, limits) for use in settled.among)
     sets = [
         (_Set(settled.among[a.use], a.group), _Set(settled.among[b.use], b.group)) for a, b in pairs
     ]
