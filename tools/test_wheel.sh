@@ -1,7 +1,10 @@
 #!/bin/sh
 # Tests what a user gets: the wheel, with no extras, beside the newest release of each dependency.
-# It uses the Python that $1 names, or else that of .venv.
+# With --lowest, it has the lowest stated release of each instead, and the extras that read tables.
+# It uses the Python that the next argument names, or else that of .venv.
 set -eu
+lowest=
+if [ "${1:-}" = --lowest ]; then lowest=yes; shift; fi
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -17,15 +20,23 @@ cp -R tests docs examples pyproject.toml README.md "$work/run"
 python="$work/venv/bin/python"
 
 cd "$work/run"
-"$python" -m pip install --quiet "$work"/*.whl pytest psutil
+wheel=$(echo "$work"/*.whl)
+if [ "$lowest" ]; then
+    "$python" "$root/tools/lowest_versions.py" >"$work/lowest.txt"
+    "$python" -m pip install --quiet --constraint "$work/lowest.txt" \
+        "$wheel[files,sql,office]" pytest psutil openpyxl xlwt odfpy "psycopg[binary]"
+    set -- -m "not slow" tests/tables
+else
+    "$python" -m pip install --quiet "$wheel" pytest psutil
+    "$python" -c 'import numpy; assert numpy.__version__ >= "2", numpy.__version__'
+    # The variable reaches the processes that tests start, and -W reaches pytest's own filters.
+    export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
+    set -- -W error::DeprecationWarning -W error::FutureWarning
+fi
 "$python" -m pip check
-"$python" -c 'import numpy; assert numpy.__version__ >= "2", numpy.__version__'
 "$python" -m fedcomp setup tfhe --python "$root/.venv/bin/python"
 
-# The variable reaches the processes that tests start, and -W reaches pytest's own filters.
-export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
-"$python" -m pytest -q -W error::DeprecationWarning -W error::FutureWarning \
-    -p tests.without_extras \
+"$python" -m pytest -q -p tests.without_extras "$@" \
     tests/core tests/language tests/compiler tests/plans tests/circuits \
     tests/local/tensor tests/local/test_*.py \
     tests/crypto/bfv tests/crypto/encoding tests/crypto/test_*.py \

@@ -13,7 +13,7 @@ from fedcomp.plans.roles import Phase, Role
 from fedcomp.protocols import bfv_sum, private_select, separable_map, tfhe_map
 from fedcomp.protocols.clear import CLEAR
 from fedcomp.wire import decode_plan, encode_plan, envelope, table
-from tests.compiler.test_random_programs import BOUNDS, POLICIES, random_case
+from tests.compiler.random_programs import BOUNDS, POLICIES, random_case
 from tests.wire import programs
 
 PLANS = programs.plans()
