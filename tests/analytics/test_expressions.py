@@ -106,3 +106,15 @@ def test_conditions_on_levels_dates_sites_and_odd_names():
         assert study.count(where)["count"] == sum(wanted), where
     with pytest.raises(fc.InvalidValueError, match=r"(?s)no column 'agee'.*character 13"):
         study.count("dose > 1 or agee > 3")
+
+
+@pytest.mark.parametrize(
+    "text, slope", [("-age", -1), ("- age", -1), ("age-1", 1), ("age-half", 0.5), ("age-2", 7)]
+)
+def test_a_minus_is_a_hyphen_only_if_a_column_is_spelled_so(text, slope):
+    frame = patients().assign(x=lambda rows: rows.age, half=lambda rows: rows.age / 2)
+    frame = frame.assign(
+        **{"age1": 3 * frame.age, "age_half": 5 * frame.age, "age-2": 7 * frame.age}
+    )
+    result = quick(deal(frame), min_cell=1).regress(text, ["x"])
+    assert result["terms"]["x"]["coef"] == pytest.approx(slope)

@@ -6,7 +6,7 @@ import functools
 import graphlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -98,8 +98,11 @@ class DraftedColumns(Columns):
     def _keys(self) -> dict[str, set[str]]:
         return {site: set(map(name_key, names)) for site, names in self._names.items()}
 
-    def exists(self, name: str) -> bool:
-        return super().exists(name) or any(name_key(name) in own for own in self._keys.values())
+    def spellings(self, name: str) -> Iterator[str]:
+        yield from super().spellings(name)
+        for site, keys in self._keys.items():
+            if name_key(name) in keys:
+                yield from matching_names(name, self._names[site])
 
     def settle(self, names: Sequence[Name], categorical: Sequence[str], everything: bool) -> None:
         schema, codes = self._schema, set(map(name_key, categorical))

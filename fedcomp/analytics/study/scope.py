@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -43,8 +43,22 @@ class Columns:
     def is_declared(self, name: str) -> bool:
         return bool(self.file.schema.declared_name(name) or self.derived_name(name))
 
+    def spellings(self, name: str) -> Iterator[str]:
+        """How the study file, or else the sites, spell the column."""
+        yield from filter(None, (self.file.schema.declared_name(name), self.derived_name(name)))
+        if found := self.found.get(name_key(name)):
+            yield found[0]
+
     def exists(self, name: str) -> bool:
-        return self.is_declared(name) or name_key(name) in self.found
+        return any(self.spellings(name))
+
+    def is_meant_by(self, text: str) -> bool:
+        """Names match without their hyphens, but `-age` is not `age`, nor `dose-1` `dose1`."""
+        if any(each.count("-") == text.count("-") for each in self.spellings(text)):
+            return True
+        parts = (part.strip() for part in text.split("-"))
+        is_arithmetic = all(not p or to_number(p) is not None or self.exists(p) for p in parts)
+        return self.exists(text) and not ("-" in text and is_arithmetic)
 
     def settle(self, names: Sequence[Name], categorical: Sequence[str], everything: bool) -> None:
         """Is told what an analysis will use. While a schema is drafted, this asks the sites."""
@@ -103,7 +117,7 @@ class Scope:
         return list(self._made.values())
 
     def read(self, text: str, origin: str) -> Phrase:
-        return read_phrase(text, origin, self._columns.exists)
+        return read_phrase(text, origin, self._columns.is_meant_by)
 
     def expect(
         self, used: Iterable[Node], categorical: Iterable[str] = (), *, everything: bool = False
