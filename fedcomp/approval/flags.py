@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedcomp.analytics.engine.planning import StudyPlan
-from fedcomp.analytics.engine.program import uses_of
+from fedcomp.analytics.engine.program import main_set, uses_of
 from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.analytics.rules.limits import MIN_CELL, MIN_CLIENTS
 from fedcomp.analytics.rules.traces import numbers_as_written
@@ -45,7 +45,7 @@ def flags_of(study: StudyPlan, site: str, source: DataSource, table: SiteTable |
             found += _in_the_reading(study, site, source.reader(study.schema))
     if table is not None:
         sample = Sample(study, table)
-        found += _in_expressions(study, sample)
+        found += [*_in_expressions(study, sample), *_a_small_site(study, sample)]
         found += [*_columns_that_agree(study, sample), *_sets_that_agree(study, sample)]
     return [*dict.fromkeys(found)]
 
@@ -97,6 +97,18 @@ def _in_the_settings(study: StudyPlan, site: str) -> Iterator[str]:
                 f"It computes with the column {source!r}, whose name suggests that it identifies "
                 "patients. A condition on it can ask about one person."
             )
+
+
+def _a_small_site(study: StudyPlan, sample: Sample) -> Iterator[str]:
+    for name, planned in study.analyses.items():
+        if planned.declaration.weighs_sites:
+            count = sample.patients(sample.table.marks(main_set(planned)))
+            if 0 < count < sample.least:
+                yield (
+                    f"The analysis {name!r} has only {counted(count, 'patient')} here. Another "
+                    "site that altered its software could work out their means from its totals. "
+                    "A higher min_rows in this site's policy keeps them out."
+                )
 
 
 def _in_other_tables(study: StudyPlan, site: str) -> Iterator[str]:

@@ -45,10 +45,12 @@ class Declaration:
     are expressions say, however they are spelled.
 
     Its figures give sums within each group of `sums_by`, which are by default the `groups_by`. A
-    `linear_model` ties the sums of its outcome to those of its terms.
+    `linear_model` ties the sums of its outcome to those of its terms. If it `weighs_sites`, each by
+    its size, its totals can be solved for one site's sums.
 
-    Only a rehearsal reads the last two. `holds` says which numbers must be 0 or 1, counts, times,
+    Only a rehearsal reads the last three. `holds` says which numbers must be 0 or 1, counts, times,
     or among some codes. `spans` has values that a number should lie on both sides of, as knots are.
+    With `repeats`, it needs patients who have several rows.
     """
 
     words: str
@@ -64,8 +66,10 @@ class Declaration:
     meaning: Any = None
     only_counts: bool = False
     shows_sites: bool = False
+    weighs_sites: bool = False
     holds: Mapping[Node, Holds | tuple[float, ...]] = attrs.field(factory=dict)
     spans: Mapping[Node, Sequence[float]] = attrs.field(factory=dict)
+    repeats: bool = False
 
 
 @attrs.frozen(eq=False, kw_only=True)

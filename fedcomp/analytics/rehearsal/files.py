@@ -17,10 +17,12 @@ from fedcomp.analytics.engine.planning import StudyPlan
 from fedcomp.analytics.paper.layout import REHEARSAL
 from fedcomp.analytics.rehearsal.cohort import Cohort
 from fedcomp.analytics.rehearsal.columns import EPOCH, WORD, Column
-from fedcomp.analytics.rehearsal.rows import take
+from fedcomp.analytics.rehearsal.rows import Maker, Patients, take
 from fedcomp.analytics.rehearsal.survey import SITE
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
+from fedcomp.expressions.functions import is_true
+from fedcomp.expressions.sources import EVERYONE
 from fedcomp.tables.dates import EXCEL_EPOCH, SERIAL
 from fedcomp.tables.links import MAIN
 from fedcomp.tables.rules import BELOW_LIMIT, ColumnRule
@@ -29,6 +31,7 @@ from fedcomp.tables.spelling import matching_names, name_key, to_number
 
 MARK_COLUMN, MARK = "rehearsal", "made-up"
 _LONGEST_MARGIN = 10_000
+_ROWS_A_PATIENT = 5
 
 
 @attrs.frozen
@@ -45,15 +48,33 @@ def _safe(name: str) -> str:
     return quoted.replace(".", "%2E") if quoted.startswith(".") else quoted
 
 
+def _first_rows(plan: StudyPlan, cohort: Cohort, rows: Patients) -> Array:
+    """Marks the rows that begin a patient. All do, unless an analysis needs repeats."""
+    analyses = plan.analyses.values()
+    each_has = _ROWS_A_PATIENT if any(planned.declaration.repeats for planned in analyses) else 1
+    is_first: Array = np.arange(len(rows[SITE])) % each_has == 0
+    # Beside such an analysis, a curve picks one row for each patient.
+    for planned in analyses if each_has > 1 else ():
+        if planned.method.kind == "survival" and planned.where != EVERYONE:
+            is_first |= is_true(
+                Maker(cohort.survey, 0).reader(rows)(cohort.survey.translate(planned.where))
+            )
+    return is_first
+
+
 def files_of(plan: StudyPlan, cohort: Cohort) -> Files:
     contents, sites = {}, {}
     for index, site in enumerate(plan.sites):
         patients = take(cohort.patients, cohort.patients[SITE] == index)
         schema, count = plan.schema.at(site), len(patients[SITE])
-        ids = np.array([f"{MARK}-{index + 1}-{row + 1}" for row in range(count)])
+        is_first = _first_rows(plan, cohort, patients)
+        ids = np.array([f"{MARK}-{index + 1}-{number}" for number in np.cumsum(is_first)])
         sites[site] = Path(_safe(site) if schema.tables else f"{_safe(site)}.csv")
         for table, own in {MAIN: schema, **schema.tables}.items():
-            rows = (np.arange(count),) if table == MAIN else np.nonzero(patients[table])
+            is_main = table == MAIN
+            rows = (
+                (np.arange(count),) if is_main else np.nonzero(patients[table] * is_first[:, None])
+            )
             columns = {
                 column.name: [*_cells(column, own, patients[key][rows])]
                 for key, column in cohort.survey.columns.items()

@@ -1,8 +1,13 @@
-"""What it adds to a regression."""
+"""What generalised estimating equations add to a regression."""
 
 import attrs
+
+from fedcomp.analytics.encoding import optional
 
 
 @attrs.frozen(kw_only=True, slots=False)
 class GeeFigures:
-    pass
+    """`gee` names the working correlation. Only an exchangeable one has a `correlation`."""
+
+    gee: str | None = optional()
+    correlation: float | None = optional()

@@ -1,0 +1,166 @@
+"""What mixed models and GEE share: rows in groups, each of which lies within one site."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcomp.analytics.methods.interface import Bound, Declaration
+from fedcomp.analytics.methods.regress.ordinary import Ordinary
+from fedcomp.analytics.methods.regress.reporting import Reporter
+from fedcomp.analytics.methods.regress.results import Regression
+from fedcomp.analytics.methods.stats.summary import Request
+from fedcomp.analytics.models import fitting, robust
+from fedcomp.analytics.models.fitting import Fitted
+from fedcomp.analytics.models.model import Model
+from fedcomp.analytics.notices import WithheldError
+from fedcomp.analytics.queries.rows import Rows
+from fedcomp.analytics.queries.steps import Query, Steps, ask, done, together
+from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.values import Array
+from fedcomp.expressions.nodes import Node
+from fedcomp.expressions.sources import EVERYONE
+from fedcomp.tables.spelling import matching_names
+
+FAMILIES = ("linear", "logistic", "poisson")
+OF_IMPUTATION = ("impute", "auxiliary")
+
+
+@attrs.frozen
+class Grouping:
+    """Each value of `by` at each site is a group. It is a column's name, or an expression."""
+
+    name: str
+    by: str | Node
+
+    @property
+    def is_site(self) -> bool:
+        return self.by == EVERYONE
+
+    def numbered(self, rows: Rows) -> tuple[Array, Array]:
+        """Each row's group, counting from 0, and each group's number of rows."""
+
+        def number() -> tuple[Array, Array]:
+            by = self.by
+            values = rows.identifiers(by) if isinstance(by, str) else rows.values(by)
+            _, group_of, sizes = np.unique(values, return_inverse=True, return_counts=True)
+            return group_of, sizes
+
+        return rows.cached(self, number)
+
+
+@attrs.frozen
+class Census:
+    """All but `groups` count patients, and only as far as shows whether they are few.
+
+    `apart` are those outside their site's largest group, and `together` those in a group of several
+    rows. `varying` has, for each of some columns, those in a group within which it varies.
+    """
+
+    groups: int
+    apart: int
+    together: int
+    varying: list[int]
+
+
+@attrs.frozen(eq=False)
+class CountGroups(Query[Census]):
+    reveals = "the number of a model's groups, and whether only a few patients' groups bear on it"
+
+    grouping: Grouping
+    nodes: Sequence[Node]
+    enough: int
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        if not len(rows):
+            return [np.zeros(3 + len(self.nodes), np.int64)]
+        group_of, sizes = self.grouping.numbered(rows)
+        chosen = [np.arange(len(sizes)) != sizes.argmax(), sizes > 1]
+        for values in map(rows.values, self.nodes):
+            any_value = np.empty(len(sizes))
+            any_value[group_of] = values
+            chosen.append(np.bincount(group_of, values != any_value[group_of]) > 0)
+        ids = np.arange(len(rows)) if rows.ids is None else rows.ids
+        patients = (np.count_nonzero(np.bincount(ids[marks[group_of]])) for marks in chosen)
+        return [np.array([len(sizes), *(min(count, self.enough) for count in patients)])]
+
+    def decode(self, totals: Sequence[Array]) -> Census:
+        groups, apart, together, *varying = totals[0].tolist()
+        return Census(groups, apart, together, varying)
+
+
+def count_groups(bound: Bound, grouping: Grouping, nodes: Sequence[Node] = ()) -> Steps[Census]:
+    limits, name = bound.limits, grouping.name
+    census = yield from ask(CountGroups(bound.patients, grouping, nodes, limits.min_cell))
+    if census.groups < 2:
+        raise InvalidValueError(f"The model needs at least two groups of {name}, and has one.")
+    if limits.is_thin(census.apart):
+        raise WithheldError(f"The groups of {name} set {limits.few} apart from the others.")
+    return census
+
+
+def require_patients(bound: Bound, patients: int, rows_that: str, advice: str = "") -> None:
+    """A figure that comes from within the groups describes those in which there is something."""
+    if not patients:
+        raise InvalidValueError(f"There is no group of {rows_that}. {advice}".strip())
+    if bound.limits.is_thin(patients):
+        raise WithheldError(
+            f"The groups of {rows_that} have {bound.limits.few}, whom the model would describe."
+        )
+
+
+def refuse_family(model: Model, what: str) -> None:
+    if not any(family.name in FAMILIES for family in model.families):
+        raise InvalidValueError(f"{what} is linear, logistic or poisson.")
+
+
+def declared(
+    method: Ordinary, model: Model, plain: Declaration, *more: type[Query[Any]]
+) -> Declaration:
+    """Keeps only those of the ordinary model's queries that are still asked."""
+    table = Request(model.label, histograms=True).queries if method.table else []
+    queries: list[type[Query[Any]]] = [*fitting.queries_of(model), CountGroups, *more, *table]
+    return attrs.evolve(plain, queries=[*dict.fromkeys(queries)])
+
+
+class GroupedReporter(Reporter):
+    """Made from the ordinary fit, which settles the design and gives the first estimates."""
+
+    def __init__(self, method: Ordinary, bound: Bound, fitted: Fitted) -> None:
+        factors = fitted.model.factors
+        per = {matching_names(name, factors)[0]: unit for name, unit in method.per.items()}
+        super().__init__(bound, fitted, per)
+        self._method = method
+        if fitted.fit.is_lost.any():
+            causes = [self.columns[term] for term in fitted.fit.separating]
+            cause = self._separation(causes or fitted.design.columns)
+            raise InvalidValueError(" ".join(cause).strip())
+
+    def _covariance(self, errors: robust.Errors) -> Steps[tuple[Array, int | None, int | None]]:
+        return done((self._root, None, None))
+
+    def conclude(
+        self, at: Array, model_root: Array, root: Array, errors: robust.Errors, steps: int
+    ) -> Steps[Regression]:
+        """Takes the coefficients in the basis, and roots of their covariance: the model's own, and
+        that of the `errors`. The result is still to be `guarded`.
+        """
+        bound, method = self.bound, self._method
+        fit = attrs.evolve(self.fitted.fit, at=at, root=model_root, steps=steps)
+        self.fitted, self._root = attrs.evolve(self.fitted, fit=fit), root
+        self.coefficients = self.fitted.coefficients * self._units
+        _, table = yield from together(
+            [
+                self.settle(errors),
+                method.table_1(bound, self.fitted) if method.table else done(None),
+            ]
+        )
+        # The family's measures, and what it notes of them, are those of the ordinary fit.
+        self.bound = attrs.evolve(bound, scope=copy.copy(bound.scope))
+        self.bound.scope.notices = {}
+        regression, self.bound = self.regression(method.formula), bound
+        return attrs.evolve(regression, table=table, measures={})

@@ -1,0 +1,45 @@
+"""Mixed models and GEE, at real sites that have approved them."""
+
+import json
+
+import pytest
+
+from tests.analytics.clustered import pooled
+from tests.approval.support import SITES, Hospitals
+
+pytestmark = pytest.mark.slow
+
+MODELS = {
+    "logistic": {"formula": "y > 4 ~ trt + V4 + (1 | id)"},
+    "linear": {"formula": "log(y + 1) ~ trt + V4 + (1 | site) + (1 | id)", "table": True},
+    "slopes": {"formula": "log(y + 1) ~ trt + period + (1 + period | id)"},
+    "poisson": {"formula": "y ~ trt + V4 + (1 | site)", "model": "poisson"},
+    "gee": {"formula": "y ~ trt + V4", "model": "poisson", "gee": "exchangeable"},
+}
+STUDY = {
+    "id": "id",
+    "study": {"title": "Seizures", "data": "cgd", "sites": [*SITES]},
+    "columns": {"trt": {"levels": ["placebo", "progabide"]}},
+    "analyses": {name: {"kind": "regress", **model} for name, model in MODELS.items()},
+}
+
+
+def test_they_equal_the_local_fits_and_can_be_verified_and_reported(tmp_path):
+    rows, out = pooled("epil").drop(columns="site"), tmp_path / "out"
+    with Hospitals(tmp_path) as hospitals:
+        for index, site in enumerate(SITES):
+            here = rows[rows.id % len(SITES) == index]
+            here.assign(id=here.id // len(SITES)).to_csv(hospitals.files[site], index=False)
+        hospitals.start_parties()
+        hospitals.grant(STUDY)
+        kit, study = hospitals.kit("server"), hospitals.file_of(STUDY)
+        assert hospitals.run(STUDY).figures == hospitals.local_figures(STUDY)
+        hospitals.command("run", study, "--kit", kit, "--out", out, "--sums", "masks")
+        hospitals.command("verify", out / "results.json", "--roster", kit / "roster.json")
+        hospitals.command("report", out / "results.json", "--out", tmp_path / "again")
+    found = json.loads((out / "results.json").read_text("utf-8"))["analyses"]
+    assert all(each["terms"]["trt=progabide"]["se"] > 0 for each in found.values())
+    assert found["slopes"]["random"]["id"]["groups"] == found["gee"]["clusters"] == 59
+    for folder in (out, tmp_path / "again"):
+        page = (folder / "report.html").read_text("utf-8")
+        assert page.count("Random effects: ") >= 4 and "exchangeable working correlation" in page
