@@ -96,10 +96,10 @@ def parties(where: str, sums: str) -> Iterator[Any]:
 def resident_bytes(party: psutil.Process) -> int:
     """A site's includes its workers. The other parties are children of the server."""
     members = [party] if party.pid == os.getpid() else [party, *party.children(recursive=True)]
-    return sum(_status(member.pid, "VmRSS") for member in members)
+    return sum(status(member.pid, "VmRSS") for member in members)
 
 
-def _status(pid: int, field: str) -> int:
+def status(pid: int, field: str) -> int:
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0])
 
 
@@ -112,11 +112,11 @@ def highest_while(work: Callable[[], Any], parties: list[psutil.Process]) -> lis
     with ThreadPoolExecutor(1) as pool:
         done = pool.submit(contextvars.copy_context().run, work)
         while not done.done():
-            now = (sum(_status(member.pid, "VmRSS") for member in each) for each in members)
+            now = (sum(status(member.pid, "VmRSS") for member in each) for each in members)
             highest = [*map(max, highest, now)]
             time.sleep(0.001)
         done.result()
-    return [*map(max, [0, *highest], (_status(party.pid, "VmHWM") for party in parties))]
+    return [*map(max, [0, *highest], (status(party.pid, "VmHWM") for party in parties))]
 
 
 def measure(where: str, sums: str) -> dict[str, Any]:

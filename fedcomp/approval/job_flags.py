@@ -55,9 +55,8 @@ def examine_job(job: Job, kit: Kit, source: DataSource) -> JobFindings:
         most_rows = _most_rows(job.id, source) if job.id else None
     except FedcompError as error:
         problems.append(error.message)
-    has_budget = (folder / site_budget.FILE).exists()
-    budget = site_budget.load_site_budget(folder) if has_budget else None
-    flags = [*_of_settings(job, most_rows, has_budget=has_budget), *_of_source(job.source)]
+    budget = site_budget.budget_in(folder)
+    flags = [*_of_settings(job, rows, most_rows, has_budget=bool(budget)), *_of_source(job.source)]
     return JobFindings(rows, most_rows, budget, problems, flags)
 
 
@@ -71,7 +70,9 @@ def _most_rows(name: str, source: DataSource) -> int:
     return int(np.unique(ids, axis=0, return_counts=True)[1].max())
 
 
-def _of_settings(job: Job, most_rows: int | None, *, has_budget: bool) -> Iterator[str]:
+def _of_settings(
+    job: Job, rows: int | None, most_rows: int | None, *, has_budget: bool
+) -> Iterator[str]:
     if len(job.sites) < MIN_CLIENTS:
         yield f"It has {counted(len(job.sites), 'site')}, so a sum hides little of this site's."
     if job.seed is not None:
@@ -85,6 +86,8 @@ def _of_settings(job: Job, most_rows: int | None, *, has_budget: bool) -> Iterat
         if has_budget:
             yield "This site keeps a privacy budget, and with no [privacy] this job escapes it."
         return
+    if (delta := job.privacy["delta"]) * (rows or 0) >= 1:
+        yield f"Its delta of {delta:g} is at least one in this site's rows, which protects little."
     if job.evaluate:
         yield "Its `evaluation` has no noise, so epsilon does not cover the rows that it scores."
     if most_rows and most_rows > 1:

@@ -102,7 +102,7 @@ def _approve_run(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) ->
     from fedcomp.approval.checks import kind_of, tables_of
     from fedcomp.jobs.checkpoints import state_folder
     from fedcomp.jobs.file import Job
-    from fedcomp.learning import set_site_budget
+    from fedcomp.learning.site_budget import budget_in, set_site_budget
 
     study, paths = received.find(kit, policy, arguments.study), named_paths(arguments)
     kind, privacy = kind_of(study), study.privacy if isinstance(study, Job) else None
@@ -131,7 +131,8 @@ def _approve_run(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) ->
     if arguments.override_history:
         print("If every site overrides the history, the study is not held against earlier ones.")
     if privacy and arguments.budget:
-        set_site_budget(folder := state_folder(kit.folder), arguments.budget, privacy["delta"])
+        before = budget_in(folder := state_folder(kit.folder))
+        set_site_budget(folder, arguments.budget, before.delta if before else privacy["delta"])
         print(printable(f"The privacy budget in {folder} is an epsilon of {arguments.budget:g}."))
     return not isinstance(study, Job)
 

@@ -77,8 +77,12 @@ def set_site_budget(folder: PathLike, epsilon: float, delta: float) -> None:
         _save(folder, SiteBudget(epsilon, delta, _spendings_in(folder)))
 
 
+def budget_in(folder: PathLike) -> SiteBudget | None:
+    return load_site_budget(folder) if Path(folder, FILE).exists() else None
+
+
 def _spendings_in(folder: PathLike) -> tuple[Spending, ...]:
-    return load_site_budget(folder).spendings if Path(folder, FILE).exists() else ()
+    return budget.spendings if (budget := budget_in(folder)) else ()
 
 
 def _save(folder: PathLike, budget: SiteBudget) -> None:
@@ -112,9 +116,9 @@ def charge(folder: PathLike, request: Request, sampling_rate: float, steps: int)
 
     The noise leaves room for the run's other rounds. A run that would not fit is refused at once.
     """
-    with locked(path := Path(folder) / FILE):
+    with locked(Path(folder) / FILE):
         asked = SiteBudget(request.epsilon, request.delta)
-        budget = load_site_budget(folder) if path.exists() else asked
+        budget = budget_in(folder) or asked
         so_far = tuple(each for each in budget.spendings if each.run == request.run)
         rest = Spending(request.run, 1, sampling_rate, steps * (request.rounds - request.round + 1))
         whole = attrs.evolve(rest, run="", steps=steps * request.rounds)
@@ -136,7 +140,8 @@ def charge(folder: PathLike, request: Request, sampling_rate: float, steps: int)
             raise fc.PrivacyError(
                 f"This site has spent an epsilon of {budget.spent:.3g}, and this run would bring "
                 f"it to {total:.3g}, past its budget of {budget.epsilon:g} at a delta of "
-                f"{budget.delta:g}. Only its operator can raise that, with set_site_budget."
+                f"{budget.delta:g}. Only its operator can raise that, with `approve --budget` or "
+                "set_site_budget."
             )
         spendings = (*budget.spendings, attrs.evolve(rest, steps=steps))
         _save(folder, attrs.evolve(budget, spendings=spendings))
