@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from fedcomp.analytics.report.folder import OUTPUT_NAME, check_folder
 from fedcomp.cli import jobs
 from fedcomp.cli.analysis import add_data_arguments, carry_out, names, show, site_files
 from fedcomp.core.formatting import printable
-from fedcomp.jobs import results
 from fedcomp.jobs.file import read_job
 
 
@@ -28,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
-def _refuse_to_replace(inputs: list[str], folder: Path, outputs: re.Pattern[str]) -> None:
+def _refuse_to_replace(inputs: list[str], folder: Path) -> None:
     # A workbook may be given with its sheet, as FILE#SHEET.
     for path in [Path(name) for given in inputs for name in (given, given.rpartition("#")[0])]:
         for form in (path.parent.resolve() / path.name, path.resolve()):
-            if form.parent == folder.resolve() and outputs.fullmatch(form.name.lower()):
+            if form.parent == folder.resolve() and OUTPUT_NAME.fullmatch(form.name.lower()):
                 raise fc.InvalidValueError(
                     f"{path} is an input of this command. Name another --out."
                 )
@@ -40,13 +38,9 @@ def _refuse_to_replace(inputs: list[str], folder: Path, outputs: re.Pattern[str]
 
 def run(arguments: argparse.Namespace) -> int:
     sites = site_files(arguments)
-    inputs = [arguments.schema, *sites.values()]
     if jobs.is_job_file(path := Path(arguments.schema)):
-        found = read_job(path)
-        attached = [str(path.parent / name) for name in found.attached]
-        _refuse_to_replace([*inputs, *attached], arguments.out, results.OUTPUT_NAME)
-        return jobs.run(found, sites, arguments)
-    _refuse_to_replace(inputs, arguments.out, OUTPUT_NAME)
+        return jobs.run(read_job(path), sites, arguments)
+    _refuse_to_replace([arguments.schema, *sites.values()], arguments.out)
     check_folder(arguments.out)
     result = carry_out(arguments, sites, lambda study: study.run(arguments.only))
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from fedcomp.learning.models import NPModelLocator
 from fedcomp.learning.weights import flatten_weights
 
 FILE, FORMAT, VERSION = "results.json", "fedcomp job results", 1
-OUTPUT_NAME = re.compile(r"results\.json|model-[0-9]+\.npz")
 
 
 def read_results(path: Path) -> dict[str, Any] | None:

@@ -44,6 +44,7 @@ def run_job(
     def on_sum(_: int, finished: Sequence[str]) -> None:
         progress(f"{finished[0][:9]} of {job.rounds} rounds done" if finished else "starting")
 
+    _check_out(job, folder, out, is_local=kit is None)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".models-", dir=out) as scratch:
 
@@ -80,6 +81,15 @@ def run_job(
             Path(scratch, listed["file"]).replace(out / listed["file"])
     _write(out / results.FILE, json.dumps(content, indent=2).encode() + b"\n")
     return dict(content)
+
+
+def _check_out(job: Job, folder: Path, out: Path, *, is_local: bool) -> None:
+    written = [out / results.FILE, *(results.model_file(out, round) for round in job.models)]
+    carried = {(folder / name).resolve() for name in job.attached}
+    if path := next((each for each in written if each.resolve() in carried), None):
+        raise fc.InvalidValueError(f"{path} is one of the job's own files. Name another --out.")
+    if is_local and written[0].is_file() and b'"signatures"' in written[0].read_bytes():
+        raise fc.InvalidValueError(f"{out} has results that sites signed. Name another --out.")
 
 
 def _write(path: Path, content: bytes) -> None:

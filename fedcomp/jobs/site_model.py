@@ -19,7 +19,7 @@ from fedcomp.learning.randomness import repeatable
 from fedcomp.learning.torch_models import TorchTrainer
 
 # So many weights are worked on at a time, so that the arithmetic copies no whole model.
-_SLICE = 2**16
+_SLICE = 2**18
 
 
 class SiteModel:

@@ -193,6 +193,7 @@ def test_a_model_before_all_have_signed(approved, refused, relay):
     refused("no such file to release", by="A")
 
 
+@pytest.mark.slow
 def test_the_server_holds_no_summed_update(hospitals, approved, run, monkeypatch):
     totals, unpack, path = [], words.unpack, approved(outputs={"models": [3]})
     monkeypatch.setattr(
@@ -274,6 +275,7 @@ def test_a_job_that_is_run_again_gives_no_second_model(hospitals, approved):
         hospitals.run(path)
 
 
+@pytest.mark.slow
 def test_sites_that_start_from_different_weights_stop_before_they_train(hospitals, approved, run):
     approved(CODE.replace("random.normal(0, 0.1", "np.random.default_rng().normal(0, 0.1"))
     with pytest.raises(fc.ExecutionError, match="different starting weights"):

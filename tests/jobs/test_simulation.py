@@ -2,6 +2,7 @@
 
 import math
 import runpy
+import shutil
 
 import numpy as np
 import pytest
@@ -121,6 +122,15 @@ def test_a_mistake_in_the_code_is_named_and_leaves_no_results(tmp_path, files, o
     with pytest.raises(fc.FedcompError, match=message):
         run(write_job(tmp_path, code), files=files)
     assert not [*(tmp_path / "out").iterdir()]
+
+
+def test_a_run_replaces_neither_its_starting_weights_nor_signed_results(tmp_path, files):
+    out = shutil.copytree(ROOT / "tests/jobs/fixtures/v1/out", tmp_path / "signed")
+    with pytest.raises(fc.InvalidValueError, match="results that sites signed"):
+        run(write_job(tmp_path), out, files=files)
+    run(write_job(tmp_path), files=files)
+    with pytest.raises(fc.InvalidValueError, match="one of the job's own files"):
+        run(write_job(tmp_path, job={"weights": "out/model-3.npz"}), files=files)
 
 
 def test_the_example_rehearses_and_learns_from_tables(tmp_path, capsys):

@@ -7,13 +7,12 @@ import shutil
 import pytest
 
 import fedcomp as fc
+from examples.learning import messages
 from tests.jobs.support import Clinics
 from tests.processes import ROOT, output_of
 
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
-
-from examples.learning import messages
 
 
 def test_sites_approve_and_run_a_lora_job_from_its_folder_alone(tmp_path):
@@ -42,5 +41,4 @@ def test_sites_approve_and_run_a_lora_job_from_its_folder_alone(tmp_path):
     assert sum(message.nbytes for message in transcript) < 2e7  # The encoder has 9e7 bytes.
     trainer = runpy.run_path(folder / "triage.py")["classifier"]
     scores, _ = trainer.evaluate(trainer.initial_weights() | adapters, messages.load()[1])
-    print(scores, real["history"], sum(message.nbytes for message in transcript))
     assert scores["accuracy"] > 0.8
