@@ -16,6 +16,7 @@ from fedcomp.analytics.engine import run, summing
 from fedcomp.analytics.methods import inference
 from fedcomp.analytics.methods.regress.imputed import rubin, sites
 from fedcomp.analytics.methods.regress.imputed.draws import SharedDraws
+from fedcomp.analytics.methods.regress.imputed.hazard import Hazard
 from fedcomp.analytics.queries import rows as rows_module
 from fedcomp.analytics.queries.filling import OnFilled
 from fedcomp.analytics.queries.search import Times
@@ -356,6 +357,29 @@ def test_filled_rows_permit_only_what_was_declared():
         regress(lacking(cohort(), x=0.2), "y ~ x", impute=2)
 
 
+@pytest.mark.parametrize("strata", ["", " + strata(site)"])
+@pytest.mark.parametrize("entry", ["", "start, "])
+def test_the_hazard_is_nelson_and_aalens(entry, strata):
+    frame = lacking(cohort(150), x=0.2).assign(time=lambda f: f.time.round(1) + 0.5)
+    frame["start"] = (frame.time * frame.d / 2).round(1)
+    found, at_site = {}, Hazard.at_site
+
+    def noting(self, rows):
+        return found.setdefault(rows.site, at_site(self, rows))
+
+    with mock.patch.object(Hazard, "at_site", noting):
+        regress(frame, f"Surv({entry}time, event) ~ x{strata}", impute=2)
+    for site, rows in deal(frame).items():
+        everyone = rows if strata else frame
+        moments = everyone.time[everyone.event == 1].round(9).to_numpy()
+
+        def at_risk(among, moments=moments):
+            start, stop = among[["start", "time"]].round(9).to_numpy().T[..., None]
+            return (start * bool(entry) < moments) & (moments <= stop)
+
+        np.testing.assert_allclose(found[site], at_risk(rows) @ (1 / at_risk(everyone).sum(axis=0)))
+
+
 def test_the_hazard_opens_times_only_if_the_fit_has_one_baseline():
     def searches(formula):
         """For each sum, the searches of the imputation models and of the fits."""
@@ -384,6 +408,7 @@ def test_the_hazard_opens_times_only_if_the_fit_has_one_baseline():
         ("y ~ x", {"by_site": True}, "--impute takes no --by-site"),
         ("y ~ x + z + seldom", {}, "Too few patients have seldom"),
         ("y ~ local", {}, "local needs values at 2 sites"),
+        ("y ~ C(grade) + z:I(grade > 1)", {}, "grade is read both as a category and as a number"),
         ("y ~ log(over - x)", {}, "undefined for some imputed values"),
     ],
 )
@@ -391,6 +416,7 @@ def test_refusals(formula, options, message):
     frame = cohort().assign(
         seldom=lambda f: f.t.where(f.index < 9) + f.x,
         local=lambda f: f.x.where(f.index % 3 == 0),
+        grade=lambda f: (f.t + f.d).where(f.index > 50),
         over=lambda f: f.x + np.exp(2 * f.z),
     )
     with pytest.raises(fc.FedcompError, match=message):

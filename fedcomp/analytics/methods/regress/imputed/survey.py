@@ -39,7 +39,7 @@ from fedcomp.core.errors import CohortError, InvalidValueError
 from fedcomp.core.formatting import counted
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Name, Node, call
-from fedcomp.expressions.sources import EVERYONE, all_of, columns_in, has, is_source
+from fedcomp.expressions.sources import EVERYONE, all_of, has, sources_of
 
 # A number with so few values, all whole and from 0 to 10, is imputed as a category is.
 _FEW_VALUES = 5
@@ -152,11 +152,12 @@ def _check_gaps(bound: Bound, missing: Mapping[Variable, Count], count: int) -> 
         raise InvalidValueError(
             f"The imputations would fill in over {_MOST_VALUES:,} values in all. Use fewer."
         )
-    for a, b in itertools.combinations(filter(lambda v: is_source(v.node), missing), 2):
-        if columns_in(a.node) == columns_in(b.node):
-            raise InvalidValueError(
-                f"{a.name} is read both as a category and as a number, so it cannot be imputed."
-            )
+    sources = {source for column in missing for source in sources_of(column.node)}
+    if both := {s.name for s in sources if isinstance(s, Name) and call("level", s) in sources}:
+        raise InvalidValueError(
+            f"{min(both)} is read both as a category and as a number, so it cannot be imputed. "
+            "Compare it with its levels, by == or `in`."
+        )
 
 
 def _clusters(bound: Bound, layout: Layout) -> str | None:
