@@ -243,9 +243,11 @@ def test_the_server_receives_no_value_key_or_error_text(deployment, context, rec
         secrets.append(keys.tls.private_numbers().private_value.to_bytes(32))
     everything = b"".join(received)
     assert [secret for secret in secrets if secret in everything] == []
-    # The public key, three uploads and the masked sum leave no room for a secret key of BFV.
-    assert everything.count(b"FCBFV") == 5
-    assert 0 < len(everything) - sum(m.nbytes for m in transcript if m.receiver == "server") < 4096
+    # The public keys of this call and the next, three uploads and the masked sum leave no room
+    # for a secret key of BFV.
+    assert everything.count(b"FCBFV") == 6
+    sent = [m for m in transcript if m.receiver == "server"]
+    assert 0 < len(everything) - sum(m.nbytes for m in (*sent, sent[0])) < 4096
 
 
 def test_a_wrong_structure_is_explained_at_the_site_alone(deployment, context):
