@@ -18,8 +18,10 @@ def _dealt(rows, group):
 @functools.cache
 def pooled(name):
     """A patient's rows share an `id`."""
-    if name in ("indo_rct", "opt"):
-        return trial(name)
+    if name == "indo_rct":
+        return trial(name)[["site", "y", "t", "risk"]]
+    if name == "opt":
+        return trial(name)[["site", "Birthweight", "Group", "Clinic"]]
     package, patient = {
         "pbcseq": ("survival", "id"),
         "respiratory": ("geepack", "id"),
@@ -49,14 +51,14 @@ def pooled(name):
     return _dealt(rows, "id")
 
 
-def fit(rows, formula, schema=None, **options):
-    """Under the default limits, and in at most 40 sums."""
+def fit(rows, formula, schema=None, most_sums=40, **options):
+    """Under the default limits."""
     rows = pooled(rows) if isinstance(rows, str) else rows
     schema = {**({"id": "id"} if "id" in rows else {}), **(schema or {})}
     study, advance = quick(by_centre(rows, "site"), schema), run._Run.advance
     with mock.patch.object(run._Run, "advance", autospec=True, side_effect=advance) as counted:
         result = study.regress(formula, **options)
-    assert sum(call.args[1] is not None for call in counted.call_args_list) <= 40
+    assert sum(call.args[1] is not None for call in counted.call_args_list) <= most_sums
     return result
 
 

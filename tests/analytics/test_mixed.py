@@ -244,6 +244,22 @@ def test_groups_from_a_derived_column_and_a_site_without_rows():
     assert derived["random"]["wing"] == pytest.approx(recorded["random"]["wing"])
 
 
+@slow
+@pytest.mark.parametrize("ending", ["+ (1 | site) + (1 | id)", ""])
+def test_after_imputation(ending):
+    rows, options = visits(120), {} if ending else {"gee": "exchangeable"}
+    lacking = rows.assign(x=rows.x.mask(rows.index % 7 == 0))
+    whole = fit(rows, f"y ~ x + arm {ending}", **options)
+    imputed = fit(lacking, f"y ~ x + arm {ending}", most_sums=200, impute=5, **options)
+    found, wanted = imputed["terms"]["x"], whole["terms"]["x"]
+    assert imputed["rows"] == 480 and found["se"] > wanted["se"]
+    assert found["coef"] == pytest.approx(wanted["coef"], abs=wanted["se"])
+    found, wanted = (
+        r["random"]["id"]["icc"] if ending else r["correlation"] for r in (imputed, whole)
+    )
+    assert found == pytest.approx(wanted, abs=0.05) and "imputation" in str(imputed)
+
+
 def test_repeated_rows_that_the_groups_ignore_are_pointed_out():
     assert warned(fit(visits(), "y ~ x + (1 | site)"), "Group the rows with (1 | id).")
 
@@ -266,6 +282,7 @@ def test_repeated_rows_that_the_groups_ignore_are_pointed_out():
         ("ill ~ x + (1 | id)", {"model": "negbin"}, "is linear, logistic or poisson"),
         ("y ~ x + (1 | id)", {"se": "HC0"}, "takes no --se"),
         ("y ~ x + (1 | id)", {"gee": "exchangeable"}, "takes no --gee"),
+        ("y ~ x + (1 | id)", {"penalty": "lasso"}, "takes no"),
         ("y ~ x + (1 | id)", {"weights": "x"}, "takes no --weights"),
     ],
 )

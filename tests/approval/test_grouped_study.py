@@ -5,13 +5,14 @@ import json
 import pytest
 
 from tests.analytics.clustered import pooled
+from tests.analytics.trials import quick
 from tests.approval.support import SITES, Hospitals
 
 pytestmark = pytest.mark.slow
 
 MODELS = {
     "logistic": {"formula": "y > 4 ~ trt + V4 + (1 | id)"},
-    "linear": {"formula": "log(y + 1) ~ trt + V4 + (1 | site) + (1 | id)", "table": True},
+    "linear": {"formula": "log(y + 1) ~ trt + V4 + (1 | site) + (1 | id)"},
     "slopes": {"formula": "log(y + 1) ~ trt + period + (1 + period | id)"},
     "poisson": {"formula": "y ~ trt + V4 + (1 | site)", "model": "poisson"},
     "gee": {"formula": "y ~ trt + V4", "model": "poisson", "gee": "exchangeable"},
@@ -33,12 +34,15 @@ def test_they_equal_the_local_fits_and_can_be_verified_and_reported(tmp_path):
         hospitals.start_parties()
         hospitals.grant(STUDY)
         kit, study = hospitals.kit("server"), hospitals.file_of(STUDY)
-        assert hospitals.run(STUDY).figures == hospitals.local_figures(STUDY)
         hospitals.command("run", study, "--kit", kit, "--out", out, "--sums", "masks")
         hospitals.command("verify", out / "results.json", "--roster", kit / "roster.json")
         hospitals.command("report", out / "results.json", "--out", tmp_path / "again")
     found = json.loads((out / "results.json").read_text("utf-8"))["analyses"]
-    assert all(each["terms"]["trt=progabide"]["se"] > 0 for each in found.values())
+    local = quick(hospitals.files, STUDY).run()["analyses"]
+    for name in MODELS:
+        assert found[name]["terms"]["trt=progabide"]["se"] > 0
+        for key in ("terms", "random", "correlation", "lr_test"):
+            assert found[name].get(key) == local[name].get(key)
     assert found["slopes"]["random"]["id"]["groups"] == found["gee"]["clusters"] == 59
     for folder in (out, tmp_path / "again"):
         page = (folder / "report.html").read_text("utf-8")

@@ -12,11 +12,11 @@ from fedcomp.analytics.methods.regress.mixed import document
 from fedcomp.analytics.methods.regress.mixed.fitting import RandomTerm, fit_mixed
 from fedcomp.analytics.methods.regress.mixed.integrals import IntegratedStep
 from fedcomp.analytics.methods.regress.mixed.linear import LinearStep
-from fedcomp.analytics.methods.regress.ordinary import Ordinary
+from fedcomp.analytics.methods.regress.ordinary import Models, Ordinary
 from fedcomp.analytics.methods.regress.results import Regression
 from fedcomp.analytics.models.fitting import fit_model
-from fedcomp.analytics.models.formula import Formula, Product, RandomEffects
-from fedcomp.analytics.models.model import Model
+from fedcomp.analytics.models.formula import Product, RandomEffects
+from fedcomp.analytics.models.model import Model, expect
 from fedcomp.analytics.notices import METHOD, Notice
 from fedcomp.analytics.queries.steps import Steps
 from fedcomp.analytics.report import Context, Document
@@ -70,15 +70,18 @@ def _random_terms(
 
 @attrs.frozen(kw_only=True, slots=False)
 class Mixed(Ordinary):
-    def read_formula(self, scope: Scope) -> Formula:
-        formula = super().read_formula(scope)
-        if formula.random:
-            self.refuse_options(_WHAT, "site_effects", *grouped.OF_IMPUTATION)
-        return attrs.evolve(formula, random=())
+    def models(self, scope: Scope) -> Models:
+        if not (formula := self.read_formula(scope)).random:
+            return super().models(scope)
+        self.refuse_options(_WHAT, "site_effects", *grouped.OF_IMPUTATION)
+        scope.expect([], self._shared_references if self.site_effects else self.reference)
+        expect(scope, formula)
+        model = Model(scope, formula, self.model, self.reference, self.site_effects)
+        return Models(model, treatment=None, errors=None, weights=None, splits=[], marginal=None)
 
     def declare(self, scope: Scope) -> Declaration:
         plain = super().declare(scope)
-        if not (random := super().read_formula(scope).random):
+        if not (random := self.read_formula(scope).random):
             return plain
         model = self.models(scope).outcome
         grouped.refuse_family(model, _WHAT)
@@ -97,7 +100,7 @@ class Mixed(Ordinary):
         )
 
     def run(self, bound: Bound) -> Steps[Regression]:
-        if not (random := super().read_formula(bound.scope).random):
+        if not (random := self.read_formula(bound.scope).random):
             return (yield from super().run(bound))
         model = self.models(bound.scope).outcome
         terms = _random_terms(bound.scope, model, random)
