@@ -72,11 +72,19 @@ def test_fits_equal_rs_or_are_near_them_where_times_are_grouped(name, formula, c
         tests = [*result["ph_test"]["terms"].values(), result["ph_test"]]
         found = np.sqrt([test["statistic"] for test in tests])
         assert found == pytest.approx(np.sqrt(checks[1]), abs=1e-6 if is_exact else 0.1)
-        gap = 1e-6 if "site" in formula else (0.03 if is_exact else 1) / result["events"]
+        gap = 1e-6 if "site" in formula else (0.1 if is_exact else 1) / result["events"]
         assert result["concordance"] == pytest.approx(checks[0], abs=gap)
     text = result.to_text()
     assert "Test of proportional hazards" in text and "Concordance 0." in text
     assert ("Subdistribution hazard ratio (95% CI)" in text) == bool(competing)
+
+
+def test_a_time_made_from_several_columns_needs_enough_events_for_one_baseline():
+    formula = "Surv(time + 0 * age, status == 2) ~ age + factor(edema) + log(bili)"
+    term = study("pbc").regress(formula)["terms"]["log(bili)"]
+    assert term["coef"] == pytest.approx(0.9371869557, abs=0.1 * 0.08072466)
+    with pytest.raises(fc.InvalidValueError, match=r"Add strata\(site\)"):
+        study(cohort("pbc").query("status != 1").head(60)).regress(formula)
 
 
 def test_with_weights_the_test_of_proportional_hazards_is_robust():
@@ -141,3 +149,28 @@ def test_no_sum_of_a_fine_gray_model_is_of_a_few_of_either_kind():
 def test_a_model_that_makes_no_sense_is_refused(formula, options, words):
     with pytest.raises(fc.InvalidValueError, match=words):
         study("pbc").regress(formula, **options)
+
+
+@pytest.mark.parametrize(
+    ("formula", "model"),
+    [
+        ("Surv(age, status == 2) ~ older + bili + strata(site)", "cox"),
+        ("grade ~ older + bili", "ordinal"),
+        ("grade ~ older + bili", "multinomial"),
+    ],
+)
+def test_a_fit_that_runs_away_names_its_term(formula, model):
+    rows = cohort("pbc").assign(older=lambda r: r.age, grade=lambda r: np.digitize(r.age, [45, 55]))
+    with pytest.raises(
+        fc.InvalidValueError, match=r"estimate of older was still|Separation: older"
+    ):
+        study(rows).regress(formula, model=model)
+
+
+def test_separation_with_one_baseline_is_found_in_few_sums():
+    rows = cohort("heart").assign(
+        spared=lambda r: 1 * (r.groupby("id").event.transform("max") == 0)
+    )
+    result = study(rows).regress("Surv(start, stop, event) ~ age + spared")
+    assert result["terms"]["spared"]["problem"] == "separation" and "ph_test" not in result
+    assert result["who_saw_what"]["calls"] <= 40

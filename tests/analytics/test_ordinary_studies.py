@@ -147,7 +147,7 @@ def test_separation_in_a_cox_model_is_named_and_the_rest_fitted():
 def test_separation_inside_a_group_of_times_gives_no_finite_ratio(size, early):
     noise = np.random.default_rng(0).normal(size=size)
     rows = pd.DataFrame({"t": 1 + np.arange(size), "e": 1, "x": noise})
-    with pytest.raises(fc.InvalidValueError, match=r"Add strata\(site\)"):
+    with pytest.raises(fc.InvalidValueError, match=r"Add strata\(site\)|arm was still moving"):
         quick(deal(rows.assign(arm=1 * (rows.t <= early)))).regress("Surv(t, e) ~ arm + x")
 
 

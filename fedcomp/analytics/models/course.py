@@ -15,7 +15,7 @@ from fedcomp.analytics.queries.steps import Steps, ask, done, together
 from fedcomp.analytics.study.variables import Holds, Variable
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
-from fedcomp.expressions.nodes import Constant, Node, call
+from fedcomp.expressions.nodes import Node, call
 from fedcomp.expressions.sources import EVERYONE
 
 # What can happen to a row at a time, as places in a table of counts.
@@ -54,11 +54,13 @@ class Course:
 
         Without an `entry`, all enter by the first edge, which comes before every time.
         """
-        kinds = [self.event, self.competing or Constant(0), call("not", self.either)]
+        kinds = [self.event, *filter(None, [self.competing]), call("not", self.either)]
         entering = self.entry and times.count_kinds(among, self.entry, [EVERYONE], groups, edges)
         left, entered = yield from together(
             [times.count_kinds(among, self.time, kinds, groups, edges), entering or done(None)]
         )
+        if not self.competing:
+            left = np.insert(left, COMPETING, 0, axis=1)
         if entered is None:
             entered = np.repeat(left[..., -1:].sum(axis=1, keepdims=True), len(edges), axis=-1)
         return np.diff(np.concatenate([left, entered], axis=1), axis=-1, prepend=0)

@@ -22,7 +22,7 @@ from fedcomp.analytics.models.likelihood import (
     RowWeights,
 )
 from fedcomp.analytics.models.model import Model
-from fedcomp.analytics.models.newton import Fit, maximise
+from fedcomp.analytics.models.newton import Fit, NotConvergedError, maximise
 from fedcomp.analytics.models.outcomes import outcome_levels
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.models.weights import refuse_dominance
@@ -151,7 +151,7 @@ def fit_model(
             _refuse_outlier(setting, found, basis),
             _check_weights(setting, model, found, likelihood),
             _null_loss(setting, likelihood) if with_null and not time else done(None),
-            (maximiser or _maximise)(setting, likelihood),
+            _naming_terms(setting, found, (maximiser or _maximise)(setting, likelihood)),
         ]
     )
     if with_null and time:  # With no intercept to fit, that is where it started.
@@ -327,6 +327,17 @@ def _check_weights(
             groups += [column.node, call("not", column.node)]
     with_own_means = len(groups) if len(model.factors) == 1 else 1
     return refuse_dominance(setting, likelihood.weights, likelihood.basis, groups, with_own_means)
+
+
+def _naming_terms(
+    setting: Setting, found: Design, fitting: Steps[tuple[Likelihood, Fit]]
+) -> Steps[tuple[Likelihood, Fit]]:
+    try:
+        return (yield from fitting)
+    except NotConvergedError as error:
+        terms = error.terms
+    yield from doubts.refuse_extremes(setting, _suspects(found, terms))
+    raise NotConvergedError(terms, ", ".join(found.columns[term - 1].name for term in terms))
 
 
 def _null_loss(setting: Setting, likelihood: Likelihood) -> Steps[float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -22,6 +23,22 @@ _CONVERGED, _NEARLY_CONVERGED = 1e-16, 1e-7
 _MOST_INFORMATION = 1e9
 # A step that gains less than this is rounding.
 _NO_GAIN = 1e-28
+# An estimate that runs away takes the same step each time, so it is given several at once.
+_SAME_STEP, _STRIDE = 0.05, 4
+# So many steps that had to be halved mean that the sums overflow where the fit is heading.
+_MOST_HALVED = 24
+
+
+class NotConvergedError(InvalidValueError):
+    """The `terms` were moving most. They are numbered within their equations."""
+
+    def __init__(self, terms: Sequence[int], names: str = "") -> None:
+        self.terms = terms
+        super().__init__(
+            f"The fit did not converge: the estimate of {names or 'a parameter'} was still moving. "
+            "A term that predicts the outcome perfectly does that, and so do extreme values. Drop "
+            "the term, or merge its levels."
+        )
 
 
 @attrs.frozen(eq=False)
@@ -54,13 +71,15 @@ def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
     family, is_exact = likelihood.family, likelihood.time_groups is None
     count, size = likelihood.parameters, family.size
     at, move, runaway = np.zeros(count) if start is None else start, *np.zeros((2, count))
-    best, first, flat_since = math.inf, 0.0, 0
+    best, first, flat_since, halved, heading = math.inf, 0.0, 0, 0, move
     for steps in range(1, MAX_STEPS + 1):
         step = yield from likelihood.evaluate(at + move)
         if step is None and steps == 1:
             raise InvalidValueError("The offsets or weights are too extreme to fit the model.")
         # An approximate gradient is not quite that of the approximate loss.
         if step is None or step.loss > best + (1e-11 * (1 + abs(best)) if is_exact else 1 / size):
+            if (halved := halved + 1) > _MOST_HALVED:
+                break
             move = move / 2
             continue
         at, best, first = at + move, step.loss, step.loss * size if steps == 1 else first
@@ -87,9 +106,22 @@ def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
             loss = max(best - gain / 2, min(best, 0.0)) * size
             root = root / math.sqrt(size)
             return Fit(step, at + move, root, loss, first, steps, is_lost, causes, flat_since == 1)
-    raise InvalidValueError(
-        f"The fit did not settle in {MAX_STEPS} steps. Look for extreme values, or drop terms."
+        turn, heading = move - heading, move
+        if is_curved and algebra.dot(turn, turn) < _SAME_STEP * _SAME_STEP * algebra.dot(
+            move, move
+        ):
+            move = move * _STRIDE
+    width = len(likelihood.basis.standard)
+    is_slope = np.arange(width * len(family.equations)) % width > 0
+    raise NotConvergedError(
+        sorted({term % width for term in _fastest(likelihood, heading, is_slope)})
     )
+
+
+def _fastest(likelihood: Likelihood, move: Array, is_suspect: Array) -> tuple[int, ...]:
+    whitening = likelihood.for_each_equation(likelihood.reported.whitening)
+    growth = np.where(is_suspect, np.abs(algebra.product(whitening, move)), 0.0)
+    return tuple(np.flatnonzero(is_suspect & (growth >= max(growth.tolist()) / 5)).tolist())
 
 
 def _separation(
@@ -97,7 +129,7 @@ def _separation(
 ) -> tuple[Array, tuple[int, ...]]:
     """The likelihood is flat in some directions. Terms that have no part in those converge."""
     basis = likelihood.reported
-    to_units, whitening = map(likelihood.for_each_equation, (basis.to_units, basis.whitening))
+    to_units = likelihood.for_each_equation(basis.to_units)
     root = _damped_root(hessian / (1e4 * _FLAT), 1.0)[0]
     # The inverse of that matrix keeps the flat directions, and all but removes the others.
     flat = to_units.T
@@ -105,6 +137,4 @@ def _separation(
         flat = algebra.solve(root, flat)
     is_lost = algebra.lengths(flat.T) > 1e-4 * algebra.lengths(to_units)
     is_suspect = is_lost & (np.arange(len(is_lost)) % len(basis.standard) > 0)
-    growth = np.where(is_suspect, np.abs(algebra.product(whitening, move)), 0.0)
-    is_cause = is_suspect & (growth >= max(growth.tolist()) / 5)
-    return is_lost, tuple(np.flatnonzero(is_cause).tolist())
+    return is_lost, _fastest(likelihood, move, is_suspect)

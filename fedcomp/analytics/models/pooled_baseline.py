@@ -8,6 +8,7 @@ Within a cell, the risk set's means are taken to move evenly from one end to the
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -89,6 +90,16 @@ class Cells:
     @property
     def at_risk(self) -> Array:
         return np.asarray(self._left[0][_firsts(self.cell_of)])
+
+    def disorder(self, is_wide: Array) -> float:
+        """The standard errors by which a fit typically moves, if those pieces are shuffled.
+
+        A row's share of its piece's hazard is then uniform, and each pair's order a toss of a coin.
+        """
+        events, others = self.pieces.events, np.maximum(self.leaving - 1, 0)
+        each = 2 / (self._left[0] + self._left[1] + 1)
+        variance = others * events * each * each * (events / 12 + 1 / 2)
+        return math.sqrt(algebra.total(variance[is_wide]) / int(events.sum()))
 
     def added(self, by_piece: Array) -> Array:
         return np.bincount(self.cell_of, by_piece)
@@ -194,10 +205,14 @@ class PooledLikelihood(Likelihood):
         first, last = cells.ends(point.sums.starts)
         has_cliff = (first[:, 0] > 10 * last[:, 0]) & (9 * first[:, -1] < 10 * last[:, -1])
         if len(coarse.cells) == len(cells) or not is_near[1:].all() or has_cliff.any():
-            raise WithheldError(
-                "With the times in groups, so that no sum describes a few patients, the fit could "
-                f"be over {_MOST_ERROR} standard errors from the exact one. {_EXACT_INSTEAD}"
-            )
+            raise _too_far()
+
+
+def _too_far() -> WithheldError:
+    return WithheldError(
+        "With the times in groups, so that no sum describes a few patients, the fit could be over "
+        f"{_MOST_ERROR} standard errors from the exact one. {_EXACT_INSTEAD}"
+    )
 
 
 def _in_pairs(cells: Cells, sums: _Sums) -> tuple[Cells, _Sums]:
@@ -303,6 +318,8 @@ def with_one_baseline(likelihood: Likelihood, setting: Setting) -> Steps[Likelih
     at_once = is_tie[place] & (follow_up.ties == "breslow")
     pieces = Pieces(stratum_of, edges[place], rows[EVENT], at_once)
     cells = Cells(pieces, rows, np.arange(len(place)), np.arange(len(place)))
+    if cells.disorder(~is_tie[place]) > _MOST_ERROR:
+        raise _too_far()
     if not limits.are_off:
         # The sum of the weights of a cell's events is opened too, and would be one patient's.
         sizes = pieces.events if likelihood.weights else cells.leaving

@@ -21,6 +21,7 @@ _DIGITS = 10
 _DECADES = [0.0, *(float(f"1e{power}") for power in range(-_DIGITS, 16))]
 # Ninety cut points in each of the likeliest decades save a round.
 _START = [*_DECADES, *(float(f"{n}e{power}") for power in range(-2, 4) for n in range(10, 100))]
+_COARSE_START = [0.0, *(float(f"{n}e{power}") for power in range(-_DIGITS, 16) for n in (1, 2, 5))]
 # Of a search for bins: the most rounds, about the most bins, and the cut points that seek a tie.
 _ROUNDS, _MOST_BINS, _TIE_POINTS = 7, 2000, 103
 
@@ -89,7 +90,7 @@ def _find_bins(
     among: Patients, nodes: Sequence[Node], kinds: tuple[Node, ...], min_cell: int
 ) -> Steps[Bins]:
     """Cuts only crowded bins, and closes in on a value only if it seems that many share it."""
-    points = [-LARGEST, LARGEST, *_DECADES]
+    points = [-LARGEST, LARGEST, *_COARSE_START]
     for _ in range(_ROUNDS):
         edges = np.unique(points)
         through, variety = yield from together(

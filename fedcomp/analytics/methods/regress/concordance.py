@@ -26,7 +26,7 @@ from fedcomp.core.values import Array
 
 # The most groups of times, and the most cells, of a site's own table and of one that is opened.
 _FINE_TIMES, _FINE_CELLS = 2**10, 2**21
-_OPENED_TIMES, _OPENED_CELLS = 2**8, 2**16
+_OPENED_TIMES, _OPENED_CELLS = 2**7, 2**15
 # Risks that differ by less are tied.
 _DECIMALS = 9
 
@@ -85,7 +85,11 @@ class Pairs(Query[float | None]):
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         likelihood, scores = self.point.likelihood, self.point.predictor(rows).round(_DECIMALS)
-        stays, is_event = Stays.within_site(likelihood.rows(rows)), self.point.outcome(rows) > 0
+        pooled = likelihood.stays(rows) if isinstance(likelihood, PooledLikelihood) else None
+        is_event, stays = self.point.outcome(rows) > 0, pooled
+        # Pooled pieces that are as fine as the table save sorting the rows.
+        if stays is None or np.count_nonzero(stays.pieces.events) < 4 * _FINE_TIMES:
+            stays = Stays.within_site(likelihood.rows(rows))
         every, fine = (_Groups.of(stays.pieces, most) for most in (None, _FINE_TIMES))
         distinct, ranks = np.unique(scores, return_inverse=True)
         bins = max(min(len(distinct), _FINE_CELLS // max(len(fine.strata), 1)), 1)
@@ -93,10 +97,10 @@ class Pairs(Query[float | None]):
         # Pairs that even the fine table cannot tell apart count as ties.
         lead, _ = fine.pairs(fine.table(stays, is_event, bin_of, bins))
         _, count = every.pairs(every.table(stays, is_event, 0 * ranks, 1))
-        if self.groups is None or not isinstance(likelihood, PooledLikelihood):
+        if self.groups is None or pooled is None:
             return [np.array([lead, count], np.float64)]
         bin_of = np.searchsorted(self.edges, scores)
-        table = self.groups.table(likelihood.stays(rows), is_event, bin_of, len(self.edges) + 1)
+        table = self.groups.table(pooled, is_event, bin_of, len(self.edges) + 1)
         return [np.array([lead, count, *self.groups.pairs(table)], np.float64), table]
 
     def decode(self, totals: Sequence[Array]) -> float | None:
@@ -122,7 +126,7 @@ def measure(bound: Bound, fitted: Fitted) -> Steps[float | None]:
         pieces, _OPENED_TIMES if limits.are_off else min(side * strata, _OPENED_TIMES)
     )
     most = _OPENED_CELLS // len(groups.strata)
-    bins = min(8 * bound.size if limits.are_off else side, most)
+    bins = min(8 * bound.size, most) if limits.are_off else min(side, _OPENED_TIMES)
     # In an orthonormal basis, the coefficients give the scores' SD, about a mean of 0.
     quartile = 0.64 * math.sqrt(algebra.dot(at, at) + (0.25 if likelihood.offset else 0))
     edges = even_bins(1e-7, quartile, quartile, bins)

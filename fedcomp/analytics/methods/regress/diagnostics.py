@@ -57,7 +57,7 @@ def proportional_hazards(found: ProportionalHazards, effects: Effects) -> Table:
     if len(tests) > 1:
         tests.append(("All terms", found))
     rows = [Row(name, [fixed(t.statistic, 2), count(t.dof), p_value(t.p)]) for name, t in tests]
-    header = ["Variable", "χ²", "Degrees of freedom", "P"]
+    header = ["Variable", "F" if found.name == "F" else "χ²", "Degrees of freedom", "P"]
     legend = "A small P value suggests that the effect changes with time."
     return Table("Test of proportional hazards", header, rows, [], legend)
 
