@@ -237,8 +237,9 @@ def with_events(count):
 def test_no_fold_has_few_events():
     result = quick(deal(with_events(36))).regress("died ~ age + arm", penalty="lasso")
     assert result["penalty"]["path"]["folds"] == 5
-    result = quick(deal(with_events(36))).regress("died ~ age + arm", folds=10)
-    assert "cross_validation" not in result and warned(result, "Use fewer folds")
+    for options in ({}, {"penalty": "lasso", "strength": 0.01}):
+        result = quick(deal(with_events(36))).regress("died ~ age + arm", folds=10, **options)
+        assert "cross_validation" not in result and warned(result, "Use fewer folds")
     with pytest.raises(fc.FedcompError, match="fewer than 5 patients.*Give --strength"):
         quick(deal(with_events(12))).regress("died ~ age + arm", penalty="lasso")
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from fedcomp.analytics.methods.interface import Bound
 from fedcomp.analytics.models.likelihood import Likelihood
-from fedcomp.analytics.notices import RULE, WithheldError
+from fedcomp.analytics.notices import METHOD, RULE, WithheldError
 from fedcomp.analytics.queries.counts import tally
 from fedcomp.analytics.queries.rows import Rows
-from fedcomp.analytics.queries.steps import Query, Steps, ask, ask_all
+from fedcomp.analytics.queries.steps import Query, Steps, T, ask, ask_all
 from fedcomp.analytics.study.scope import SITE
+from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
 from fedcomp.expressions.sources import EVERYONE
@@ -119,3 +120,13 @@ def _of_sites(bound: Bound, groups: list[Node]) -> Steps[tuple[Folds, tuple[Arra
     places = {sites[index]: fold for fold, span in enumerate(spans) for index in span}
     rows, patients = (np.add.reduceat(n, [s.start for s in spans], 1) for n in (rows, patients))
     return Folds(len(spans), sites=places), (rows, patients)
+
+
+def or_notice(bound: Bound, steps: Steps[T]) -> Steps[T | None]:
+    """The fit to all the patients stands without it."""
+    try:
+        return (yield from steps)
+    except InvalidValueError as error:
+        kind = RULE if isinstance(error, WithheldError) else METHOD
+        bound.note(kind, f"There is no cross-validation. {error.message}")
+        return None

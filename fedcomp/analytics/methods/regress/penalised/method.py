@@ -13,7 +13,7 @@ from fedcomp.analytics.methods.regress.document import Wording
 from fedcomp.analytics.methods.regress.findings.penalised import CrossValidation
 from fedcomp.analytics.methods.regress.ordinary import Models, Ordinary
 from fedcomp.analytics.methods.regress.penalised import document, measures, path, reporting
-from fedcomp.analytics.methods.regress.penalised.folds import MOST_FOLDS, FoldSizes
+from fedcomp.analytics.methods.regress.penalised.folds import MOST_FOLDS, FoldSizes, or_notice
 from fedcomp.analytics.methods.regress.penalised.refitting import FoldLosses, TrainingSums
 from fedcomp.analytics.methods.regress.penalised.unpenalised import HoldsATerm, refit_ordinary
 from fedcomp.analytics.methods.regress.refits import Refitter
@@ -21,7 +21,6 @@ from fedcomp.analytics.methods.regress.reporting import Reporter
 from fedcomp.analytics.methods.regress.results import Regression
 from fedcomp.analytics.models import fitting
 from fedcomp.analytics.models.risk_sets import TIES
-from fedcomp.analytics.notices import METHOD, RULE, WithheldError
 from fedcomp.analytics.queries.steps import Query, Steps, done, together
 from fedcomp.analytics.report import Context, Document
 from fedcomp.analytics.rules.figures import about
@@ -154,7 +153,7 @@ class Penalised(Ordinary):
             [
                 reporting.settle(reporter),
                 reporting.given_away(bound, fitted),
-                _or_notice(bound, measures.assess(bound, fit.refitted, fit.place))
+                or_notice(bound, measures.assess(bound, fit.refitted, fit.place))
                 if fit.refitted and self.folds
                 else done(None),
                 self.table_1(bound, fitted) if self.table else done(None),
@@ -172,7 +171,7 @@ class Penalised(Ordinary):
     def _main_fit(self, fits: Refitter, models: Models) -> Steps[tuple[Reporter, Regression]]:
         reporter, regression = yield from super()._main_fit(fits, models)
         if self.folds:
-            validated = yield from _or_notice(fits.bound, _ordinary(reporter, self.folds))
+            validated = yield from or_notice(fits.bound, _ordinary(reporter, self.folds))
             regression = attrs.evolve(regression, cross_validation=reporter.guard(validated))
         return reporter, regression
 
@@ -180,13 +179,3 @@ class Penalised(Ordinary):
 def _ordinary(reporter: Reporter, folds: str) -> Steps[CrossValidation]:
     refitted = yield from refit_ordinary(reporter.bound, reporter.fitted, folds)
     return (yield from measures.assess(reporter.bound, refitted, 0))
-
-
-def _or_notice(bound: Bound, steps: Steps[CrossValidation]) -> Steps[CrossValidation | None]:
-    """The fit to all the patients stands without it."""
-    try:
-        return (yield from steps)
-    except InvalidValueError as error:
-        kind = RULE if isinstance(error, WithheldError) else METHOD
-        bound.note(kind, f"There is no cross-validation. {error.message}")
-        return None

@@ -22,7 +22,7 @@ from fedcomp.analytics.methods.regress.penalised.descent import (
     descend,
     leading,
 )
-from fedcomp.analytics.methods.regress.penalised.folds import deal
+from fedcomp.analytics.methods.regress.penalised.folds import Folds, deal, or_notice
 from fedcomp.analytics.methods.regress.penalised.refitting import Refitted, refit
 from fedcomp.analytics.models.likelihood import Likelihood, Step
 from fedcomp.analytics.models.newton import Fit
@@ -132,15 +132,12 @@ class Search:
     folds: str | None
 
     def maximise(self, _: Setting, plain: Likelihood) -> Steps[tuple[Likelihood, Fit]]:
-        rows, has_folds = int(self.bound.size), self.rule != GIVEN or self.folds
+        rows = int(self.bound.size)
         likelihood = _standardised(plain, rows)
         if likelihood.parameters == likelihood.has_intercept:
             raise InvalidValueError("Every feature is the same in all the complete rows.")
         null, folds = yield from together(
-            [
-                likelihood.evaluate(np.zeros(likelihood.parameters)),
-                deal(self.bound, likelihood, self.folds) if has_folds else done(None),
-            ]
+            [likelihood.evaluate(np.zeros(likelihood.parameters)), self._deal(likelihood)]
         )
         _require_settled(null is not None)
         strengths = self.strengths or _strengths(likelihood, null, self.mix, rows)
@@ -172,6 +169,12 @@ class Search:
             refitted=refitted,
             place=place,
         )
+
+    def _deal(self, likelihood: Likelihood) -> Steps[Folds | None]:
+        dealing = deal(self.bound, likelihood, self.folds)
+        if self.rule != GIVEN:
+            return dealing
+        return or_notice(self.bound, dealing) if self.folds else done(None)
 
     def _note_an_end(self, path: Path, tried: int) -> None:
         last = path.points[-1].strength
