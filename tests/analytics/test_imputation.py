@@ -92,10 +92,10 @@ def errors(result):
     return np.array([term["se"] for term in result["terms"].values()])
 
 
-def assert_recovers(frame, gappy, formula, schema=None, **options):
+def assert_recovers(frame, gappy, formula, schema=None, auxiliary=(), **options):
     """Each estimate is near that from the rows before they lost values."""
     whole = quick(deal(frame), schema).regress(formula, **options)
-    found = regress(gappy, formula, schema, **options)
+    found = regress(gappy, formula, schema, auxiliary=auxiliary, **options)
     assert found["rows"] == len(frame) and found["imputations"] == 5
     assert (np.abs(coefs(found) - coefs(whole)) < 2.5 * errors(found)).all()
     assert (errors(found) < 2.5 * errors(whole)).all()
@@ -222,15 +222,18 @@ def visits():
     dose = level + base / 2 + rng.normal(size=1800)
     y = base + dose + 1.5 * effect + rng.normal(size=1800)
     frame = pd.DataFrame({"id": patient, "base": base, "dose": dose, "y": y})
+    frame["visit"] = frame.groupby("id").cumcount()
     return frame, lacking(frame, dose=0.35).assign(base=frame.base.mask(patient % 4 == 0))
 
 
-@pytest.mark.parametrize(("more", "options"), [("", {})])
+@pytest.mark.parametrize(
+    ("more", "options"), [("", {}), (" + (1 | id)", {}), ("", {"gee": "exchangeable"})]
+)
 def test_patients_with_several_rows(more, options):
     frame, gappy = visits()
     with completions() as completed:
         formula = "y ~ base + dose" + more
-        found, whole = assert_recovers(frame, gappy, formula, {"id": "id"}, **options)
+        found, whole = assert_recovers(frame, gappy, formula, {"id": "id"}, ["visit"], **options)
     patients = pd.concat(deal(frame).values(), ignore_index=True).id
     assert (completed[0].base.groupby(patients).nunique() == 1).all()
     if more:

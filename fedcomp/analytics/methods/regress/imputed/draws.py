@@ -13,12 +13,17 @@ from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query
 from fedcomp.core.structural import digest_of
 from fedcomp.core.values import Array
-from fedcomp.expressions.nodes import Node
+from fedcomp.expressions.nodes import Node, to_text
+from fedcomp.expressions.sources import sources_of
 
 
 def draws_for(rows: Rows, columns: Sequence[Node], purpose: str) -> np.random.Generator:
-    """Local files have no secret, so it is their values that give each data set its own draws."""
-    values = (np.nan_to_num(rows.values(column)) for column in columns)
+    """Local files have no secret, so it is their values that give each data set its own draws.
+
+    They are taken as the files hold them, so that a reworded term brings no fresh ones.
+    """
+    sources = sorted({source for column in columns for source in sources_of(column)}, key=to_text)
+    values = (np.nan_to_num(rows.values(source)) for source in sources)
     return rows.draws(purpose, *(digest_of(each).hex() for each in values))
 
 

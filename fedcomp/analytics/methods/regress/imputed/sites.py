@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -94,7 +94,7 @@ class _Held:
     """A site's recorded values, and the latest that it has `drawn` for each column's gaps."""
 
     def __init__(self, chains: Chains, rows: Rows) -> None:
-        self._count, self._rows = chains.count, len(rows)
+        self._count = chains.count
         self.recorded = {node: rows.values(node) for node in chains.columns}
         self.recorded |= {node: hazard.at_site(rows) for node, hazard in chains.hazards.items()}
         self.gaps = {node: np.flatnonzero(np.isnan(self.recorded[node])) for node in chains.starts}
@@ -115,12 +115,12 @@ class _Held:
             values = worked_out(node, parts, recorded.__getitem__, len(at))
             z[:, place] = values
             if len(gaps := np.flatnonzero(np.isnan(values))):
-                changing.append((place, gaps, _Filler(self, node, at[gaps])))
+                changing.append((place, gaps, self._filler(node, at[gaps])))
         for first in range(0, self._count, step):
             block = slice(first, min(first + step, self._count))
             design = z[: block.stop - first]
             for place, gaps, filler in changing:
-                design[:, place, gaps] = filler.values(block)
+                design[:, place, gaps] = filler(block)
             yield block, self._with_clusters(target, design)
 
     def _with_clusters(self, target: Target, z: Array) -> Array:
@@ -131,36 +131,30 @@ class _Held:
             return means
         return np.concatenate([z, self.clusters.by_row(means[:, 1:])], axis=1)
 
+    def _filler(self, node: Node, at: Array) -> Callable[[slice], Array]:
+        """Works out a predictor, for some imputations, in rows in which it needs imputed values."""
 
-class _Filler:
-    """Works out a predictor in the rows `at` which it needs imputed values."""
+        @functools.cache
+        def find(column: Node) -> tuple[Array, Array, Array]:
+            recorded = self.recorded[column][at]
+            lacking = np.flatnonzero(np.isnan(recorded))
+            return recorded, lacking, np.searchsorted(self.gaps.get(column, []), at[lacking])
 
-    def __init__(self, held: _Held, node: Node, at: Array) -> None:
-        self._held, self._node, self._at = held, node, at
-        self._found = functools.cache(self._find)
+        def values(block: slice) -> Array:
+            count = block.stop - block.start
 
-    def _find(self, column: Node) -> tuple[Array, Array, Array]:
-        recorded = self._held.recorded[column][self._at]
-        lacking = np.flatnonzero(np.isnan(recorded))
-        return (
-            recorded,
-            lacking,
-            np.searchsorted(self._held.gaps.get(column, []), self._at[lacking]),
-        )
+            def read(column: Node) -> Array:
+                recorded, lacking, places = find(column)
+                tiled = np.tile(recorded, (count, 1))
+                if len(lacking):
+                    tiled[:, lacking] = self.drawn[column][block, places]
+                return tiled.reshape(-1)
 
-    def values(self, block: slice) -> Array:
-        count = block.stop - block.start
+            found = worked_out(node, (*self.recorded,), read, count * len(at))
+            # A term that some draw leaves undefined stands at its mean.
+            return np.where(np.isnan(found), 0.0, found).reshape(count, -1)
 
-        def read(column: Node) -> Array:
-            recorded, lacking, places = self._found(column)
-            values = np.tile(recorded, (count, 1))
-            if len(lacking):
-                values[:, lacking] = self._held.drawn[column][block, places]
-            return values.reshape(-1)
-
-        values = worked_out(self._node, (*self._held.recorded,), read, count * len(self._at))
-        # A term that some draw leaves undefined stands at its mean.
-        return np.where(np.isnan(values), 0.0, values).reshape(count, -1)
+        return values
 
 
 @attrs.frozen(eq=False)
