@@ -140,6 +140,17 @@ def test_a_users_table_is_read_by_names_and_a_gap_is_learned():
     np.testing.assert_allclose(parts.sum(axis=1), model.predict(x, output_margin=True), atol=1e-4)
 
 
+def test_names_that_xgboost_would_misread_are_taken_only_by_their_places():
+    frame = PATIENTS.replace({"arm": {"high": "élevé"}})
+    result = quick(deal(frame)).boost("died", ["arm", "sex"], trees=2, rate=1, holdout=0)
+    model, x = loaded(result), table(frame, ["arm", "sex"])
+    with pytest.raises(xgboost.core.XGBoostError, match="data type doesn't match"):
+        model.predict(x)
+    places = frame.arm.map(result["model"]["categories"]["arm"].index).astype("category")
+    loss = metrics.log_loss(frame.died, model.predict_proba(x.assign(arm=places)))
+    assert loss == pytest.approx(result["training_loss"][-1], abs=6e-5)
+
+
 def test_every_leaf_has_enough_patients_and_no_size_is_exact():
     result, held = trained()
     for leaves in leaves_of(result, PATIENTS.drop(held)):
@@ -250,11 +261,13 @@ TREE = ("gradient_booster", "model", "trees", 0)
         ((*TREE, "left_children", 1), 0, "damaged"),
         ((*TREE, "right_children", 0), 99, "damaged"),
         ((*TREE, "split_indices", 0), -1, "damaged"),
+        ((*TREE, "split_conditions", 0), float("nan"), "damaged"),
         ((*TREE, "categories_sizes"), [9] * 9, "damaged"),
         (("learner_model_param", "base_score"), "2", "damaged"),
         (("objective", "name"), "binary:logitraw", "damaged"),
         (("feature_names",), 3, "damaged"),
         (("attributes",), {}, "not trained by fedcomp"),
+        (("attributes", "best_iteration"), "3", "not trained by fedcomp"),
         (("attributes", "fedcomp"), '{"version": 2}', "later fedcomp"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Boosted trees in XGBoost's JSON, as its version 3.1 and later read it. This needs no XGBoost."""
+"""Boosted trees in XGBoost's JSON, as its version 3.2 reads it. This needs no XGBoost."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from fedcomp.analytics import encoding
 from fedcomp.analytics.methods.validate.tree_model import Ensemble, Tree, TreeModel
@@ -72,14 +70,16 @@ def _categories(model: Ensemble) -> dict[str, Any]:
     encodings, order = list[dict[str, Any]](), list[int]()
     for levels in listed:
         codes, texts = as_codes(levels), [level.encode() for level in levels]
+        if not all(map(str.isascii, levels)):
+            # XGBoost would misread such names from pandas, in silence. Now it refuses them.
+            codes = [*range(len(levels))]
         keys: Sequence[Any] = codes or texts
         order += sorted(range(len(levels)), key=keys.__getitem__)
         if codes:
             encodings.append({"type": _INT64, "values": codes})
         else:
             offsets = _starts(map(len, texts)) if texts else []
-            letters = np.frombuffer(b"".join(texts), np.int8)
-            encodings.append({"offsets": offsets, "values": letters.tolist()})
+            encodings.append({"offsets": offsets, "values": [*b"".join(texts)]})
     segments = _starts(map(len, listed)) if listed else []
     return {"enc": encodings, "feature_segments": segments, "sorted_idx": order}
 
@@ -120,7 +120,7 @@ def write(model: Ensemble, mark: str = "") -> str:
         "objective": _objective(model),
     }
     # XGBoost does not read \u escapes.
-    return json.dumps({"learner": learner, "version": [3, 1, 0]}, ensure_ascii=False) + "\n"
+    return json.dumps({"learner": learner, "version": [3, 2, 0]}, ensure_ascii=False) + "\n"
 
 
 def _read_tree(arrays: Mapping[str, Any], features: int) -> Tree:
@@ -133,6 +133,8 @@ def _read_tree(arrays: Mapping[str, Any], features: int) -> Tree:
     def node(place: int) -> Tree:
         # Each is taken once, so that no file can loop.
         number, feature = float(unread.pop(place)), int(arrays["split_indices"][place])
+        if not math.isfinite(number) and place not in starts:
+            raise ValueError("a cut or a leaf is no number")
         if arrays["left_children"][place] == -1:
             return Tree(size=0, value=number)
         if not 0 <= feature < features:
@@ -150,7 +152,8 @@ def _read_tree(arrays: Mapping[str, Any], features: int) -> Tree:
 
 
 def _read(learner: Mapping[str, Any], name: str) -> Ensemble:
-    if ATTRIBUTE not in learner["attributes"]:
+    # With a best iteration, XGBoost has trained it further, and predicts from only some trees.
+    if ATTRIBUTE not in learner["attributes"] or "best_iteration" in learner["attributes"]:
         raise InvalidValueError(
             f"{name} was not trained by fedcomp. Load it in XGBoost, and convert it with "
             "fedcomp.analytics.save_onnx."
