@@ -106,10 +106,9 @@ def maximise(likelihood: Likelihood, start: Array | None = None) -> Steps[Fit]:
             loss = max(best - gain / 2, min(best, 0.0)) * size
             root = root / math.sqrt(size)
             return Fit(step, at + move, root, loss, first, steps, is_lost, causes, flat_since == 1)
-        turn, heading = move - heading, move
-        if is_curved and algebra.dot(turn, turn) < _SAME_STEP * _SAME_STEP * algebra.dot(
-            move, move
-        ):
+        turn, length = algebra.lengths(np.array([move - heading, move]))
+        heading = move
+        if is_curved and turn < _SAME_STEP * length:
             move = move * _STRIDE
     width = len(likelihood.basis.standard)
     is_slope = np.arange(width * len(family.equations)) % width > 0

@@ -194,12 +194,12 @@ class Estimator:
         if (until := self.until) is None:
             return None
         timeline, limits, at = self.timeline, self.bound.limits, np.array([until])
-        so_far = np.cumsum(counts[:2], axis=1)[:, timeline.places(at)[0]].tolist()
+        so_far = int(Life(timeline.edges, counts).ends[timeline.edges <= until].sum())
         if not timeline.is_known(counts, at)[0]:
             text = "A group has no restricted mean if its follow-up ends earlier."
             self.bound.note(METHOD, text, "Give --rmst an earlier time.")
             return None
-        if any(map(limits.is_thin, [*so_far, int(timeline.at_risk(counts, at)[0])])):
+        if any(map(limits.is_thin, [so_far, int(timeline.at_risk(counts, at)[0])])):
             text = f"A group has no restricted mean if {limits.few} had an event, or were left."
             self.bound.note(RULE, text)
             return None

@@ -111,7 +111,8 @@ class Life:
         widths = np.diff(np.clip(self.middles / until, 0, 1), append=1)
         later = np.cumsum((self.survival * widths)[::-1])[::-1]
         jumps = np.array([-(later * self.jumps[EVENT, :, 1])[:, None]] * 2)
-        return float(later[0]), float(self._covariances(jumps, 0, 0)[-1]), jumps
+        lost = algebra.dot(1 - self.survival, widths)
+        return 1 - lost, float(self._covariances(jumps, 0, 0)[-1]), jumps
 
     def median(self, curve: Array) -> float | None:
         """Where the curve is flat at a half, the middle of that stretch, as in R and SAS."""

@@ -141,6 +141,8 @@ class Survival(Method[Curves]):
             queries=[*dict.fromkeys(queries)],
             needs=needs,
             groups_by=by,
+            # The balance table has sums by arm.
+            sums_by=[*dict.fromkeys([*by, treatment.label])] if treatment else None,
             meaning=[event.node, [[*each.groups().values()] for each in by], *given],
             only_counts=not is_weighted,
             holds=course.roles(*columns.of_course) | (treatment.holds if treatment else {}),
