@@ -165,7 +165,8 @@ def test_regions_within_sites_with_an_offset():
     assert [*spread_of(result)] == pytest.approx([0.3702457, 0.21975326], rel=1e-5)
     assert result["log_likelihood"] == pytest.approx(-1095.3424)
     assert result["terms"]["uvb"]["coef"] == pytest.approx(-0.028216093, rel=1e-5)
-    assert result["terms"]["uvb"]["se"] == pytest.approx(0.011385524, rel=2e-3)
+    # glmer's rough Hessian gives 0.0113855. This is optimHess of the same likelihood, written out.
+    assert result["terms"]["uvb"]["se"] == pytest.approx(0.01139582, rel=1e-5)
     assert result["estimation"] == "Laplace"
     assert warned(result, "With only 9 groups of site")
     assert warned(result, "Each value of region at each site counts as a group.")
@@ -227,6 +228,13 @@ def test_a_slope_varies_where_the_intercept_hardly_does():
     assert [*spread_of(result)] == pytest.approx(
         [0.2222638, 15.85676, 0.1749397, 0.8759946], rel=1e-4
     )
+
+
+def test_a_site_with_its_own_intercept_and_no_events_adds_nothing():
+    """R's fit is to the other sites."""
+    rows = visits(90)
+    result = fit(rows.assign(ill=rows.ill * (rows.site != "s0")), "ill ~ x + site + (1 | id)")
+    assert_equals_r(result, [0.555853], [0.175015])
 
 
 def test_a_fit_that_does_not_converge_says_so(monkeypatch):
@@ -325,7 +333,7 @@ def test_an_approval_covers_the_random_effects():
 
 def test_the_review_says_what_the_steps_open_and_flags_a_small_site():
     study = study_of("y ~ x + (1 | site)")
-    assert "few sites, that is each site" in str(what_the_sites_see(plan_study(study)))
+    assert "the groups are a few sites" in str(what_the_sites_see(plan_study(study)))
     sites = by_centre(visits(90, 1), "site")
     assert flags(study, sites) == []
     [flag] = flags(study, {**sites, "s1": sites["s1"].head(3)})

@@ -77,9 +77,8 @@ class Exchangeable(Family):
 
 class EquationStep(Contributions):
     reveals = (
-        "the sums of each step of estimating equations, which weigh each cluster by its size. No "
-        "cluster's own sums are opened. But the steps together can be solved for the size and the "
-        "means of a cluster whose size few others share"
+        "the sums of each step of estimating equations, which can together be solved for the size "
+        "and means of a cluster whose size few others share"
     )
 
 

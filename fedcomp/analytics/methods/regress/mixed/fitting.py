@@ -112,7 +112,13 @@ def _fit_integrated(plain: Likelihood, design: RandomDesign, start: Array) -> St
 
     @functools.cache  # A site keeps its rows for each likelihood.
     def likelihood(ordered: RandomDesign) -> Likelihood:
-        family = Integrated(plain.family.outcome, None, plain=plain.family, design=ordered)
+        family = Integrated(
+            plain.family.outcome,
+            None,
+            plain=plain.family,
+            design=ordered,
+            site_intercepts=plain.site_intercepts,
+        )
         return attrs.evolve(plain, family=family)
 
     def evaluate(ordered: RandomDesign, at: Array) -> Steps[Trial | None]:

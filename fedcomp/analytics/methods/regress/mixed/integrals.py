@@ -179,6 +179,7 @@ class Integrated(Family):
 
     plain: Family = attrs.field(kw_only=True)
     design: RandomDesign = attrs.field(kw_only=True)
+    site_intercepts: bool = attrs.field(kw_only=True)
 
     @property
     def extras(self) -> int:
@@ -196,7 +197,9 @@ class Integrated(Family):
         hessian, gradient = np.zeros((len(at), len(at))), np.zeros(len(at))
         is_binary = self.plain.needs_binary
         loss = 0.0 if is_binary else float(special.gammaln(rows.outcome + 1).sum())
-        for block in self.design.blocks(rows.source):
+        # Such a site's own intercept is infinite, and the search for it would be long.
+        is_certain = not rows.outcome.any() or (is_binary and rows.outcome.all())
+        for block in [] if self.site_intercepts and is_certain else self.design.blocks(rows.source):
             x, offset, outcome = (each[block.places] for each in (rows.z, base, rows.outcome))
             found = integrate(_Groups(self.design, block, x, offset, outcome, is_binary), at)
             hessian, gradient, loss = hessian + found[0], gradient + found[1], loss + found[2]

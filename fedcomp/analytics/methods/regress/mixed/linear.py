@@ -18,9 +18,9 @@ from fedcomp.analytics.queries.steps import Query
 from fedcomp.core.values import Array
 
 STEPS_REVEAL = (
-    "the sums of each step of a mixed model, which weigh each group by its size. No group's own "
-    "sums or effect are opened. But the steps together can be solved for the size and the means of "
-    "a group whose size few others share. With (1 | site) and few sites, that is each site"
+    "the sums of each step of a mixed model, which give no group's own effect, but can together be "
+    "solved for the size and means of a group whose size few others share, as each site's is when "
+    "the groups are a few sites"
 )
 
 
