@@ -16,12 +16,10 @@ from fedcomp.analytics.engine.planning import plan_study
 from fedcomp.analytics.methods.regress.mixed import search
 from fedcomp.analytics.notices import WithheldError
 from fedcomp.analytics.rehearsal import running
-from fedcomp.approval.contents import what_the_sites_see
 from fedcomp.cli.main import main
 from tests.analytics.clustered import assert_equals_r, fit, pooled, visits
 from tests.analytics.support import warned
 from tests.analytics.trials import by_centre
-from tests.approval.test_flags import flags
 
 slow = pytest.mark.slow
 HEADER = {"data": "visits", "sites": ["s0", "s1", "s2"]}
@@ -329,15 +327,6 @@ def test_an_approval_covers_the_random_effects():
     endings = ["", "+ (1 | site)", "+ (1 | id)", "+ (1 + x | id)", "+ (1 | ward)", "+ (x|id)"]
     digests = [plan_study(study_of(f"y ~ x {ending}")).digest for ending in endings]
     assert len(set(digests)) == 5 and digests[3] == digests[5]
-
-
-def test_the_review_says_what_the_steps_open_and_flags_a_small_site():
-    study = study_of("y ~ x + (1 | site)")
-    assert "the groups are a few sites" in str(what_the_sites_see(plan_study(study)))
-    sites = by_centre(visits(90, 1), "site")
-    assert flags(study, sites) == []
-    [flag] = flags(study, {**sites, "s1": sites["s1"].head(3)})
-    assert "'m0' has only 3 patients here" in flag
 
 
 @slow

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from tests.analytics.clustered import pooled
-from tests.analytics.trials import quick
+from fedcomp.analytics.engine.planning import plan_study
+from fedcomp.approval.contents import what_the_sites_see
+from tests.analytics.clustered import pooled, visits
+from tests.analytics.trials import by_centre, quick
 from tests.approval.support import SITES, Hospitals
-
-pytestmark = pytest.mark.slow
+from tests.approval.test_flags import flags
 
 MODELS = {
     "logistic": {"formula": "y > 4 ~ trt + V4 + (1 | id)"},
@@ -25,6 +26,23 @@ STUDY = {
 }
 
 
+def test_the_review_says_what_the_steps_open_and_flags_a_small_site():
+    sites, analysis = (
+        by_centre(visits(90, 1), "site"),
+        {"kind": "regress", "formula": "y ~ x + (1 | site)"},
+    )
+    study = {
+        "id": "id",
+        "study": {"data": "visits", "sites": [*sites]},
+        "analyses": {"m0": analysis},
+    }
+    assert "the groups are a few sites" in str(what_the_sites_see(plan_study(study)))
+    assert flags(study, sites) == []
+    [flag] = flags(study, {**sites, "s1": sites["s1"].head(3)})
+    assert "'m0' has only 3 patients here" in flag
+
+
+@pytest.mark.slow
 def test_they_equal_the_local_fits_and_can_be_verified_and_reported(tmp_path):
     rows, out = pooled("epil").drop(columns="site"), tmp_path / "out"
     with Hospitals(tmp_path) as hospitals:
