@@ -75,7 +75,8 @@ class KeysAhead:
             return
         spare = _Spare(secrets.token_hex(16), {n: self._hub.joins.get(n, 0) for n in needed})
         taken = self._spares.pop(purpose, None)
-        if taken and taken.joins != spare.joins:  # A key holder may have been restarted.
+        # A key holder that has rejoined, or has yet to, may have been restarted.
+        if taken and not (taken.joins == spare.joins and all(map(self._hub.is_connected, needed))):
             self._drop(taken)
             taken = None
         layers = {name: _MakingKeysAhead(keyholders[name], name, taken, spare) for name in needed}

@@ -171,16 +171,17 @@ def test_killing_a_party_at_each_kind_of_step_names_it_and_the_next_run_works(
 
 
 def test_a_party_that_is_killed_and_comes_back_in_time(hospitals, monkeypatch):
-    def restarting(party, at):
+    def restarting(party, at, watched=None):
         def restart():
             hospitals.kill(party)
             hospitals.restart(party)
 
-        return steps_of(hospitals, monkeypatch, party, at, restart)
+        return steps_of(hospitals, monkeypatch, watched or party, at, restart)
 
     hospitals.grant(COUNT)
-    assert restarting("keyholder", 3)[3] == ("sum", 0)  # Between two sums it holds nothing.
-    for party, at in [("keyholder", 2), ("NIH", 3)]:
+    # While the sites open a total, it holds only keys for the next sum, which it can make again.
+    assert restarting("keyholder", 3, watched="NIH")[3:5] == [("sum", 2), ("sum", 1)]
+    for party, at in [("keyholder", 3), ("NIH", 3)]:
         with pytest.raises(fc.ExecutionError, match=f"{party} no longer knows the run.* restarted"):
             restarting(party, at)
 

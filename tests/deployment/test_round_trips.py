@@ -8,7 +8,8 @@ import pytest
 
 import fedcomp as fc
 from fedcomp.deployment import ahead
-from fedcomp.deployment.proxies import SiteProxy
+from fedcomp.deployment.attendance import Attendance
+from fedcomp.deployment.proxies import SiteProxy, TaskSender
 from fedcomp.deployment.transport import hub
 from fedcomp.plans.payloads import Opaque
 from tests.deployment import programs
@@ -120,6 +121,28 @@ def test_keys_made_ahead_are_not_used_for_another_plan_or_after_a_restart(partie
         wait_until(lambda: gather(context).joins["keyholder"] == 2, "it never came back")
         assert total(X) == expected()
         assert trips.take() == 3
+
+
+def test_keys_made_ahead_are_not_used_while_their_key_holder_is_away(parties, monkeypatch):
+    """A run does not wait for the parties before each sum, so it may not have rejoined yet."""
+    ask, away = TaskSender.ask, ["keyholder"]
+
+    async def at_once(*_):
+        return {}
+
+    async def coming_back(self, name, *rest):
+        if away:
+            await asyncio.to_thread(parties.join, away.pop())
+        return await ask(self, name, *rest)
+
+    parties.join()
+    with parties.context(MASKS) as context:
+        assert total(X) == expected()
+        parties.stop("keyholder")
+        wait_until(lambda: not gather(context).is_connected("keyholder"), "it never left")
+        monkeypatch.setattr(Attendance, "gather", at_once)
+        monkeypatch.setattr(TaskSender, "ask", coming_back)
+        assert total(X) == expected()
 
 
 def test_a_task_that_the_server_gave_up_leaves_no_result_behind(parties, monkeypatch):
