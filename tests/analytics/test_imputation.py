@@ -1,6 +1,7 @@
 """Multiple imputation: its arithmetic, its draws, and its agreement with R's mice."""
 
 import contextlib
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -300,11 +301,22 @@ def test_with_nothing_missing_it_is_the_ordinary_fit():
     assert result["imputations"] == 0 and warned(result, "nothing was imputed")
 
 
-def test_a_rerun_gives_the_same_figures_even_if_memory_is_short():
+def test_a_large_table_holds_one_completed_copy_at_a_time_for_the_same_figures():
     frame = lacking(cohort(), x=0.3, g=0.2)
     first = regress(frame, "d ~ x + g", impute=3)
-    with mock.patch.object(rows_module, "_MOST_FILLED_ROWS", 0):
+    alive, most, filled = weakref.WeakSet(), [], rows_module.Rows.filled
+
+    def noting(self, filling):
+        alive.add(found := filled(self, filling))
+        most.append(len(alive))
+        return found
+
+    with (
+        mock.patch.object(rows_module, "_MOST_FILLED_ROWS", 0),
+        mock.patch.object(rows_module.Rows, "filled", noting),
+    ):
         assert regress(frame, "d ~ x + g", impute=3)["terms"] == first["terms"]
+    assert max(most) == len(HEADER["sites"])
 
 
 def test_the_few_who_lack_a_column_are_left_out_of_every_analysis():

@@ -213,7 +213,8 @@ class Rows:
         """In a large table only the first few are kept, and the latest."""
         if filling not in self._filled:
             if len(self._filled) * self._count > _MOST_FILLED_ROWS:
-                self._filled.popitem()
+                # What it has cached points back at it, and would wait for the garbage collector.
+                self._filled.popitem()[1]._cache.clear()
             given = filling.at_site(self)
             self._filled[filling] = Rows(self.table, self.marked, self._permitted, given)
         return self._filled[filling]
