@@ -101,10 +101,11 @@ def _privacy(job: Job, found: JobFindings, kit: Kit) -> Iterator[str]:
         )
         return
     yield (
-        "This site trains by DP-SGD, with noise that only it knows. The whole job spends at most "
-        f"an epsilon of {privacy['epsilon']:g}, at a delta of {privacy['delta']:g}, with each "
-        f"example's gradient clipped to {privacy['clip_norm']:g}. That needs the code to treat "
-        "each row by itself, and to keep nothing of it. The number of rows is not covered."
+        "This site trains by DP-SGD, with noise that only it knows. All its rounds of training "
+        f"spend at most an epsilon of {privacy['epsilon']:g}, at a delta of {privacy['delta']:g}, "
+        f"with each example's gradient clipped to {privacy['clip_norm']:g}. That needs the code to "
+        "treat each row by itself, and to keep nothing of it. It does not cover the numbers of "
+        "examples, any evaluation, or whether and when this site answers."
     )
     if found.most_rows == 1:
         yield f"No two rows here have the same {job.id!r}, so that protects each patient."

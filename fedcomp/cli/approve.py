@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "study",
         metavar="STUDY",
         nargs="?",
-        help='a study or job file, the start of a received one\'s fingerprint, or "last"',
+        help='a study or job file, the start of a received one\'s fingerprint, or "last"; a '
+        "job needs its whole fingerprint",
     )
     action.add_argument(
         "--plan",
@@ -108,6 +109,12 @@ def _approve_run(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) ->
     kind, privacy = kind_of(study), study.privacy if isinstance(study, Job) else None
     if study.data not in paths:
         arguments.usage_error(f"the {kind} reads {study.data}: add --data {study.data}=FILE")
+    is_exact = Path(arguments.study).is_file() or arguments.study.lower() == study.digest
+    if isinstance(study, Job) and not is_exact:
+        # The server can send another job after the review, even one with the same first digits.
+        raise InvalidValueError(
+            "Approve a job by its file, or by the whole fingerprint that its review printed."
+        )
     if arguments.budget is not None and not (privacy and 0 < arguments.budget < math.inf):
         arguments.usage_error("--budget is a positive number, for a job that has [privacy]")
     if arguments.override_history and isinstance(study, Job):

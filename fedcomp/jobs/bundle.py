@@ -59,6 +59,8 @@ def _checked_name(name: str, suffixes: tuple[str, ...]) -> str:
             f"A job cannot carry {name!r}. Its files are in or below its own folder, and their "
             "names have only letters from a to z, digits, dots, dashes and underscores."
         )
+    if re.search(r"(dist|egg)-info/", name, re.IGNORECASE):
+        raise fc.InvalidValueError(f"A job cannot carry {name}: libraries run what it may name.")
     if not name.endswith(suffixes):
         raise fc.InvalidValueError(f"{name} should end in one of: {', '.join(suffixes)}.")
     return name

@@ -110,9 +110,10 @@ def digest_of_arrays(arrays: Mapping[str, Any]) -> str:
 
 @attrs.frozen(eq=False)
 class Start:
-    """`pretrained` is the digest of what the code neither drew at random nor set to one number.
+    """`pretrained` is the digest of the tensors that the code did not draw at random.
 
-    The analyst gets the weights that are `published`. The others are local, or known already.
+    It is None if each of those is all one number, as a new layer's bias is. The analyst gets the
+    weights that are `published`. The others are local, or known already.
     """
 
     algorithm: Algorithm
@@ -138,8 +139,9 @@ def make_start(job: Job, code: Code, seed: int) -> Start:
                 raise fc.TypeMismatchError(f"{name!r} in {job.weights} does not fit the model.")
         made = {name: array for name, array in arrays.items() if name not in given}
         drawn = {name for name in made if digest_of_arrays({name: made[name]}) != other.get(name)}
-        fixed = {n: a for n, a in made.items() if n not in drawn and (a != a.flat[:1]).any()}
-        pretrained = digest_of_arrays(fixed) if fixed else None
+        fixed = {name: array for name, array in made.items() if name not in drawn}
+        if any((array != array.flat[:1]).any() for array in fixed.values()):
+            pretrained = digest_of_arrays(fixed)
         arrays |= {name: array.astype(arrays[name].dtype) for name, array in given.items()}
         del made, fixed
     patterns = dict(job.patterns)

@@ -53,7 +53,8 @@ def summary(content: Mapping[str, Any]) -> Document:
     if privacy := content["privacy"]:
         notes.append(
             f"Training spent at most an epsilon of {privacy['epsilon']:g}, at a delta of "
-            f"{privacy['delta']:g}, on any one row."
+            f"{privacy['delta']:g}, on any one row. That does not cover the numbers of examples, "
+            "or any evaluation."
         )
     return Document([Table("Rounds", ["Round", *names], rows, notes)], content["title"])
 

@@ -82,8 +82,10 @@ def test_a_job_from_review_to_verify(hospitals, tmp_path):
     assert "yet to approve the job: A, B, C" in hospitals.command(*run, code=1)
     assert f"{digest}, last sent" in hospitals.command("review", hospitals.kit("B"))
     assert 'note("imported")' in hospitals.at("B", "review", digest)
-    assert "It sets `seed`" in hospitals.at("B", "approve", digest, code=1)
-    hospitals.approve(digest, "--acknowledge")
+    for inexact in ("last", digest):
+        assert "whole fingerprint" in hospitals.at("B", "approve", inexact, "--acknowledge", code=1)
+    assert "It sets `seed`" in hospitals.at("B", "approve", read_job(path).digest, code=1)
+    hospitals.approve(read_job(path).digest, "--acknowledge")
     assert digest not in hospitals.command("review", hospitals.kit("B"))
     assert hospitals.events("B") == []
 

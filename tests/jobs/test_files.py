@@ -52,6 +52,7 @@ def test_a_copy_from_windows_is_the_same_job(tmp_path):
         ({"job": {"code": ["../lines.py"]}}, "in or below its own folder"),
         ({"job": {"code": ["lines.py", "absent.py"]}}, "no such file"),
         ({"job": {"files": ["model.pt"]}}, "should end in one of"),
+        ({"job": {"files": ["a.Dist-Info/entry_points.txt"]}}, "libraries run what"),
         ({"job": {"evaluate": None}}, "go together"),
         ({"inputs": {"x": "float"}}, "the type of one row"),
         ({"optimizer": {"kind": "adam", "momentum": 0.5}}, "unknown key 'momentum'"),

@@ -99,8 +99,9 @@ def test_pretrained_weights_must_be_listed_and_frozen_ones_are_not_sent_back(tmp
     # Nobody else could make a frozen weight that was drawn from the sites' seed.
     drawn = write_job(tmp_path, job={"frozen": ["kernel"]})
     assert "kernel" in run(drawn, files=files)[1]
-    with pytest.raises(fc.InvalidValueError, match="pretrained = "):
-        run(write_job(tmp_path, code.replace("/ 999", "/ 998"), job=job), files=files)
+    for edit in (("/ 999", "/ 998"), ("np.zeros(4,", "np.ones(4,")):
+        with pytest.raises(fc.InvalidValueError, match="pretrained = "):
+            run(write_job(tmp_path, code.replace(*edit), job=job), files=files)
 
 
 @pytest.mark.parametrize(
