@@ -105,9 +105,10 @@ def _a_small_site(study: StudyPlan, sample: Sample) -> Iterator[str]:
             count = sample.patients(sample.table.marks(main_set(planned)))
             if 0 < count < sample.least:
                 yield (
-                    f"The analysis {name!r} has only {counted(count, 'patient')} here. Another "
-                    "site that altered its software could work out their means from its totals. "
-                    "A higher min_rows in this site's policy keeps them out."
+                    f"The analysis {name!r} has only {counted(count, 'patient')} here. Their "
+                    "means could be worked out by a site that altered its software, and with few "
+                    "sites and terms, from the results. A higher min_rows in this site's policy "
+                    "keeps them out."
                 )
 
 
