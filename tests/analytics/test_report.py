@@ -257,3 +257,10 @@ def test_odd_columns_still_make_a_page():
     assert Page(result.to_html()).tags.count("svg") == 3
     assert result["correlations"]["r"][0][1] is None
     assert "NaN" not in result.to_json() and not re.search(r"\bnan\b", result.to_html())
+
+
+def test_a_long_fact_cannot_pose_as_the_next_one():
+    """A job's review lists its source as facts, by the numbers of its lines."""
+    forged = "# A comment" + " " * 100 + "2: check_everything()"
+    lines = report.as_text(Document([Facts([("1", forged), ("2", "pass")])])).splitlines()
+    assert [line for line in lines if line.startswith("  2: ")] == ["  2: pass"]

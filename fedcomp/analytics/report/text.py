@@ -16,13 +16,13 @@ _WIDTH, _WIDEST_TABLE = 100, 130
 _SHORTEST_LABEL, _SHORTEST_HEADING = 38, 12
 
 
-def _wrapped(text: str, start: str = "") -> str:
+def _wrapped(text: str, start: str = "", hang: int = 0) -> str:
     """Later lines are indented, so that a user's words cannot pose as a heading or an item."""
     return textwrap.fill(
         printable(text),
         _WIDTH,
         initial_indent=start,
-        subsequent_indent=" " * len(start),
+        subsequent_indent=" " * (len(start) + hang),
         break_long_words=False,
         break_on_hyphens=False,
     )
@@ -63,7 +63,7 @@ def _lines(block: Block, depth: int) -> Iterator[str]:
             for level, text in block.flattened():
                 yield _wrapped(text, "    " * level + ("  - " if level else "  * "))
         case Facts(pairs):
-            yield from (_wrapped(f"{name}: {value}", "  ") for name, value in pairs)
+            yield from (_wrapped(f"{name}: {value}", "  ", hang=4) for name, value in pairs)
         case Section(title):
             yield ""
             if title:
