@@ -39,7 +39,8 @@ python_library(
         ("templates", [":api"], []),
         ("aggregators", [":templates"], []),
         ("learning", [":aggregators"], []),
-        ("approval", [":analytics"], []),
+        ("jobs", [":analytics", ":learning"], []),
+        ("approval", [":jobs"], []),
         ("cli", [":approval", ":circuits"], ["fedcomp/__main__.py"]),
     ]
 ]
@@ -104,6 +105,7 @@ python_library(
         ("executors/dask", "medium", [":learning"]),
         ("deployment", "large", [":aggregators", ":cli"]),
         ("approval", "large", [":cli"]),
+        ("jobs", "large", [":cli"]),
         ("aggregators", "medium", [":aggregators"]),
         ("circuits", "medium", [":circuits"]),
         ("analytics", "medium", [":cli"]),

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 import fedcomp as fc
 from fedcomp.analytics import encoding
@@ -154,15 +153,19 @@ def run_locally(
 ) -> RanLocally:
     """Plays every party in this process. The sums are encrypted as they are in a deployment."""
     run = _Run(plan, [table_of(plan, sources[site], min_rows) for site in plan.sites], only, None)
-    pipeline, calls, count = summing.pipeline(plan.limits.min_clients, sums), 0, len(plan.analyses)
-    total = None
-    with fc.local_context(pipeline), fc.record() as transcript:
+    calls = 0
+
+    def advance(total: Array | None) -> list[Array] | bytes:
+        nonlocal calls
+        if not isinstance(shares := run.advance(total), bytes):
+            calls += 1
+            finished = f"{len(run.program.finished)} of {len(plan.analyses)}"
+            progress(f"sum {calls}; {finished} analyses done")
+        return shares
+
+    with fc.record() as transcript:
         try:
-            while not isinstance(shares := run.advance(total), bytes):
-                calls += 1
-                progress(f"sum {calls}; {len(run.program.finished)} of {count} analyses done")
-                length = summing.padded_length(len(shares[0]))
-                total = summing.total_of(length)([np.pad(s, (0, length - len(s))) for s in shares])
+            figures = summing.add_up_locally(advance, plan.limits.min_clients, sums)
         except FedcompError as error:
             failed = (each.failures[""] for each in run.contributors if "" in each.failures)
             raise next(failed, error) from None
@@ -172,7 +175,7 @@ def run_locally(
     for contributor in reversed(run.contributors):
         errors |= {task: error for task, error in contributor.failures.items() if task in errors}
     return RanLocally(
-        Ran(shares, calls, len(uploads), sum(each.nbytes for each in uploads), in_the_clear),
+        Ran(figures, calls, len(uploads), sum(each.nbytes for each in uploads), in_the_clear),
         {
             site: [*sources[site].take_warnings(), *contributor.table.doubts]
             for site, contributor in zip(plan.sites, run.contributors, strict=True)
