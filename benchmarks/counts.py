@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import ROOT, describe_machine, in_new_process, medians
+from benchmarks.measure import ROOT, in_new_process, medians
 
 CASES = (
     (10_000, 1, "masks"),
@@ -51,6 +51,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.counts", description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
-    print(describe_machine(), flush=True)
-    print("\n".join(table(options.checkout.resolve(), options.repeats)))
+    lines = table(options.checkout.resolve(), options.repeats)
+    report(lines, "performance.md", "counts", write=options.write)
