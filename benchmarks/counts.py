@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import ROOT, in_new_process, medians
+from benchmarks.pages import report
 
 CASES = (
     (10_000, 1, "masks"),
