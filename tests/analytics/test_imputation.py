@@ -14,6 +14,7 @@ from scipy.special import expit
 import fedcomp as fc
 from fedcomp.analytics import Result
 from fedcomp.analytics.engine import run, summing
+from fedcomp.analytics.engine.planning import plan_study
 from fedcomp.analytics.methods import inference
 from fedcomp.analytics.methods.regress.imputed import rubin, sites
 from fedcomp.analytics.methods.regress.imputed.draws import SharedDraws
@@ -436,6 +437,15 @@ def test_refusals(formula, options, message):
     )
     with pytest.raises(fc.FedcompError, match=message):
         regress(lacking(frame, x=0.3), formula, **options)
+
+
+def test_an_auxiliary_column_that_the_model_reads_anyway_needs_approval():
+    analysis = {"kind": "regress", "formula": "Surv(time, event) ~ x", "impute": 5}
+    studies = [
+        {"study": HEADER, "analyses": {"model": analysis | {"auxiliary": more}}}
+        for more in ([], ["time"])
+    ]
+    assert len({plan_study(study).digest for study in studies}) == 2
 
 
 def test_the_report_and_its_round_trip(tmp_path):

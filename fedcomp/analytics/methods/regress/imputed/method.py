@@ -105,6 +105,7 @@ class Imputed(Ordinary):
             words=f"{declared.words}, after imputing missing values {self.impute} times",
             queries=[*dict.fromkeys([*declared.queries, *survey.QUERIES])],
             needs=[*dict.fromkeys([*declared.needs, *layout.auxiliary])],
+            meaning=[declared.meaning, [each.node for each in layout.auxiliary]],
             may_lack=layout.may_lack,
             imputes=True,
         )
