@@ -134,3 +134,27 @@ def test_a_linear_models_covariance_is_given_within_each_term():
     of_one_term = np.equal.outer(*[[0, 1, 1, 2]] * 2)
     np.testing.assert_array_equal(ruled, np.where(of_one_term, whole, np.nan))
     assert np.isfinite(whole).all()
+
+
+def test_crude_estimates_count_as_tables_by_each_term():
+    models = (model(f"sbp ~ arm + {term}", crude=True, table=True) for term in ("age", "crp"))
+    assert [each["rows"] for each in run(*models)] == [299, 280]
+
+
+def test_one_terms_effects_in_subgroups_count_as_a_table_by_them():
+    frame = FRAME.assign(dose=np.where(FRAME.crp.isna(), np.nan, FRAME.died))
+    shown, _ = run(table("sbp"), model("sbp ~ dose", subgroups=["arm"]), frame=frame)
+    assert sizes(shown, "sbp") == [150, 149]
+
+
+def test_few_in_a_group_whom_a_site_holds_back_withhold_the_later_analysis():
+    small = FRAME[200:212].assign(arm=["placebo"] * 3 + ["active"] * 9)
+    small["crp"] = [1.0, np.nan, np.nan, 2.0, 3.0, *[np.nan] * 7]
+    sites = {**deal(patients(on_placebo=0)), "s3": small}
+    study = {
+        "study": {"data": "trial", "sites": [*sites]},
+        "columns": {"arm": {"levels": ["active", "placebo"]}},
+        "analyses": {"a": table("sbp"), "b": model("sbp ~ arm + crp")},
+    }
+    shown, fitted = quick(sites, study, min_rows=5).run()["analyses"].values()
+    assert sizes(shown, "sbp") == [159, 153] and "in a group of arm" in fitted["withheld"]

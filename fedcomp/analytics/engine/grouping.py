@@ -44,8 +44,8 @@ class Grouping:
 
     def _shown(self, declared: Declaration) -> Iterator[Variable]:
         yield from self._tabulated(declared)
-        if (model := self._model(declared)) and len(model.terms) == 1:
-            yield from filter(self._has_groups, model.terms)
+        if model := self._model(declared):
+            yield from filter(self._has_groups, model.alone)
 
     def _tabulated(self, declared: Declaration) -> list[Variable]:
         listed = declared.groups_by if declared.sums_by is None else declared.sums_by

@@ -25,10 +25,14 @@ R = TypeVar("R")
 
 @attrs.frozen(eq=False)
 class LinearModel:
-    """With `unless_flag`, an outcome of 0 and 1 gets another kind of model."""
+    """The outcome's mean follows at each level of the terms that are also fitted `alone`.
+
+    With `unless_flag`, an outcome of 0 and 1 gets another kind of model.
+    """
 
     outcome: Variable
     terms: Sequence[Variable]
+    alone: Sequence[Variable] = ()
     unless_flag: bool = False
 
 

@@ -254,17 +254,24 @@ def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Ste
     pairs = [pair for both in sharing for pair in _compared(*both, names)]
     known: dict[tuple[_Set, _Set], Difference] = {}
     while conflicts := (yield from _conflicts(pairs, settled, known, limits)):
-        if worst := next((each for each in conflicts if each.is_beyond_repair), None):
+        worst = next((each for each in conflicts if each.is_beyond_repair), None)
+        if worst := worst or _repair(conflicts, settled):
             later = worst.second.use.analysis
             # The others start again, so that none loses patients for this one's sake.
             rest = yield from settle([u for u in uses if u.analysis != later], names, limits)
             withheld = {later: worst.reason(names, limits), **rest.withheld}
             return attrs.evolve(rest, withheld=withheld)
-        made_equal = {each.uses for each in conflicts if each.is_of_wholes}
-        for conflict in conflicts:
-            if conflict.is_of_wholes or conflict.uses not in made_equal:
-                conflict.repair(settled)
     return settled
+
+
+def _repair(conflicts: Sequence[_Conflict], settled: Settled) -> _Conflict | None:
+    """Gives one back if nothing helps, as when a site holds back a group's few complete rows."""
+    before = dict(settled.among)
+    made_equal = {each.uses for each in conflicts if each.is_of_wholes}
+    for conflict in conflicts:
+        if conflict.is_of_wholes or conflict.uses not in made_equal:
+            conflict.repair(settled)
+    return conflicts[0] if settled.among == before else None
 
 
 def _leave_out_few_gaps(use: Use, settled: Settled, limits: Limits) -> Steps[None]:

@@ -10,10 +10,10 @@ from fedcomp.analytics.methods.interface import Bound, Declaration, LinearModel
 from fedcomp.analytics.methods.regress.gee.method import Gee
 from fedcomp.analytics.methods.regress.imputed.method import Imputed
 from fedcomp.analytics.methods.regress.mixed.method import Mixed
+from fedcomp.analytics.methods.regress.ordinary import Models
 from fedcomp.analytics.methods.regress.penalised.method import Penalised
 from fedcomp.analytics.methods.regress.results import Regression
 from fedcomp.analytics.models.families import families
-from fedcomp.analytics.models.model import Model
 from fedcomp.analytics.queries.steps import Steps
 from fedcomp.analytics.rules.figures import changed
 from fedcomp.analytics.study.scope import Scope
@@ -30,7 +30,7 @@ class Regress(Imputed, Penalised, Gee, Mixed):
         return attrs.evolve(
             declared,
             sums_by=[*tabulated, *([treatment.label] if treatment else [])],
-            linear_model=_as_linear(model),
+            linear_model=_as_linear(models, self.crude),
         )
 
     def run(self, bound: Bound) -> Steps[Regression]:
@@ -40,15 +40,21 @@ class Regress(Imputed, Penalised, Gee, Mixed):
         return changed(regression, _without_products)
 
 
-def _as_linear(model: Model) -> LinearModel | None:
-    """A model of a mean that has only one term gives each level's mean, as a linear one does."""
-    terms = [*model.factors.values()]
+def _as_linear(models: Models, is_crude: bool) -> LinearModel | None:
+    """A model of a mean that has only one term gives each level's mean, as a linear one does.
+
+    So do crude estimates, with the mean of all. One term's effects in subgroups give their means.
+    """
+    model = models.outcome
     if model.time or (model.outcome.is_condition and not model.is_family_given):
         return None
+    terms = [*model.factors.values()]
+    alone = [*terms, *(each.variable for each in models.splits)] if len(terms) == 1 else []
+    alone = alone or (terms if is_crude else [])
     if any(family.has_variance for family in model.families):
-        return LinearModel(model.outcome, terms, unless_flag=not model.is_family_given)
-    has_means = len(terms) == 1 and all(family.has_mean for family in model.families)
-    return LinearModel(model.outcome, terms, unless_flag=True) if has_means else None
+        return LinearModel(model.outcome, alone or terms, alone, not model.is_family_given)
+    has_means = alone and all(family.has_mean for family in model.families)
+    return LinearModel(model.outcome, alone, alone, unless_flag=True) if has_means else None
 
 
 def _without_products(regression: Regression) -> Regression:
