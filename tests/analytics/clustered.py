@@ -51,11 +51,10 @@ def pooled(name):
     return _dealt(rows, "id")
 
 
-def fit(rows, formula, schema=None, most_sums=40, **options):
-    """Under the default limits."""
+def fit(rows, formula, schema=None, most_sums=40, min_cell=None, **options):
     rows = pooled(rows) if isinstance(rows, str) else rows
     schema = {**({"id": "id"} if "id" in rows else {}), **(schema or {})}
-    study, advance = quick(by_centre(rows, "site"), schema), run._Run.advance
+    study, advance = quick(by_centre(rows, "site"), schema, min_cell=min_cell), run._Run.advance
     with mock.patch.object(run._Run, "advance", autospec=True, side_effect=advance) as counted:
         result = study.regress(formula, **options)
     assert sum(call.args[1] is not None for call in counted.call_args_list) <= most_sums

@@ -309,6 +309,17 @@ def test_a_variance_that_would_describe_a_few_patients_is_withheld():
         fit(rows.assign(mark=1 * (rows.id == 7)), "y ~ x + (1 | mark)")
 
 
+@pytest.mark.parametrize("ending, options", [("+ (1 | id)", {}), ("", {"gee": "exchangeable"})])
+def test_estimates_are_rounded_if_only_a_few_patients_missed_a_visit(ending, options):
+    formula, rows = f"y ~ arm {ending}", visits()
+    ruled, exact = (fit(rows.drop(0), formula, min_cell=k, **options) for k in (5, 1))
+    assert warned(ruled, "estimates are rounded")
+    for term, wanted in zip(ruled["terms"].values(), exact["terms"].values(), strict=True):
+        assert term["coef"] == round(term["coef"], 2) != wanted["coef"]
+        assert term["coef"] == pytest.approx(wanted["coef"], abs=wanted["se"] / 8)
+    assert not warned(fit(rows.drop(range(0, 20, 4)), formula, **options), "are rounded")
+
+
 def test_a_model_that_gives_back_a_thin_cell_hides_its_variances_too():
     rows = visits(200, 1).drop(columns="id").assign(ill=lambda r: r.ill * (r.arm | (r.index < 4)))
     assert 0 < rows.ill[rows.arm == 0].sum() < 5

@@ -17,7 +17,8 @@ from fedcomp.analytics.methods.stats.summary import Request
 from fedcomp.analytics.models import fitting, robust
 from fedcomp.analytics.models.fitting import Fitted
 from fedcomp.analytics.models.model import Model
-from fedcomp.analytics.notices import WithheldError
+from fedcomp.analytics.notices import RULE, WithheldError
+from fedcomp.analytics.queries.grids import round_step
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done, together
 from fedcomp.core.errors import InvalidValueError
@@ -28,6 +29,8 @@ from fedcomp.tables.spelling import matching_names
 
 FAMILIES = ("linear", "logistic", "poisson")
 OF_IMPUTATION = ("impute", "auxiliary")
+# A rounded estimate is within an eighth of its standard error.
+_STEPS_AN_ERROR = 10
 
 
 @attrs.frozen
@@ -67,6 +70,28 @@ class Census:
     varying: list[int]
 
 
+def _patients(rows: Rows, is_chosen: Array, most: int) -> int:
+    ids = np.arange(len(rows)) if rows.ids is None else rows.ids
+    return min(int(np.count_nonzero(np.bincount(ids[is_chosen]))), most)
+
+
+@attrs.frozen(eq=False)
+class OtherSizes(Query[list[int]]):
+    """For each of the `sizes`, the patients whose group has another number of rows."""
+
+    reveals = "whether all but a few patients' groups have the same number of rows"
+    grouping: Grouping
+    sizes: Sequence[int]
+    enough: int
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        group_of, sizes = self.grouping.numbered(rows)
+        return [np.array([_patients(rows, sizes[group_of] != n, self.enough) for n in self.sizes])]
+
+    def decode(self, totals: Sequence[Array]) -> list[int]:
+        return list(totals[0].tolist())
+
+
 @attrs.frozen(eq=False)
 class CountGroups(Query[Census]):
     reveals = "the number of a model's groups, and whether only a few patients' groups bear on it"
@@ -84,9 +109,8 @@ class CountGroups(Query[Census]):
             any_value = np.empty(len(sizes))
             any_value[group_of] = values
             chosen.append(np.bincount(group_of, values != any_value[group_of]) > 0)
-        ids = np.arange(len(rows)) if rows.ids is None else rows.ids
-        patients = (np.count_nonzero(np.bincount(ids[marks[group_of]])) for marks in chosen)
-        return [np.array([len(sizes), *(min(count, self.enough) for count in patients)])]
+        patients = (_patients(rows, marks[group_of], self.enough) for marks in chosen)
+        return [np.array([len(sizes), *patients])]
 
     def decode(self, totals: Sequence[Array]) -> Census:
         groups, apart, together, *varying = totals[0].tolist()
@@ -123,7 +147,8 @@ def declared(
 ) -> Declaration:
     """Keeps only those of the ordinary model's queries that are still asked."""
     table = Request(model.label, histograms=True).queries if method.table else []
-    queries: list[type[Query[Any]]] = [*fitting.queries_of(model), CountGroups, *more, *table]
+    queries: list[type[Query[Any]]] = [*fitting.queries_of(model), CountGroups, OtherSizes]
+    queries += [*more, *table]
     return attrs.evolve(plain, queries=[*dict.fromkeys(queries)])
 
 
@@ -134,7 +159,7 @@ class GroupedReporter(Reporter):
         factors = fitted.model.factors
         per = {matching_names(name, factors)[0]: unit for name, unit in method.per.items()}
         super().__init__(bound, fitted, per)
-        self._method = method
+        self._method, self.is_rounded = method, False
         if fitted.fit.is_lost.any():
             causes = [self.columns[term] for term in fitted.fit.separating]
             cause = self._separation(causes or fitted.design.columns)
@@ -142,6 +167,32 @@ class GroupedReporter(Reporter):
 
     def _covariance(self, errors: robust.Errors) -> Steps[tuple[Array, int | None, int | None]]:
         return done((self._root, None, None))
+
+    def check_sizes(self, grouping: Grouping, groups: int) -> Steps[None]:
+        """The fit weighs a group by its size otherwise than a plain mean does. So if only a few
+        patients' groups have another size, the difference between the two gives their mean.
+        """
+        bound, limits = self.bound, self.bound.limits
+        if limits.are_off or grouping.is_site:
+            return
+        near = [bound.size // groups + step for step in range(-2, 4)]
+        others = yield from ask(OtherSizes(bound.patients, grouping, near, limits.min_cell))
+        self.is_rounded = any(map(limits.is_thin, others))
+        if self.is_rounded:
+            bound.note(
+                RULE,
+                "The estimates are rounded, by at most an eighth of their standard errors. The "
+                f"groups of {grouping.name} have the same number of rows but for {limits.few}, "
+                "whom the difference from a plain mean would describe.",
+            )
+
+    def _round(self) -> None:
+        for index, se in enumerate(self._lengths.tolist()):
+            if se > 0:
+                step = round_step(se, _STEPS_AN_ERROR)
+                self.coefficients[index] = float(
+                    round(float(self.coefficients[index]) / step) * step
+                )
 
     def conclude(
         self, at: Array, model_root: Array, root: Array, errors: robust.Errors, steps: int
@@ -159,6 +210,8 @@ class GroupedReporter(Reporter):
                 method.table_1(bound, self.fitted) if method.table else done(None),
             ]
         )
+        if self.is_rounded:
+            self._round()
         # The family's measures, and what it notes of them, are those of the ordinary fit.
         self.bound = attrs.evolve(bound, scope=copy.copy(bound.scope))
         self.bound.scope.notices = {}

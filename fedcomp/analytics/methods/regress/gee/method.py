@@ -81,7 +81,9 @@ class Gee(Ordinary):
         if self.gee == EXCHANGEABLE:
             rows_that, advice = f"{clusters.name} with several rows", "Leave --gee out."
             grouped.require_patients(bound, census.together, rows_that, advice)
-            fit = yield from equations.solve(fitted, clusters)
+            fit, _ = yield from together(
+                [equations.solve(fitted, clusters), reporter.check_sizes(clusters, census.groups)]
+            )
             if (correlation := float(fit.at[-1])) > equations.MOST_CORRELATION - 1e-9:
                 text = f"The correlation within {clusters.name} is on its boundary, just under 1."
                 bound.note(METHOD, text)

@@ -27,6 +27,7 @@ from fedcomp.analytics.models.model import INTERCEPT
 from fedcomp.analytics.notices import METHOD
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.basis import Basis
+from fedcomp.analytics.queries.search import significant
 from fedcomp.analytics.queries.steps import Steps, ask, done, together
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
@@ -148,10 +149,12 @@ def _fits(bound: Bound, fitted: Fitted, design: RandomDesign) -> Steps[list[Opti
     return [main, main, least]
 
 
-def _lr_test(full: Optimum | None, null: Optimum | None, dof: int) -> Test | None:
+def _lr_test(full: Optimum | None, null: Optimum | None, dof: int, is_rounded: bool) -> Test | None:
     if full is None or null is None or full.root is None or null.root is None:
         return None
     statistic = max(2 * (null.trial.loss - full.trial.loss), 0.0)
+    if is_rounded:  # Its other digits would give back those of the estimates.
+        statistic = significant(statistic, 2)
     return Test(name="chi-squared", statistic=statistic, dof=dof)
 
 
@@ -207,7 +210,9 @@ def fit_mixed(reporter: GroupedReporter, terms: Sequence[RandomTerm]) -> Steps[R
         RandomDesign(tuple(each.level for each in surveyed)),
         fitted.likelihood.coefficients,
     )
-    main, full, null = yield from _fits(bound, fitted, design)
+    (main, full, null), _ = yield from together(
+        [_fits(bound, fitted, design), reporter.check_sizes(terms[0].grouping, surveyed[0].groups)]
+    )
     if main is None or main.root is None:
         raise InvalidValueError(
             f"The fit of {' + '.join(map(str, terms))} did not converge. Look for extreme values, "
@@ -256,6 +261,6 @@ def fit_mixed(reporter: GroupedReporter, terms: Sequence[RandomTerm]) -> Steps[R
         regression,
         random=dict(reversed(random.items())),
         estimation=estimation,
-        lr_test=_lr_test(full, null, fitted.likelihood.basis.rank - 1),
+        lr_test=_lr_test(full, null, fitted.likelihood.basis.rank - 1, reporter.is_rounded),
         measures=dict(measures),
     )
