@@ -208,6 +208,13 @@ def test_a_thin_class_among_the_held_out_is_not_told():
     assert warned(result, "not assessed") and "Importance" in result.to_html()
 
 
+def test_a_feature_of_one_site_gives_no_cuts():
+    for having, is_used in ((1, False), (2, True)):
+        frame = PATIENTS.assign(age=PATIENTS.age.where(PATIENTS.index % 3 < having))
+        result = quick(deal(frame)).boost("died", FEATURES, trees=2)
+        assert (result["importance"]["age"] > 0) == is_used != warned(result, "age is not used")
+
+
 def test_a_site_may_have_no_patients_and_a_feature_no_values():
     sites = deal(PATIENTS.assign(lab=np.where(PATIENTS.age < 50, PATIENTS.dose, np.nan)), 4)
     sites["s3"] = sites["s3"][sites["s3"].age < 50]

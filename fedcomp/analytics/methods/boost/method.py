@@ -25,12 +25,14 @@ from fedcomp.analytics.queries.counts import Count, Counts
 from fedcomp.analytics.queries.moments import Moments
 from fedcomp.analytics.queries.search import significant
 from fedcomp.analytics.queries.steps import Query, Steps, ask, ask_all, together
+from fedcomp.analytics.rules.census import WhatIsMissing
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.scope import Scope
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.formatting import counted
 from fedcomp.core.structural import digest_of
-from fedcomp.expressions.nodes import Name
+from fedcomp.expressions.nodes import Name, call
 from fedcomp.expressions.sources import EVERYONE, columns_in
 
 # So that the results fit in one message.
@@ -81,6 +83,7 @@ class Boost(Method[Boosted]):
             if columns_in(label.node) == columns_in(feature.node):
                 raise InvalidValueError(f"{feature.name} gives the label, so it is no feature.")
         queries: list[type[Query[Any]]] = [Counts, Moments, bins.PatientsUnder, Histogram, Losses]
+        queries.append(WhatIsMissing)
         if self.holdout:
             queries += [OnHeldOut, *scoring.QUERIES, *classifier.QUERIES]
             queries += classifier.OF_TWO_CLASSES if len(label.levels or ()) <= 2 else []
@@ -100,8 +103,8 @@ class Boost(Method[Boosted]):
         [label], variables = bound.declaration.needs, bound.declaration.may_lack
         limits, among = bound.limits, bound.patients
         holdout = Holdout(self._share(bound), label.node)
-        named = {each.name: bins.Feature.of(each) for each in variables}
-        features = [*named.values()]
+        features = yield from together(_if_widespread(bound, each) for each in variables)
+        named = {each.name: found for each, found in zip(variables, features, strict=True)}
         target, *binned = yield from together(
             [
                 target_of(bound, label),
@@ -225,6 +228,17 @@ def _feature(scope: Scope, name: str) -> Variable:
     found = scope.column(name)
     is_flag = found.levels and {level.lower() for level in found.levels} <= {"false", "true"}
     return as_number(found) if is_flag else found
+
+
+def _if_widespread(bound: Bound, variable: Variable) -> Steps[bins.Feature]:
+    """As for imputation, one of the fewest sites that a study can have may lack a column."""
+    feature, least = bins.Feature.of(variable), bound.limits.min_clients - 1
+    gaps = yield from ask(WhatIsMissing(bound.patients, variable.node, ()))
+    if not 0 < gaps.sites < least:
+        return feature
+    text = f"{variable.name} is not used: fewer than {counted(least, 'site')} have values for it."
+    bound.note(RULE, text, column=variable.name)
+    return attrs.evolve(feature, node=call("only_if", feature.node, 0))
 
 
 def _assess(
