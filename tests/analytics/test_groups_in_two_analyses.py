@@ -158,3 +158,9 @@ def test_few_in_a_group_whom_a_site_holds_back_withhold_the_later_analysis():
     }
     shown, fitted = quick(sites, study, min_rows=5).run()["analyses"].values()
     assert sizes(shown, "sbp") == [159, 153] and "in a group of arm" in fitted["withheld"]
+
+
+def test_the_balance_of_weighted_curves_is_by_arm_whatever_their_groups():
+    curves = {"kind": "survival", "time": "sbp", "event": "died", "iptw": "arm ~ age + crp"}
+    shown, _ = run(table("age"), {**curves, "by": "age > 60"})
+    assert sizes(shown, "age") == [150, 149]
