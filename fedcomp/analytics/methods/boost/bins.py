@@ -53,6 +53,18 @@ class Feature:
 
 
 @attrs.frozen(eq=False)
+class SitesWith(Query[int]):
+    reveals = "how many sites have each feature"
+    feature: Feature
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        return [np.array([not np.isnan(self.feature.values(rows)).all()], np.int64)]
+
+    def decode(self, totals: Sequence[Array]) -> int:
+        return int(totals[0][0])
+
+
+@attrs.frozen(eq=False)
 class PatientsUnder(Query[list[int]]):
     reveals = "numbers of values of one column under round cut points"
 

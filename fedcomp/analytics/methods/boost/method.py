@@ -25,7 +25,6 @@ from fedcomp.analytics.queries.counts import Count, Counts
 from fedcomp.analytics.queries.moments import Moments
 from fedcomp.analytics.queries.search import significant
 from fedcomp.analytics.queries.steps import Query, Steps, ask, ask_all, together
-from fedcomp.analytics.rules.census import WhatIsMissing
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.scope import Scope
 from fedcomp.analytics.study.variables import Variable
@@ -83,7 +82,7 @@ class Boost(Method[Boosted]):
             if columns_in(label.node) == columns_in(feature.node):
                 raise InvalidValueError(f"{feature.name} gives the label, so it is no feature.")
         queries: list[type[Query[Any]]] = [Counts, Moments, bins.PatientsUnder, Histogram, Losses]
-        queries.append(WhatIsMissing)
+        queries.append(bins.SitesWith)
         if self.holdout:
             queries += [OnHeldOut, *scoring.QUERIES, *classifier.QUERIES]
             queries += classifier.OF_TWO_CLASSES if len(label.levels or ()) <= 2 else []
@@ -233,8 +232,7 @@ def _feature(scope: Scope, name: str) -> Variable:
 def _if_widespread(bound: Bound, variable: Variable) -> Steps[bins.Feature]:
     """As for imputation, one of the fewest sites that a study can have may lack a column."""
     feature, least = bins.Feature.of(variable), bound.limits.min_clients - 1
-    gaps = yield from ask(WhatIsMissing(bound.patients, variable.node, ()))
-    if not 0 < gaps.sites < least:
+    if not 0 < (yield from ask(bins.SitesWith(bound.patients, feature))) < least:
         return feature
     text = f"{variable.name} is not used: fewer than {counted(least, 'site')} have values for it."
     bound.note(RULE, text, column=variable.name)
