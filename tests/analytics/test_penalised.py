@@ -311,6 +311,7 @@ def test_a_lasso_that_keeps_one_trait_does_not_give_away_its_few_survivors():
         ({"penalty": "lasso", "strength": 0}, "positive numbers"),
         ({"penalty": "lasso", "strength": 1, "one_se": True}, "only one is given"),
         ({"penalty": "lasso", "se": "HC0"}, "takes no --se"),
+        ({"folds": 5, "se": "cluster:dose"}, "would split the clusters of dose"),
         ({"folds": 5, "weights": "age"}, "takes no --weights"),
         ({"folds": 5, "model": "ordinal"}, "takes a linear, logistic"),
         ({"folds": 5, "formula": "died ~ age + (1 | site)"}, "no random effects"),

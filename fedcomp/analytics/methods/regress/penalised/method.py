@@ -114,6 +114,12 @@ class Penalised(Ordinary):
         declared, model = super().declare(scope), self.models(scope).outcome
         if model.time and not model.within_sites:
             raise InvalidValueError(f"With {self._flag}, a Cox model needs strata(site).")
+        name = self._cluster
+        if name and self.folds != SITE and not (scope.is_id(name) or scope.means_the_sites(name)):
+            raise InvalidValueError(
+                f"Random folds would split the clusters of {name}, which flatters the model. Make "
+                "it the schema's `id`, or use --folds site."
+            )
         queries: list[type[Query[Any]]] = [*declared.queries]
         words, by_site = declared.words, self.folds == SITE
         if self.penalty:
