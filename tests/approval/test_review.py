@@ -45,7 +45,7 @@ def test_the_tutorials_study(hospitals):
     assert f"after age >= 2: {(table.age >= 2).sum()} rows" in text
     assert "'infection' follows the time until an event" in section(text, "What the analyst gets")
     seen = section(text, "What the sites see")
-    assert "The times of events and of censoring, by group (infection)" in seen
+    assert "The times of events and of censoring, by group (infection, cox)" in seen
     assert "each site's own estimates" not in seen.lower()
     assert hospitals.command("approve", hospitals.kit("US"), "--list") == "Nothing is approved.\n"
 
