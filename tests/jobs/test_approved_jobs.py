@@ -144,6 +144,7 @@ def test_a_substituted_model(approved, refused, tmp_path, monkeypatch):
     assert refused("not those that it lists", "listed files", by=SITES)["bias"].min() > 50
 
 
+@pytest.mark.slow
 def test_a_shifted_total(hospitals, approved, refused, relay):
     _, true = simulated(hospitals, approved(job={"rounds": 1}))
     falsifying(relay, SITES, FIRST_UPDATE, shifted(5, 2**20))
@@ -151,6 +152,7 @@ def test_a_shifted_total(hospitals, approved, refused, relay):
     assert np.flatnonzero(found["bias"] != true["bias"]).tolist() == [5]
 
 
+@pytest.mark.slow
 def test_a_smaller_cohort(approved, refused, relay):
     """The policies here allow sums of two sites, but the job is over three."""
 
@@ -164,6 +166,7 @@ def test_a_smaller_cohort(approved, refused, relay):
     assert refused("The call asks 2 sites", "invited", by="A").values
 
 
+@pytest.mark.slow
 def test_a_sum_without_one_sites_upload(approved, refused, relay):
     async def without_c(send, name, task):
         if task.plan and name not in SITES:
@@ -183,6 +186,7 @@ def test_a_sum_without_one_sites_upload(approved, refused, relay):
     assert refused("demands exactly", "cohort", by="keyholder").values
 
 
+@pytest.mark.slow
 def test_a_model_before_all_have_signed(approved, refused, relay):
     async def early(send, name, task):
         if task.run.step != RunStep.PUBLISH:
@@ -224,14 +228,8 @@ class KilledError(Exception):
     pass
 
 
-@pytest.mark.parametrize(
-    "party",
-    [
-        "server",
-        pytest.param("B", marks=pytest.mark.slow),
-        pytest.param("keyholder2", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("party", ["server", "B", "keyholder2"])
 def test_a_job_resumes_after_a_party_is_killed(hospitals, approved, relay, run, party):
     """In the second round, once A has the total and has trained on, and before B has it."""
     path, sums, ahead = (
@@ -266,6 +264,7 @@ def test_a_job_resumes_after_a_party_is_killed(hospitals, approved, relay, run, 
     assert np.load(kept)["bias"].any()
 
 
+@pytest.mark.slow
 def test_a_job_that_is_run_again_gives_no_second_model(hospitals, approved):
     """Its training is random, so each new model would tell the analyst more."""
     path = approved(job={"seed": None}, config={"noise": 0.1})
@@ -288,6 +287,7 @@ def test_sites_that_start_from_different_weights_stop_before_they_train(hospital
     assert "trained" not in hospitals.events("A")
 
 
+@pytest.mark.slow
 def test_a_failure_logs_its_line_and_none_of_the_data(hospitals, approved, run):
     approved(CODE.replace('note("trained")', "int(f\"patient {data['y'][0]}\")"))
     with pytest.raises(fc.ExecutionError, match="declined"):
