@@ -31,7 +31,7 @@ CASES = {
 @pytest.mark.parametrize(("data", "formula", "model"), CASES)
 def test_equals_geepack(data, formula, model):
     shuffled = pooled(data).sample(frac=1, random_state=0)
-    least = 3 if data == "dietox" else None  # Three pigs missed a weighing.
+    least = 1 if data == "dietox" else None  # Three pigs missed a weighing.
     result = fit(shuffled, formula, model=model, gee="exchangeable", min_cell=least)
     *terms, correlation = CASES[data, formula, model]
     assert_equals_r(result, *terms)

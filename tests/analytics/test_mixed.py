@@ -317,7 +317,7 @@ def test_estimates_are_rounded_if_only_a_few_patients_missed_a_visit(ending, opt
     for term, wanted in zip(ruled["terms"].values(), exact["terms"].values(), strict=True):
         assert term["coef"] == round(term["coef"], 2) != wanted["coef"]
         assert term["coef"] == pytest.approx(wanted["coef"], abs=wanted["se"] / 8)
-    assert not warned(fit(rows.drop(range(0, 20, 4)), formula, **options), "are rounded")
+    assert not warned(fit(rows.drop(range(0, 40, 4)), formula, **options), "are rounded")
 
 
 def test_a_model_that_gives_back_a_thin_cell_hides_its_variances_too():
@@ -377,3 +377,11 @@ def test_the_command_prints_the_random_effects(tmp_path, capsys):
     assert "Linear mixed model: Reaction" in printed
     assert "Each who (18 groups) had a random intercept and slope for Days." in printed
     assert "who: intercept 18 24.7 0.683 Days 5.92 0.07" in printed
+
+
+def test_estimates_are_rounded_if_only_one_patient_of_an_arm_missed_a_visit():
+    rows = visits()
+    firsts = rows.drop_duplicates("id")
+    many, one = (arm.index for _, arm in firsts.groupby("arm"))
+    assert warned(fit(rows.drop([*many[:9], one[0]]), "y ~ arm + (1 | id)"), "are rounded")
+    assert not warned(fit(rows.drop([*many[:9], *one[:5]]), "y ~ arm + (1 | id)"), "are rounded")

@@ -301,3 +301,15 @@ def test_a_polynomial_like_nists_filip_keeps_all_its_terms():
 def test_a_formula_that_makes_no_sense_is_refused(formula, options, message):
     with pytest.raises(fc.InvalidValueError, match=message):
         quick(deal(FRAME), TRIAL).regress(formula=formula, **options)
+
+
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+@pytest.mark.parametrize("se", ["HC0", "cluster:family"])
+def test_each_sites_own_error_is_robust_if_the_models_is(model, se):
+    formula, sites = f"{OUTCOMES[model]} ~ age", deal(FRAME)
+    result = quick(sites, EXACT).regress(formula, se=se, by_site=True, site_estimates=True)
+    for site, rows in sites.items():
+        groups = rows.index if se == "HC0" else rows.family
+        options = {"groups": np.asarray(groups), "use_correction": False}
+        wanted = fitted(pooled(model, formula, rows), cov_type="cluster", cov_kwds=options)
+        assert result["heterogeneity"]["by_site"][site]["se"] == pytest.approx(wanted.bse["age"])

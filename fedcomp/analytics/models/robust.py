@@ -42,6 +42,15 @@ def _cluster_sums(scores: Array, cluster_of: Array, count: int) -> Array:
     return np.array([np.bincount(cluster_of, column, count) for column in scores.T], np.float64).T
 
 
+def by_cluster(rows: Rows, scores: Array, clusters: str | Node | None) -> Array:
+    """With no `clusters`, each row is one."""
+    if clusters is None:
+        return scores
+    values = rows.identifiers(clusters) if isinstance(clusters, str) else rows.values(clusters)
+    distinct, cluster_of = np.unique(values, return_inverse=True)
+    return _cluster_sums(scores, cluster_of, len(distinct))
+
+
 @attrs.frozen(eq=False)
 class ScoreProducts(Query[tuple[Array, int]]):
     """Counts the clusters too. With a `root`, a score is divided by 1 less its leverage."""
@@ -65,15 +74,8 @@ class ScoreProducts(Query[tuple[Array, int]]):
                 (z @ self.root[: z.shape[1]]) ** 2, axis=1
             )
             scores = scores / np.where(leverage < 1 - 1e-9, 1 - leverage, np.nan)[:, None]
-        if isinstance(self.clusters, str):
-            scores = self._by_cluster(scores, rows.identifiers(self.clusters))
-        elif self.clusters is not None:
-            scores = self._by_cluster(scores, rows.values(self.clusters))
+        scores = by_cluster(rows, scores, self.clusters)
         return [scores.T @ scores / likelihood.family.size, np.array(len(scores))]
-
-    def _by_cluster(self, scores: Array, values: Array) -> Array:
-        distinct, cluster_of = np.unique(values, return_inverse=True)
-        return _cluster_sums(scores, cluster_of, len(distinct))
 
     def decode(self, totals: Sequence[Array]) -> tuple[Array, int]:
         return totals[0] * self.point.likelihood.family.size, int(totals[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import attrs
 import numpy as np
 
 from fedcomp.analytics.methods.interface import Bound, Declaration
+from fedcomp.analytics.methods.regress import cells
 from fedcomp.analytics.methods.regress.ordinary import Ordinary
 from fedcomp.analytics.methods.regress.reporting import Reporter
 from fedcomp.analytics.methods.regress.results import Regression
@@ -77,16 +79,19 @@ def _patients(rows: Rows, is_chosen: Array, most: int) -> int:
 
 @attrs.frozen(eq=False)
 class OtherSizes(Query[list[int]]):
-    """For each of the `sizes`, the patients whose group has another number of rows."""
+    """In each level, for each of the `sizes`: the patients whose group has another size."""
 
     reveals = "whether all but a few patients' groups have the same number of rows"
     grouping: Grouping
     sizes: Sequence[int]
+    levels: Sequence[Node]
     enough: int
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         group_of, sizes = self.grouping.numbered(rows)
-        return [np.array([_patients(rows, sizes[group_of] != n, self.enough) for n in self.sizes])]
+        others = [sizes[group_of] != size for size in self.sizes]
+        pairs = itertools.product(map(rows.meet, self.levels), others)
+        return [np.array([_patients(rows, level & other, self.enough) for level, other in pairs])]
 
     def decode(self, totals: Sequence[Array]) -> list[int]:
         return list(totals[0].tolist())
@@ -171,19 +176,22 @@ class GroupedReporter(Reporter):
     def check_sizes(self, grouping: Grouping, groups: int) -> Steps[None]:
         """The fit weighs a group by its size otherwise than a plain mean does. So if only a few
         patients' groups have another size, the difference between the two gives their mean.
+        That holds within a level too, whose plain mean a table may give.
         """
         bound, limits = self.bound, self.bound.limits
         if limits.are_off or grouping.is_site:
             return
         near = [bound.size // groups + step for step in range(-2, 4)]
-        others = yield from ask(OtherSizes(bound.patients, grouping, near, limits.min_cell))
+        by_term = (cells.levels_of(self.fitted, name) or {} for name in self.fitted.model.factors)
+        levels = [EVERYONE, *(level for each in by_term for level in each.values())]
+        others = yield from ask(OtherSizes(bound.patients, grouping, near, levels, limits.min_cell))
         self.is_rounded = any(map(limits.is_thin, others))
         if self.is_rounded:
             bound.note(
                 RULE,
                 "The estimates are rounded, by at most an eighth of their standard errors. The "
                 f"groups of {grouping.name} have the same number of rows but for {limits.few}, "
-                "whom the difference from a plain mean would describe.",
+                "in all or at some level, whom the difference from a plain mean would describe.",
             )
 
     def _round(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from fedcomp.analytics.methods.inference import Estimate
 from fedcomp.analytics.methods.regress.reporting import Reporter
 from fedcomp.analytics.methods.regress.results import Heterogeneity, Spread
+from fedcomp.analytics.models import robust
 from fedcomp.analytics.models.likelihood import Point
 from fedcomp.analytics.notices import METHOD
 from fedcomp.analytics.queries import algebra
@@ -44,6 +45,7 @@ class OwnFit:
     least_patients: int
     splits: Sequence[Sequence[Node]]
     limits: Limits
+    errors: robust.Errors
 
     def at_site(self, rows: Rows) -> tuple[Array, Array]:
         """How far each is from the pooled estimate, and its variance, which is infinite if none."""
@@ -79,8 +81,18 @@ class OwnFit:
         dof = len(rows) - np.rint(np.sum(inverse * found.hessian))
         if not (gain < 1e-6 and dof > 0 and (scale := family.variance(found.loss, dof))):
             return nothing
+        variance *= scale
+        if self.errors.name not in ("model", robust.BY_SITE.name):
+            variance = self._robust_variance(rows, found.scores() @ inverse @ self.terms.T)
+            is_told &= variance > 0
         shift = np.where(is_told, self.terms @ (at - self.pooled.at), 0.0)
-        return shift, np.where(is_told, variance * scale, np.inf)
+        return shift, np.where(is_told, variance, np.inf)
+
+    def _robust_variance(self, rows: Rows, influence: Array) -> Array:
+        """The plain sandwich. It is 0 at a site with too few clusters to tell."""
+        clusters = self.errors.category.node if self.errors.category else self.errors.clusters
+        influence = robust.by_cluster(rows, influence, clusters)
+        return np.asarray(np.sum(influence**2, axis=0) * (len(influence) > len(self.terms) + 1))
 
 
 @attrs.frozen(eq=False)
@@ -139,7 +151,7 @@ def _splits_behind(reporter: Reporter, index: int) -> list[Node]:
     return [reporter.fitted.likelihood.outcome, column.node, *references]
 
 
-def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
+def compare(reporter: Reporter, kind: robust.Errors, shows_sites: bool) -> Steps[Heterogeneity]:
     bound, fitted, columns = reporter.bound, reporter.fitted, reporter.columns
     if not 1 < len(columns) <= MAX_TERMS:
         raise InvalidValueError(f"--by-site takes a model of 1 to {MAX_TERMS} terms.")
@@ -149,7 +161,7 @@ def compare(reporter: Reporter, shows_sites: bool) -> Steps[Heterogeneity]:
     errors = algebra.lengths(algebra.product(terms, fitted.fit.root))
     least = bound.limits.least_patients(len(fitted.fit.at))
     splits = [_splits_behind(reporter, index) for index in chosen if shows_sites]
-    fit = OwnFit(fitted.point, terms / errors[:, None], least, splits, bound.limits)
+    fit = OwnFit(fitted.point, terms / errors[:, None], least, splits, bound.limits, kind)
     sites = yield from ask(HasEstimates(among, fit))
     is_open = sites >= max(bound.limits.min_clients, 2)
     fixed, by_site = yield from together(

@@ -340,7 +340,7 @@ class Ordinary(Method[Regression]):
                 reporter.settle(fits.errors),
                 marginal.predict(reporter, models.marginal) if models.marginal else done(None),
                 performance.assess(bound, fitted) if fitted.family.gives_odds else done(None),
-                heterogeneity.compare(reporter, self.site_estimates)
+                heterogeneity.compare(reporter, fits.errors, self.site_estimates)
                 if self.by_site
                 else done(None),
                 self.table_1(bound, fitted) if self.table else done(None),
