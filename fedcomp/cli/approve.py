@@ -115,6 +115,7 @@ def _approve_run(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) ->
         raise InvalidValueError(
             "Approve a job by its file, or by the whole fingerprint that its review printed."
         )
+    received.kept_studies(kit).check_shown(arguments.study, study.digest)
     if arguments.budget is not None and not (privacy and 0 < arguments.budget < math.inf):
         arguments.usage_error("--budget is a positive number, for a job that has [privacy]")
     if arguments.override_history and isinstance(study, Job):
@@ -149,6 +150,7 @@ def _approve_plan(
 ) -> None:
     load_protocols(policy.protocols)
     plan = review.find_plan(kit, name)
+    review.kept_plans(kit).check_shown(name, plan.digest.hex())
     review.check_could_run(plan, policy)
     modules, fingerprint = vetting.source_of(plan), plan.digest.hex()
     sources = code.digests_of(modules)

@@ -65,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         found = review(study, kit, policy, source)
     print(as_text(found.document))
+    received.kept_studies(kit).note_shown(study.digest)
     if page is not None:
         write_whole(page, as_html(found.document))
     return 0 if found.can_approve else 1

@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.show_plan is not None:
         plan = review.find_plan(kit, arguments.show_plan)
         print(review.describe_plan(plan, policy, Approvals(kit.folder)))
+        review.kept_plans(kit).note_shown(plan.digest.hex())
         return
     check_setup(kit, policy, paths)
     with serving.stopping_on_sigterm():

@@ -158,6 +158,7 @@ def test_killing_a_party_at_each_kind_of_step_names_it_and_the_next_run_works(
     hospitals, monkeypatch, victim
 ):
     hospitals.grant(COUNT)
+    hospitals.run(COUNT)  # A first run has no history to check, and so takes a sum less.
     steps = steps_of(hospitals, monkeypatch, victim)
     for step in dict.fromkeys(steps):
         hospitals.set_policy("server", keepalive=3)

@@ -238,3 +238,17 @@ def test_a_file_of_arrays_is_not_approved(hospitals, tmp_path):
     hospitals.files["US"] = tmp_path / "US.npz"
     np.savez(hospitals.files["US"], age=np.arange(9), days=np.arange(9), patient=np.arange(9))
     assert "Only a table" in hospitals.approve(COUNT, "US", code=1)
+
+
+def test_a_study_that_arrives_after_the_review_is_not_approved_in_its_place(hospitals):
+    kit = Kit.load(hospitals.kit("US"), "site")
+    meant, other = (
+        plan_study(study_with(n={"kind": "count", "where": f"age > {age}"})) for age in (10, 15)
+    )
+    received.keep(kit, meant)
+    hospitals.command("review", kit.folder, "last", "--data", f"cgd={hospitals.files['US']}")
+    received.keep(kit, other)
+    for name in ("last", other.digest[:12]):
+        assert "has not been reviewed here" in hospitals.approve(name, "US", code=1)
+    assert meant.digest in hospitals.approve(meant.digest[:12], "US")
+    assert other.digest in hospitals.approve(other.digest, "US")

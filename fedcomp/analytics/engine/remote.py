@@ -56,7 +56,7 @@ class RemoteSites:
         """Has the sites run what `request` asks for. `order` has more fields of a RunOrder."""
         context = self.context_for(summing.pipeline(min_clients, request["sums"]))
         context.plan(summing.total_of(summing.padded_length(1)))  # A mistake should not wait.
-        with fc.record() as transcript:
+        with fc.record() as transcript, summing.without_advice():
             published = context._run_at_sites(
                 request=json.dumps(request).encode(),
                 plan_for=lambda length: context.plan(summing.total_of(length)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,12 +37,17 @@ def pipeline(min_clients: int, sums: str | None) -> Any:
     return fc.fhe_pipeline(fc.Encryption(hide_sums=True, min_clients=min_clients, **scheme))
 
 
+def without_advice() -> warnings.catch_warnings[None]:
+    """The compiler's advice on cost is for whoever writes a computation, and nobody does here."""
+    return warnings.catch_warnings(action="ignore", category=fc.CostWarning)
+
+
 def add_up_locally(
     advance: Callable[[Array | None], Sequence[Array] | bytes], min_clients: int, sums: str | None
 ) -> bytes:
     """`advance` takes the last total, and gives each site's share of the next, or the results."""
     total = None
-    with fc.local_context(pipeline(min_clients, sums)):
+    with fc.local_context(pipeline(min_clients, sums)), without_advice():
         while not isinstance(shares := advance(total), bytes):
             words = len(shares[0])
             length = padded_length(words)

@@ -14,6 +14,7 @@ from fedcomp.core.errors import InvalidValueError
 from fedcomp.deployment.trust import files
 
 _KEPT_FILES, _KEPT_BYTES = 1000, 2**28
+_SHOWN = ".shown"
 _keeping = threading.Lock()
 
 
@@ -35,6 +36,23 @@ class KeptFiles:
                 total += kept.stat().st_size
                 if kept != path and (index >= _KEPT_FILES or total > _KEPT_BYTES):
                     kept.unlink(missing_ok=True)
+
+    def note_shown(self, fingerprint: str) -> None:
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / f"{fingerprint}{_SHOWN}").touch(files.PRIVATE)
+
+    def check_shown(self, name: str, fingerprint: str) -> None:
+        """After a review, the server can send another that is "last", or has the same first digits.
+
+        Where nothing was ever reviewed, there is no other that could have been meant.
+        """
+        shown = {path.stem for path in self.folder.glob(f"*{_SHOWN}")}
+        is_exact = Path(name).is_file() or name.lower() == fingerprint
+        if shown and fingerprint not in shown and not is_exact:
+            raise InvalidValueError(
+                f"{name!r} is now {fingerprint}, which has not been reviewed here. Review it, or "
+                "give the whole fingerprint of the one that you mean."
+            )
 
     def newest_first(self) -> list[Path]:
         return sorted(self.folder.glob(f"*{self.suffix}"), key=lambda p: -p.stat().st_mtime_ns)
