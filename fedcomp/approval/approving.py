@@ -11,8 +11,8 @@ from typing import Any
 import attrs
 
 from fedcomp.analytics.engine.planning import StudyPlan
-from fedcomp.analytics.engine.program import main_set
 from fedcomp.analytics.engine.run import table_of
+from fedcomp.analytics.engine.uses import main_set
 from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.approval.checks import Proposal, check_acceptable, data_name, kind_of
 from fedcomp.approval.flags import flags_of

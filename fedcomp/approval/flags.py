@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedcomp.analytics.engine.planning import StudyPlan
-from fedcomp.analytics.engine.program import main_set, uses_of
+from fedcomp.analytics.engine.uses import main_set, uses_of
 from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.analytics.rules.limits import MIN_CELL, MIN_CLIENTS
 from fedcomp.analytics.rules.traces import numbers_as_written

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedcomp.analytics.engine.planning import StudyPlan, plan_study
-from fedcomp.analytics.engine.program import grouping_of, uses_of
 from fedcomp.analytics.engine.run import table_of
+from fedcomp.analytics.engine.uses import grouping_of, uses_of
 from fedcomp.analytics.rules.history import SiteHistory, seed_unknown
 from fedcomp.analytics.rules.history_files import HistoryFiles
 from fedcomp.core.errors import FormatError, InvalidValueError, PrivacyError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 from fedcomp.analytics.engine.planning import StudyPlan
-from fedcomp.analytics.engine.program import main_set
+from fedcomp.analytics.engine.uses import main_set
 from fedcomp.analytics.queries.rows import SiteTable
 from fedcomp.analytics.rehearsal.running import findings
 from fedcomp.analytics.report import Document, Facts, Item, Section

@@ -13,7 +13,7 @@ from fedcomp.analytics.engine.summing import LARGEST_WORD
 from fedcomp.analytics.queries import words
 from fedcomp.analytics.queries.filling import OnFilled
 from fedcomp.analytics.queries.rows import Patients, Rows, SiteTable, UndeclaredError
-from fedcomp.analytics.queries.steps import Query, Steps
+from fedcomp.analytics.queries.steps import Query, Steps, relayed
 from fedcomp.core.errors import FedcompError, InvalidValueError
 from fedcomp.core.structural import digest_of
 from fedcomp.core.values import Array
@@ -84,18 +84,16 @@ class SiteFailedError(InvalidValueError):
 
 def under(permit: Permit, task: Steps[_T]) -> Steps[_T]:
     """Holds a task to its permit."""
-    answers: Any = None
-    while True:
-        try:
-            queries = task.send(answers)
-        except StopIteration as end:
-            result: _T = end.value
-            return result
+
+    def permitted(queries: list[Query[Any]]) -> Steps[list[Any]]:
         for query in queries:
             permit.check(query)
         answers = yield [Asked(query, permit) for query in queries]
         if failures := [answer for answer in answers if isinstance(answer, SiteFailedError)]:
             raise failures[0]
+        return answers
+
+    return relayed(task, permitted)
 
 
 Layout = list[list[tuple[tuple[int, ...], bool]]]

@@ -30,7 +30,7 @@ DIGEST_VERSION = 2
 SINGLE = "analysis"
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Planned:
     """One analysis. `where` picks its rows, and `columns` are those of the files that it reads."""
 
@@ -51,7 +51,7 @@ class Planned:
         read = self.columns
         return [each for each in self.scope.variables if columns_in(each.node) <= read]
 
-    @property
+    @functools.cached_property
     def columns(self) -> frozenset[str]:
         nodes = [self.where, *(variable.node for variable in self.variables)]
         return frozenset(self.declaration.clusters).union(*map(columns_in, nodes))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import attrs
 
 from fedcomp.analytics.queries.rows import Filling, Patients, Rows
 from fedcomp.analytics.queries.search import Below
-from fedcomp.analytics.queries.steps import Query, Steps, T, ask_all, together
+from fedcomp.analytics.queries.steps import Query, Steps, T, ask_all, relayed, together
 from fedcomp.core.values import Array
 from fedcomp.expressions.sources import columns_in
 
@@ -31,19 +31,8 @@ class OnFilled(Query[T]):
         return self.query.decode(totals)
 
 
-def _relayed(task: Steps[T], relay: Callable[[list[Any]], Steps[list[Any]]]) -> Steps[T]:
-    answers: Any = None
-    while True:
-        try:
-            queries = task.send(answers)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        answers = yield from relay(queries)
-
-
 def on_filled(task: Steps[T], among: Patients, filling: Filling) -> Steps[T]:
-    return _relayed(task, lambda queries: ask_all(OnFilled(among, q, filling) for q in queries))
+    return relayed(task, lambda queries: ask_all(OnFilled(among, q, filling) for q in queries))
 
 
 def side_by_side(tasks: Iterable[Steps[T]], changed: frozenset[str]) -> Steps[list[T]]:
@@ -67,4 +56,4 @@ def side_by_side(tasks: Iterable[Steps[T]], changed: frozenset[str]) -> Steps[li
         answers = dict(zip(distinct, (yield from ask_all(distinct.values())), strict=True))
         return [answers[each] for each in keys]
 
-    return _relayed(together(tasks), once_each)
+    return relayed(together(tasks), once_each)

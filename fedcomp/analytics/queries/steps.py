@@ -8,7 +8,7 @@ Code that needs totals does no I/O. It yields a list of queries, and is sent the
 from __future__ import annotations
 
 import abc
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import attrs
@@ -60,6 +60,18 @@ def ask_all(queries: Iterable[Query[T]]) -> Steps[list[T]]:
 def done(value: T) -> Steps[T]:
     return value
     yield
+
+
+def relayed(task: Steps[T], relay: Callable[[list[Any]], Steps[list[Any]]]) -> Steps[T]:
+    """Runs a task, with `relay` to get the answers to each list of its queries."""
+    answers: Any = None
+    while True:
+        try:
+            queries = task.send(answers)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        answers = yield from relay(queries)
 
 
 def together(tasks: Iterable[Steps[Any]]) -> Steps[list[Any]]:

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from fedcomp.analytics.queries.rows import Patients, Rows, Selection
-from fedcomp.analytics.queries.steps import Query, Steps
+from fedcomp.analytics.queries.steps import Query, Steps, ask_all, relayed
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
 
@@ -65,11 +65,4 @@ class OnHeldOut(Query[_T]):
 
 
 def on_held_out(among: Patients, holdout: Holdout, task: Steps[_T]) -> Steps[_T]:
-    answers: Any = None
-    while True:
-        try:
-            queries = task.send(answers)
-        except StopIteration as end:
-            result: _T = end.value
-            return result
-        answers = yield [OnHeldOut(among, holdout, query) for query in queries]
+    return relayed(task, lambda queries: ask_all(OnHeldOut(among, holdout, q) for q in queries))
