@@ -29,14 +29,14 @@ if [ "$lowest" ]; then
 else
     "$python" -m pip install --quiet "$wheel" pytest psutil
     "$python" -c 'import numpy; assert numpy.__version__ >= "2", numpy.__version__'
-    # The variable reaches the processes that tests start, and -W reaches pytest's own filters.
-    export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
+    strict=error::DeprecationWarning,error::FutureWarning
     set -- -W error::DeprecationWarning -W error::FutureWarning
 fi
 "$python" -m pip check
 "$python" -m fedcomp setup tfhe --python "$root/.venv/bin/python"
 
-"$python" -m pytest -q -p tests.without_extras "$@" \
+# The variable reaches the processes that tests start, and -W reaches pytest's own filters.
+PYTHONWARNINGS=${strict:-} "$python" -m pytest -q -p tests.without_extras "$@" \
     tests/core tests/language tests/compiler tests/plans tests/circuits \
     tests/local/tensor tests/local/test_*.py \
     tests/crypto/bfv tests/crypto/encoding tests/crypto/test_*.py \
