@@ -63,6 +63,7 @@ python_library(
             "README.md",
             "CHANGELOG.md",
             "LICENSE",
+            "requirements.txt",
             "deploy/**",
             "docs/**",
             "examples/**",
@@ -81,6 +82,8 @@ python_library(
         size = size,
         timeout = "long",
         srcs = glob(["tests/%s/test_*.py" % folder]),
+        # PostgreSQL will not run as root, and a sandbox has no other user.
+        tags = ["no-sandbox"] if folder in ("tables", "approval") else [],
         deps = deps + [":test_support"],
     )
     for folder, size, deps in [
@@ -91,9 +94,9 @@ python_library(
         ("local/tensorflow", "medium", [":api"]),
         ("language", "small", [":api"]),
         ("crypto", "small", [":crypto"]),
-        ("crypto/bfv", "medium", [":crypto"]),
+        ("crypto/bfv", "medium", [":api"]),
         ("crypto/encoding", "small", [":crypto"]),
-        ("crypto/separable", "medium", [":crypto"]),
+        ("crypto/separable", "medium", [":api"]),
         ("crypto/tfhe", "large", [":crypto"]),
         ("compiler", "medium", [":api"]),
         ("plans", "medium", [":api"]),
@@ -101,7 +104,7 @@ python_library(
         ("conformance", "medium", [":api"]),
         ("wire", "medium", [":api"]),
         ("tables", "medium", [":analytics"]),
-        ("executors", "medium", [":api"]),
+        ("executors", "medium", [":circuits"]),
         ("executors/dask", "medium", [":learning"]),
         ("deployment", "large", [":aggregators", ":cli"]),
         ("approval", "large", [":cli"]),

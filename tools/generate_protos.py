@@ -6,8 +6,8 @@ import argparse
 import re
 import subprocess
 import sys
-import sysconfig
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,10 +18,10 @@ _SERVICE = re.compile(r"^\s*service\s+\w+", re.MULTILINE)
 
 def _protoc(root: Path, out: Path, generators: list[str], protos: list[Path]) -> None:
     # The plugins of this interpreter's environment, which need not be on PATH.
-    scripts = Path(sysconfig.get_path("scripts"))
+    scripts = {file.name: file.locate() for file in metadata.files("mypy-protobuf") or ()}
     plugins = [f"protoc-gen-{name}" for name in generators if name.startswith("mypy")]
     command = [sys.executable, "-m", "grpc_tools.protoc", "--proto_path=."]
-    command += [f"--plugin={plugin}={scripts / plugin}" for plugin in plugins]
+    command += [f"--plugin={plugin}={scripts[plugin]}" for plugin in plugins]
     command += [f"--{name}_out={'quiet:' * name.startswith('mypy')}{out}" for name in generators]
     if subprocess.run([*command, *map(str, protos)], cwd=root, check=False).returncode:
         raise SystemExit("protoc failed. It needs grpcio-tools and mypy-protobuf.")

@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[3]
 
 def python(code, *first_on_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, [*first_on_path, ROOT]))
+    paths = [*first_on_path, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     command = [sys.executable, "-c", code]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
