@@ -111,7 +111,8 @@ def _uses_in(function: Any, seen: set[types.FunctionType]) -> Iterator[_Use]:
 
 def _is_library(function: types.FunctionType) -> bool:
     is_ours = str(function.__module__).partition(".")[0] == "fedcomp"
-    return is_ours or function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    file = function.__code__.co_filename
+    return is_ours or file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file.split(os.sep)
 
 
 def _closed_over(function: types.FunctionType) -> dict[str, Any]:

@@ -2,8 +2,10 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
+from pathlib import Path
+
+import attrs
 
 from tests.processes import ROOT, output_of
 
@@ -29,7 +31,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     output = subprocess.check_output(
         [sys.executable, "-S", "-m", "fedcomp", "stats", "--json", "0.csv", "1.csv", "2.csv"],
         cwd=tmp_path,
-        env={"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"},
+        env={"PYTHONPATH": f"{tmp_path / 'site'}:{Path(attrs.__file__).parents[1]}"},
     )
     age = json.loads(output)["columns"]["age"]
     assert (age["count"], age["mean"]) == (30, 14.5)
