@@ -83,7 +83,7 @@ python_library(
         timeout = "long",
         srcs = glob(["tests/%s/test_*.py" % folder]),
         # PostgreSQL will not run as root, and a sandbox has no other user.
-        tags = ["no-sandbox"] if folder in ("tables", "approval") else [],
+        tags = ["no-sandbox"] if folder == "tables" else [],
         deps = deps + [":test_support"],
     )
     for folder, size, deps in [

@@ -85,7 +85,8 @@ def _command(options: Mapping[str, Any]) -> list[str]:
 @contextlib.contextmanager
 def _serving(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
     with Deployment(folder, SITES, 2) as deployment:
-        deployment.set_policy(*SITES, share_names=True, allow_clear=True, encrypted_maps=True)
+        permitting = dict.fromkeys(["share_names", "allow_clear", "encrypted_maps"], True)
+        deployment.set_policy(*SITES, min_clients=1, **permitting)  # As a clear plan has it.
         deployment.start_all({file.stem: {"table": file} for file in files})
         yield deployment.kit("server")
 
