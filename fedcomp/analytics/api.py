@@ -21,7 +21,6 @@ from fedcomp.analytics.engine.session import Published, Session, Settings, visit
 from fedcomp.analytics.methods import registry
 from fedcomp.analytics.methods.interface import Method
 from fedcomp.analytics.methods.options import option_of
-from fedcomp.analytics.methods.validate.xgboost_file import ATTRIBUTE
 from fedcomp.analytics.result import Result
 from fedcomp.analytics.rules.limits import MIN_CLIENTS
 from fedcomp.analytics.study import attachments
@@ -258,6 +257,8 @@ class Study:
 
 def _trees_in(model: Any) -> bytes | None:
     """The file of a result of `boost`, or of an XGBoost model that was loaded from one."""
+    from fedcomp.analytics.methods.validate.xgboost_file import ATTRIBUTE
+
     if isinstance(model, Result):
         return model.model_json().encode()
     booster = model.get_booster() if getattr(model, "_Booster", None) is not None else model

@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _approve_run(kit: Kit, policy: SitePolicy, arguments: argparse.Namespace) -> bool:
     """Returns whether it is a study, and not a job."""
-    from fedcomp.approval import approving, received  # These load pandas.
+    from fedcomp.approval import approving, received  # These load the analyses.
     from fedcomp.approval.checks import kind_of, tables_of
     from fedcomp.jobs.checkpoints import state_folder
     from fedcomp.jobs.file import Job

@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _admit_study(*arguments: Any) -> Admitted:
-    from fedcomp.approval.admission import admit  # It loads pandas, which a site may never need.
+    from fedcomp.approval.admission import admit  # A site may never need the analyses.
 
     return admit(*arguments)
 
@@ -143,7 +143,7 @@ def _check_functions(policy: SitePolicy) -> None:
 
 def _check_methods(policy: SitePolicy) -> None:
     for name in policy.methods:
-        from fedcomp.analytics.methods.registry import load_method  # It loads pandas.
+        from fedcomp.analytics.methods.registry import load_method  # It loads the analyses.
 
         print(f"Method: {name}, of kind {printable(load_method(name).kind)}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -102,6 +103,12 @@ class Bound:
     def has_repeats(self) -> bool:
         """Whether some patient has several rows."""
         return self.size.patients < self.size
+
+    def quiet(self) -> Bound:
+        """The same, but whatever is noted is dropped."""
+        scope = copy.copy(self.scope)
+        scope.notices = {}
+        return attrs.evolve(self, scope=scope)
 
     def note(self, kind: str, text: str, advice: str = "", column: str | None = None) -> None:
         self.scope.notices[Notice(kind, text, advice, column)] = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +26,6 @@ from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
 from fedcomp.expressions.sources import EVERYONE
-from fedcomp.tables.spelling import matching_names
 
 FAMILIES = ("linear", "logistic", "poisson")
 OF_IMPUTATION = ("impute", "auxiliary")
@@ -161,9 +159,7 @@ class GroupedReporter(Reporter):
     """Made from the ordinary fit, which settles the design and gives the first estimates."""
 
     def __init__(self, method: Ordinary, bound: Bound, fitted: Fitted) -> None:
-        factors = fitted.model.factors
-        per = {matching_names(name, factors)[0]: unit for name, unit in method.per.items()}
-        super().__init__(bound, fitted, per)
+        super().__init__(bound, fitted, method.units_of(fitted.model))
         self._method, self.is_rounded = method, False
         if fitted.fit.is_lost.any():
             causes = [self.columns[term] for term in fitted.fit.separating]
@@ -221,7 +217,6 @@ class GroupedReporter(Reporter):
         if self.is_rounded:
             self._round()
         # The family's measures, and what it notes of them, are those of the ordinary fit.
-        self.bound = attrs.evolve(bound, scope=copy.copy(bound.scope))
-        self.bound.scope.notices = {}
+        self.bound = bound.quiet()
         regression, self.bound = self.regression(method.formula), bound
         return attrs.evolve(regression, table=table, measures={})

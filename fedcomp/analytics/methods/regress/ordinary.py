@@ -280,6 +280,10 @@ class Ordinary(Method[Regression]):
             spans=model.spans | (treatment.spans if treatment else {}),
         )
 
+    def units_of(self, model: Model) -> dict[str, float]:
+        """`per`, by the names that the model has for its factors."""
+        return {matching_names(name, model.factors)[0]: n for name, n in self.per.items()}
+
     def _words(self) -> str:
         more = {
             "with weights from a column": self.weights,
@@ -299,13 +303,12 @@ class Ordinary(Method[Regression]):
             balancing, balance = yield from propensity.weigh(
                 bound, treated, str(self.iptw), self.estimand, self.trim
             )
-        per = {matching_names(name, model.factors)[0]: n for name, n in self.per.items()}
         # Propensity weights are an adjustment, so crude estimates have none.
         errors, plain_errors = yield from together(
             done(models.errors) if models.errors else _default_errors(bound, model, is_weighted)
             for is_weighted in (bool(self.iptw or self.weights), bool(self.weights))
         )
-        fits = refits.Refitter(bound, sampling or balancing, errors, ties, per)
+        fits = refits.Refitter(bound, sampling or balancing, errors, ties, self.units_of(model))
         plain = attrs.evolve(fits, weights=sampling, errors=plain_errors)
         by_split = {own.variable.name: subgroups.compare(fits, model, own) for own in models.splits}
         (reporter, regression), crude, split = yield from together(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 
 import attrs
@@ -29,9 +28,7 @@ class Refitter:
 
     def fit(self, model: Model, what: str) -> Steps[Reporter | None]:
         """If it fails, the main fit stands, and a notice says why there is no `what`."""
-        scope = copy.copy(self.bound.scope)
-        scope.notices = {}  # They would read as if they were about the main fit.
-        quiet = attrs.evolve(self.bound, scope=scope)
+        quiet = self.bound.quiet()  # Its notices would read as if they were about the main fit.
         try:
             fitted = yield from fit_model(quiet, model, self.weights, self.ties)
             reporter = Reporter(quiet, fitted, self.per)

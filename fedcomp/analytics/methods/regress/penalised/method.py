@@ -26,7 +26,6 @@ from fedcomp.analytics.report import Context, Document
 from fedcomp.analytics.rules.figures import about
 from fedcomp.analytics.study.scope import SITE, Scope
 from fedcomp.core.errors import InvalidValueError
-from fedcomp.tables.spelling import matching_names
 
 _MIXES = {"lasso": 1.0, "elasticnet": 0.5, "ridge": 0.0}
 _FAMILIES = ("linear", "logistic", "poisson", "cox")
@@ -153,8 +152,7 @@ class Penalised(Ordinary):
         )
         fit = fitted.fit
         assert isinstance(fit, path.PenalisedFit)
-        per = {matching_names(name, model.factors)[0]: n for name, n in self.per.items()}
-        reporter = Reporter(bound, fitted, per)
+        reporter = Reporter(bound, fitted, self.units_of(model))
         _, needs, validated, table = yield from together(
             [
                 reporting.settle(reporter),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 
@@ -51,9 +50,7 @@ def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
 
 def settle(reporter: Reporter) -> Steps[None]:
     """From here on, its notices would be about errors."""
-    scope = copy.copy(reporter.bound.scope)
-    scope.notices = {}
-    reporter.bound = attrs.evolve(reporter.bound, scope=scope)
+    reporter.bound = reporter.bound.quiet()
     return reporter.settle(robust.Errors("model"))
 
 
