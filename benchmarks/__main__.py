@@ -34,7 +34,7 @@ def main() -> None:
     plot.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     plot.draw(results, plot.PICTURE)
     for name, text in texts.items():
-        renew("performance.md", name, text)
+        renew(name, text)
     print("\nRenewed docs/performance.md, .json and .png. These take longer, and run on their own:")
     for name in _other_benchmarks():
         print(f"  .venv/bin/python -m benchmarks.{name} --write")

@@ -5,14 +5,13 @@ Run `python -m benchmarks.approval [--write]`.
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import tempfile
 from collections.abc import Iterator
 
 import psutil
 
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 from tests.approval.support import SITES, TUTORIAL, Hospitals
 
 _RUNS = 3
@@ -41,6 +40,5 @@ def table() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.approval", description=__doc__)
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
-    report(table(), "performance.md", "approval", write=parser.parse_args().write)
+    parser = command_line(__doc__)
+    report(table(), "approval", write=parser.parse_args().write)

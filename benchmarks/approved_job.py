@@ -8,7 +8,6 @@ Fails unless the job takes at most 1.5 times as long, and six copies of the mode
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import sys
@@ -25,7 +24,7 @@ import psutil
 import fedcomp as fc
 from benchmarks import resnet_round
 from benchmarks.measure import in_new_process, measured
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from benchmarks.resnet_round import SITES, resnet18, status
 from fedcomp.cli.main import main as command
 from fedcomp.jobs.file import read_job
@@ -127,11 +126,10 @@ def measure(way: str, rounds: int, repeats: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = command_line(__doc__)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=2, help="of which the quickest counts")
     parser.add_argument("--only", choices=NAMES, help="print one of the two as JSON")
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     if options.only:
         print(json.dumps(measure(options.only, options.rounds, options.repeats)))
@@ -146,7 +144,7 @@ def main() -> int:
     fit, job = runs.values()
     ratio = job["wall"] / fit["wall"]
     lines = [*markdown(table), "", f"The job takes {ratio:.2f} times the wall time."]
-    report(lines, "performance.md", "approved_job", write=options.write)
+    report(lines, "approved_job", write=options.write)
     faults = {
         "The job is too slow.": ratio > MOST_TIME,
         "The job takes too much memory.": max(job["copies"].values()) > MOST_COPIES,

@@ -5,7 +5,6 @@ Run `python -m benchmarks.boosting`. It fails if a level of a tree takes more th
 
 from __future__ import annotations
 
-import argparse
 import sys
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from sklearn.model_selection import KFold
 from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier, XGBRegressor
 
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
 
 TREES, DEPTH, FOLDS = 100, 3, 4
@@ -94,14 +93,13 @@ def costs(failures: list[str]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="renew docs/prediction.md")
+    parser = command_line(__doc__)
     parser.add_argument("--only", choices=["accuracy", "costs"])
     arguments, failures = parser.parse_args(), []
     with threadpool_limits(1):
         for name, lines in ("accuracy", accuracy()), ("costs", costs(failures)):
             if arguments.only in (None, name):
-                report(lines, "prediction.md", f"boosting_{name}", write=arguments.write)
+                report(lines, f"boosting_{name}", write=arguments.write)
     sys.exit(" ".join(failures) or None)
 
 

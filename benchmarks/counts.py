@@ -5,14 +5,13 @@ Run `python -m benchmarks.counts FOLDER`, where the folder has the other checkou
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import ROOT, in_new_process, medians
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 
 CASES = (
     (10_000, 1, "masks"),
@@ -49,10 +48,9 @@ def table(other: Path, repeats: int) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.counts", description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     lines = table(options.checkout.resolve(), options.repeats)
-    report(lines, "performance.md", "counts", write=options.write)
+    report(lines, "counts", write=options.write)

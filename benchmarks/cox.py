@@ -7,7 +7,6 @@ The run fails if an estimate is wrong, or if cost per row grows by half.
 
 from __future__ import annotations
 
-import argparse
 import sys
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
 
 EFFECTS = {"a": 0.5, "b": -0.3, "c": 0.1, "d": 0.0, "e": 0.2}
@@ -50,11 +49,10 @@ def table(sizes: list[int]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--write", action="store_true", help="renew docs/models.md")
     options = parser.parse_args()
-    report(table(sorted(options.rows)), "models.md", "cox", write=options.write)
+    report(table(sorted(options.rows)), "cox", write=options.write)
 
 
 if __name__ == "__main__":

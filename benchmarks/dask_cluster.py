@@ -20,7 +20,7 @@ import psutil
 
 import fedcomp as fc
 from benchmarks.measure import in_new_process
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from fedcomp.core.formatting import format_bytes
 
 MILLION, BILLION = 10**6, 10**9
@@ -202,14 +202,13 @@ def tables() -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("case", nargs="?", choices=CASES, help=argparse.SUPPRESS)
-    parser.add_argument("--write", action="store_true", help="renew docs/dask.md")
     options = parser.parse_args()
     if options.case:
         print(json.dumps(dataclasses.asdict(on_new_cluster(*CASES[options.case]))))
     else:
-        report(tables(), "dask.md", "dask_cluster", write=options.write)
+        report(tables(), "dask_cluster", write=options.write)
 
 
 if __name__ == "__main__":

@@ -117,9 +117,7 @@ def main() -> int:
         accuracies.append(trainer.evaluate(weights, prepared(*test))[0]["accuracy"])
         table.append((name, f"{accuracies[-1]:.2%}", f"{noise:.3f}", f"{usage.cpu_seconds:.0f}"))
     agreement = f"Opacus's Rényi accountant gives each site's recorded epsilon to within {gap:.2%}."
-    report(
-        [*markdown(table), "", agreement], "performance.md", "example_privacy", write=options.write
-    )
+    report([*markdown(table), "", agreement], "example_privacy", write=options.write)
     return int(accuracies[0] < accuracies[1] - 0.02 or gap > 0.01)
 
 

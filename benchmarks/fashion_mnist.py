@@ -107,7 +107,7 @@ def main() -> int:
     clear, masks, _ = runs
     wall, cpu = masks.wall_seconds / clear.wall_seconds, masks.cpu_seconds / clear.cpu_seconds
     lines = [*markdown(table), "", f"Masks over clear: {wall:.2f} in wall time, {cpu:.2f} in CPU."]
-    report(lines, "performance.md", "fashion_mnist", write=options.write)
+    report(lines, "fashion_mnist", write=options.write)
     if min(accuracies) < LEAST_ACCURACY or len(set(accuracies)) > 1:
         print("The accuracy is short of its target.", file=sys.stderr)
         return 1

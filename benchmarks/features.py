@@ -7,7 +7,6 @@ The table is sorted by the widest gap, so that it says what to make quicker next
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import math
@@ -28,7 +27,7 @@ from benchmarks.cases.analyses import ANALYSES, SITES, run_peer, write_sites
 from benchmarks.cases.computations import COMPUTATIONS, LIMIT, Case, make_vectors
 from benchmarks.large_site import run_python
 from benchmarks.measure import measured
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
 from fedcomp.analytics.methods import registry
 from tests.deployment.harness import Deployment
@@ -171,12 +170,11 @@ def tables(names: Sequence[str], rows: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=[*ANALYSES, *COMPUTATIONS])
     parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
-    report(tables(options.names, options.rows), "performance.md", "features", write=options.write)
+    report(tables(options.names, options.rows), "features", write=options.write)
 
 
 if __name__ == "__main__":

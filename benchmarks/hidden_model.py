@@ -7,7 +7,6 @@ their processes.
 
 from __future__ import annotations
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import fedcomp as fc
 from benchmarks.measure import measured
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 from fedcomp.analytics import Study
 from tests.deployment.harness import Deployment
 
@@ -114,16 +113,15 @@ def costs() -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--only", choices=[*MODELS, "costs"], help="run one part, and print it")
-    parser.add_argument("--write", action="store_true", help="renew docs/prediction.md")
     options = parser.parse_args()
     write = options.write and not options.only
     if options.only != "costs":
         names = [options.only] if options.only else list(MODELS)
-        report(validations(names), "prediction.md", "hidden_models", write=write)
+        report(validations(names), "hidden_models", write=write)
     if options.only in (None, "costs"):
-        report(costs(), "prediction.md", "cost_of_a_row", write=write)
+        report(costs(), "cost_of_a_row", write=write)
 
 
 if __name__ == "__main__":

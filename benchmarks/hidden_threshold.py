@@ -19,7 +19,7 @@ import numpy as np
 
 import fedcomp as fc
 from benchmarks.measure import ROOT, in_new_process, measured
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 
 BITS, THRESHOLD = 8, 85
 SITES, SITE_ROWS = 3, 10_000
@@ -125,10 +125,9 @@ def table(clients: int, circuit_rows: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--clients", type=int, default=1000)
     parser.add_argument("--circuit-rows", type=int, default=160, help="for each site")
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
@@ -136,7 +135,7 @@ def main() -> None:
         print(json.dumps(run_fedcomp(way, int(clients), int(rows))))
     else:
         lines = table(options.clients, options.circuit_rows)
-        report(lines, "performance.md", "hidden_threshold", write=options.write)
+        report(lines, "hidden_threshold", write=options.write)
 
 
 if __name__ == "__main__":

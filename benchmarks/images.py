@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.pages import command_line
+
 
 def options_and_splits(description: str, rounds: int) -> tuple[argparse.Namespace, Any, Any]:
     """Reads the command line, and then the training set and the test set."""
-    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser = command_line(description)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--rounds", type=int, default=rounds)
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is missing. Install Debian's dataset-fashion-mnist.")

@@ -7,7 +7,6 @@ Both make ten cycles. The run fails if an estimate is wrong.
 
 from __future__ import annotations
 
-import argparse
 import resource
 import shutil
 import subprocess
@@ -18,7 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
 
 EFFECTS = {"a": 0.5, "b": -0.3, "c": 0.1, "d": 0.0, "e": 0.2, "flag": 0.6}
@@ -69,15 +68,14 @@ def table(sizes: list[int], count: int, with_mice: bool) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--imputations", type=int, default=20)
     parser.add_argument("--without-mice", action="store_true")
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     with_mice = bool(shutil.which("Rscript")) and not options.without_mice
     lines = table(sorted(options.rows), options.imputations, with_mice)
-    report(lines, "performance.md", "imputation", write=options.write)
+    report(lines, "imputation", write=options.write)
 
 
 if __name__ == "__main__":

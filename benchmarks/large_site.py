@@ -8,7 +8,6 @@ cohort. The run fails if an answer is wrong, or if cost per row grows by half.
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import subprocess
@@ -20,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import ROOT
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 
 COLUMNS = [f"x{index}" for index in range(49)]
 SMALL_ROWS, CHUNK_ROWS = 100, 10_000
@@ -95,11 +94,10 @@ def table(sizes: list[int]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
-    parser.add_argument("--write", action="store_true", help="renew docs/analytics.md")
     options = parser.parse_args()
-    report(table(sorted(options.rows)), "analytics.md", "large_site", write=options.write)
+    report(table(sorted(options.rows)), "large_site", write=options.write)
 
 
 if __name__ == "__main__":

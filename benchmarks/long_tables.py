@@ -7,7 +7,6 @@ Each case runs in a process of its own, from CSV text to columns, and its answer
 
 from __future__ import annotations
 
-import argparse
 import json
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.large_site import run_python
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 
 RESULTS_A_PATIENT, CHUNK_ROWS = 50, 250_000
 TESTS = np.array(["crp", "hba1c", "ldl", "sodium", "potassium", "creatinine", "alt", "tsh"])
@@ -99,11 +98,10 @@ def table(patients: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("--patients", type=int, default=1_000_000)
-    parser.add_argument("--write", action="store_true", help="renew docs/tables.md")
     options = parser.parse_args()
-    report(table(options.patients), "tables.md", "long_tables", write=options.write)
+    report(table(options.patients), "long_tables", write=options.write)
 
 
 if __name__ == "__main__":

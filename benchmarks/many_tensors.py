@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import ROOT, in_new_process
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 
 _WORK = {"sum": "Bounded sum", "mean": "Weighted mean", "map": "Sum after a map of each tensor"}
 
@@ -31,13 +30,12 @@ def table(tensors: int, beside: Path | None) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--tensors", type=int, default=10_000)
     parser.add_argument("--beside", type=Path, help="another checkout of fedcomp to measure")
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     lines = table(options.tensors, options.beside)
-    report(lines, "performance.md", "many_tensors", write=options.write)
+    report(lines, "many_tensors", write=options.write)
 
 
 if __name__ == "__main__":

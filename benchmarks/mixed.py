@@ -8,7 +8,6 @@ that of glmer. That is skipped if R or lme4 is absent.
 
 from __future__ import annotations
 
-import argparse
 import shutil
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
 
 EFFECTS = {"a": 0.5, "b": -0.3, "c": 0.1}
@@ -83,13 +82,12 @@ def table(sizes: list[int], with_r: bool) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--without-r", action="store_true", help="glmer takes minutes")
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     lines = table(sorted(options.rows), not options.without_r)
-    report(lines, "performance.md", "mixed", write=options.write)
+    report(lines, "mixed", write=options.write)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ Fails if a round with noise takes more than three times the CPU of one without.
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
 
@@ -15,7 +14,7 @@ import numpy as np
 
 import fedcomp as fc
 from benchmarks.measure import in_new_process, measured
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from benchmarks.resnet_round import SITES, resnet18, train
 
 ROUNDS, LIMIT = 4, 3
@@ -44,9 +43,8 @@ def least_cpu(sums: str, keyholders: int, noise_by: str) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = command_line(__doc__)
     parser.add_argument("--only", nargs=3, metavar=("SUMS", "KEYHOLDERS", "NOISE_BY"))
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     if options.only:
         sums, keyholders, noise_by = options.only
@@ -62,7 +60,7 @@ def main() -> int:
         cells = [f"{cpu:.2f} ({cpu / plain:.1f} times)" for cpu in noisy]
         table.append((sums, str(keyholders), f"{plain:.2f}", *cells))
         worst = max(worst, max(noisy) / plain)
-    report(markdown(table), "performance.md", "noisy_round", write=options.write)
+    report(markdown(table), "noisy_round", write=options.write)
     return int(worst > LIMIT)
 
 

@@ -1,11 +1,20 @@
-"""Keeps the figures in the docs those of the latest run."""
+"""Keeps the figures in docs/performance.md those of the latest run."""
 
 from __future__ import annotations
 
+import argparse
 import re
 from collections.abc import Iterable, Sequence
 
 from benchmarks.measure import ROOT, describe_machine
+
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def command_line(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
+    return parser
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -13,17 +22,16 @@ def markdown(rows: Sequence[Sequence[str]]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
 
 
-def renew(page: str, name: str, text: str) -> None:
-    """Replaces what stands between `<!-- name -->` and `<!-- end -->` in a page of docs/."""
-    path = ROOT / "docs" / page
+def renew(name: str, text: str) -> None:
+    """Replaces what stands between `<!-- name -->` and `<!-- end -->`."""
     marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    renewed, found = marked.subn(lambda _: f"{text}\n", path.read_text("utf-8"), count=1)
+    renewed, found = marked.subn(lambda _: f"{text}\n", PAGE.read_text("utf-8"), count=1)
     if not found:
-        raise SystemExit(f"{page} needs a place marked <!-- {name} -->.")
-    path.write_text(renewed, "utf-8")
+        raise SystemExit(f"{PAGE.name} needs a place marked <!-- {name} -->.")
+    PAGE.write_text(renewed, "utf-8")
 
 
-def report(lines: Iterable[str], page: str, name: str, *, write: bool) -> None:
+def report(lines: Iterable[str], name: str, *, write: bool) -> None:
     """Prints the machine and each line as it comes. With `write`, renews the page with them."""
     shown = [f"{describe_machine()}.\n"]
     print(shown[0], flush=True)
@@ -31,4 +39,4 @@ def report(lines: Iterable[str], page: str, name: str, *, write: bool) -> None:
         shown.append(line)
         print(line, flush=True)
     if write:
-        renew(page, name, "\n".join(shown))
+        renew(name, "\n".join(shown))

@@ -6,7 +6,6 @@ The CPU time is that of all the parties in one process, with masks.
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Iterator
 
@@ -18,7 +17,7 @@ from sklearn.model_selection import PredefinedSplit
 from sklearn.preprocessing import scale
 from threadpoolctl import threadpool_limits
 
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 from benchmarks.shared_model import least_cpu
 from fedcomp.analytics import Study
 
@@ -68,11 +67,10 @@ def costs(failures: list[str]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
+    parser = command_line(__doc__)
     write, failures = parser.parse_args().write, []
     with threadpool_limits(1):
-        report(costs(failures), "performance.md", "penalised", write=write)
+        report(costs(failures), "penalised", write=write)
     sys.exit(" ".join(failures) or None)
 
 

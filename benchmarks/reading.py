@@ -9,7 +9,6 @@ A missed target is printed under the table. It fails nothing, since timings vary
 
 from __future__ import annotations
 
-import argparse
 import compileall
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.large_site import COMMANDS, SMALL_ROWS, run_python, write_site
 from benchmarks.measure import ROOT
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 
 _POOL = "import sys, pandas as pd; rows = pd.concat(map(pd.read_csv, sys.argv[1:])); "
 _LOGIT = "import statsmodels.api as sm; sm.Logit(rows.pop('y'), sm.add_constant(rows)).fit().bse"
@@ -56,12 +55,11 @@ def table(rows: int, runs: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, default=250_000)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="renew docs/tables.md")
     options = parser.parse_args()
-    report(table(options.rows, options.runs), "tables.md", "reading", write=options.write)
+    report(table(options.rows, options.runs), "reading", write=options.write)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ most six copies of the model at a site, and seven at the server.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import contextvars
 import hashlib
@@ -29,7 +28,7 @@ import psutil
 
 import fedcomp as fc
 from benchmarks.measure import in_new_process, measured
-from benchmarks.pages import markdown, report
+from benchmarks.pages import command_line, markdown, report
 from tests.deployment.harness import Deployment
 
 SITES = ("A", "B", "C", "D")
@@ -159,9 +158,8 @@ def measure(where: str, sums: str) -> dict[str, Any]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = command_line(__doc__)
     parser.add_argument("--only", nargs=2, metavar=("WHERE", "SUMS"), help="print one run as JSON")
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
     options = parser.parse_args()
     if options.only:
         print(json.dumps(measure(*options.only)))
@@ -191,7 +189,7 @@ def main() -> int:
         ]
         if masks["model"] != runs["clear"]["model"]:
             faults.append(f"{where}: the models differ")
-    report([*markdown(table), "", *ratios], "performance.md", "resnet_round", write=options.write)
+    report([*markdown(table), "", *ratios], "resnet_round", write=options.write)
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0

@@ -5,14 +5,13 @@ Run `python -m benchmarks.round_trips [--write]`.
 
 from __future__ import annotations
 
-import argparse
 import tempfile
 import time
 from collections.abc import Iterator
 
 import pytest
 
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 from tests.approval.support import Hospitals
 from tests.approval.test_round_trips import TABLE_AND_MODEL
 from tests.deployment.relays import relay
@@ -47,8 +46,7 @@ def table(round_trip: float) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.round_trips", description=__doc__)
-    parser.add_argument("--write", action="store_true", help="renew docs/performance.md")
+    parser = command_line(__doc__)
     parser.add_argument("--seconds", type=float, default=0.4, help="that a round trip takes")
     options = parser.parse_args()
-    report(table(options.seconds), "performance.md", "round trips", write=options.write)
+    report(table(options.seconds), "round trips", write=options.write)

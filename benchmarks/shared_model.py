@@ -6,7 +6,6 @@ Loading a model is paid once for each study, so it is shown apart.
 
 from __future__ import annotations
 
-import argparse
 import sys
 import time
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 from fedcomp.analytics.estimators.converting import to_onnx
 from fedcomp.analytics.estimators.fitted import Fitted
 from fedcomp.analytics.methods.validate.onnx_model import read_model
@@ -78,11 +77,10 @@ def costs(failures: list[str]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="renew docs/prediction.md")
+    parser = command_line(__doc__)
     write, failures = parser.parse_args().write, []
     with threadpool_limits(1):
-        report(costs(failures), "prediction.md", "shared_models", write=write)
+        report(costs(failures), "shared_models", write=write)
     sys.exit(" ".join(failures) or None)
 
 

@@ -5,7 +5,6 @@ Run `python -m benchmarks.transport [TABLE ...] [--write]`. Every party is a pro
 
 from __future__ import annotations
 
-import argparse
 import concurrent.futures
 import contextlib
 import multiprocessing
@@ -23,7 +22,7 @@ import psutil
 import fedcomp as fc
 from benchmarks.cases.vectors import checked_error, make_inputs
 from benchmarks.measure import peak_megabytes
-from benchmarks.pages import report
+from benchmarks.pages import command_line, report
 from tests.deployment.harness import Deployment
 
 MB = 1e6
@@ -156,23 +155,21 @@ def schemes() -> Iterator[str]:
 
 # Each table's page, and the function that makes it.
 TABLES: dict[str, tuple[str, Callable[[], Iterator[str]]]] = {
-    "calls": ("performance.md", calls),
-    "rounds": ("performance.md", rounds),
-    "schemes": ("performance.md", schemes),
+    "calls": calls,
+    "rounds": rounds,
+    "schemes": schemes,
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.transport", description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}")
-    parser.add_argument("--write", action="store_true", help="renew the tables in docs/")
     arguments = parser.parse_args()
     if unknown := {*arguments.tables} - {*TABLES}:
         parser.error(f"there is no table named {min(unknown)}")
     warnings.simplefilter("ignore", fc.CostWarning)
     for name in arguments.tables or TABLES:
-        page, table = TABLES[name]
-        report(table(), page, name, write=arguments.write)
+        report(TABLES[name](), name, write=arguments.write)
 
 
 if __name__ == "__main__":
