@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
 import io
 import mmap
+import sys
 
 _LARGE, _HUGE_PAGE = 2**22, 2**21
 _MADV_POPULATE_WRITE = 23
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The latest messages of these sizes, 32 MiB at most. Smaller and larger ones get new pages cheaply.
+_REUSED_SIZES = range(2**17, 2**23)
+_finished: collections.deque[bytes] = collections.deque(maxlen=4)
 
 
 def zeroed_stream(size: int) -> io.BytesIO:
@@ -16,14 +22,40 @@ def zeroed_stream(size: int) -> io.BytesIO:
 
     Taking a large message's pages 4 kB at a time costs more than masking it.
     """
+    if size in _REUSED_SIZES and (stream := _reused_stream(size)):
+        ctypes.memset(_address_of(stream), 0, size)
+        return stream
     stream = io.BytesIO(bytes(size))  # No page has been touched yet.
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        address = ctypes.addressof(ctypes.c_char.from_buffer(stream.getbuffer()))
+        address = _address_of(stream)
         to_page = -address % mmap.PAGESIZE
         start, length = ctypes.c_void_p(address + to_page), ctypes.c_size_t(size - to_page)
         for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
             ctypes.CDLL(None).madvise(start, length, advice)  # Only a hint, so it may fail.
     return stream
+
+
+def finished_bytes(stream: io.BytesIO) -> bytes:
+    """The stream's bytes. Once nothing refers to them, `zeroed_stream` may reuse their pages."""
+    message = stream.getvalue()
+    if len(message) in _REUSED_SIZES:
+        _finished.append(message)
+    return message
+
+
+def _reused_stream(size: int) -> io.BytesIO | None:
+    """A stream copies bytes that are still in use before it writes, so the count is only a hint."""
+    with contextlib.suppress(IndexError):  # Another thread took the last.
+        for _ in range(len(_finished)):
+            message = _finished.popleft()
+            if len(message) == size and sys.getrefcount(message) <= 2:
+                return io.BytesIO(message)
+            _finished.append(message)
+    return None
+
+
+def _address_of(stream: io.BytesIO) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(stream.getbuffer()))
 
 
 def unmap_large_blocks_when_freed() -> None:

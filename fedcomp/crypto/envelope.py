@@ -18,14 +18,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import AEADEncryptionContext, Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fedcomp.core.errors import CryptoError
-from fedcomp.core.memory import zeroed_stream
+from fedcomp.core.memory import finished_bytes, zeroed_stream
 
 HeaderT = TypeVar("HeaderT", bound=tuple[Any, ...])
 
 _GMAC_CHUNK = 2**24  # The library limits the size of one update.
+_GMAC_KEY, _GMAC_NONCE = bytes(16), bytes(12)
+_GMAC_AT_ONCE, _SHORT = AESGCM(_GMAC_KEY), 2**14
 
 
 class MessageKind(enum.Enum):
@@ -52,16 +55,26 @@ class Gmac:
     digest_size = 16
 
     def __init__(self) -> None:
-        self._gmac = Cipher(algorithms.AES(bytes(16)), modes.GCM(bytes(12))).encryptor()
+        # A short message is checked in one call, since starting a stream costs more than that.
+        self._start = b""
+        self._stream: AEADEncryptionContext | None = None
 
     def update(self, data: bytes | memoryview, /) -> None:
         view = memoryview(data).cast("B")
+        if not self._stream:
+            if len(self._start) + len(view) <= _SHORT:
+                self._start += view
+                return
+            self._stream = Cipher(algorithms.AES(_GMAC_KEY), modes.GCM(_GMAC_NONCE)).encryptor()
+            self._stream.authenticate_additional_data(self._start)
         for start in range(0, len(view), _GMAC_CHUNK):
-            self._gmac.authenticate_additional_data(view[start : start + _GMAC_CHUNK])
+            self._stream.authenticate_additional_data(view[start : start + _GMAC_CHUNK])
 
     def digest(self) -> bytes:
-        self._gmac.finalize()
-        return self._gmac.tag
+        if not self._stream:
+            return _GMAC_AT_ONCE.encrypt(_GMAC_NONCE, b"", self._start)
+        self._stream.finalize()
+        return self._stream.tag
 
 
 @attrs.frozen
@@ -164,7 +177,7 @@ class Draft(Generic[HeaderT]):
         checksum.update(start)
         checksum.update(self.body())
         self._message.getbuffer()[: self._envelope.overhead] = start + checksum.digest()
-        return self._message.getvalue()
+        return finished_bytes(self._message)
 
 
 def damaged(kind: MessageKind) -> CryptoError:

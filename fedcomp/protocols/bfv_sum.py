@@ -232,10 +232,9 @@ class _EncryptedSum(Aggregator):
 def _add_release(
     spec: BfvSpec, invited: int, keyholders: int, so_far: Opaque, new: Opaque
 ) -> Opaque:
-    """Keeps what the first key holder decrypted, and the sum of the others' releases."""
-    releases = [*so_far.parts[1:], *MASKED_SUM.unpack(new)]
-    if len(releases) > 1:
-        releases = [vectors.add_releases(spec.layout(invited, keyholders).shape, *releases[-2:])]
+    """Keeps what the first key holder decrypted, and the others' releases."""
+    shape = spec.layout(invited, keyholders).shape
+    releases = vectors.fold_releases(shape, [*so_far.parts[1:], *MASKED_SUM.unpack(new)])
     return MASKED_SUM.pack(*so_far.parts[:1], *releases)
 
 

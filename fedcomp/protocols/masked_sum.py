@@ -100,12 +100,21 @@ def mask_sum(frame: Frame, spec: MaskedSpec, keys: Opaque, *values: Summand) -> 
     says="starts a sum of masked uploads",
 )
 def start_masked_sum(frame: Frame, spec: MaskedSpec) -> list[Aggregator]:
-    return [_MaskedSum(_shape(frame, spec), masking.SealedSeeds(frame))]
+    is_sent = isinstance(spec, MaskedSpec) and spec.to_clients
+    return [_MaskedSum(_shape(frame, spec), masking.SealedSeeds(frame), is_sent=is_sent)]
+
+
+@attrs.frozen(eq=False, repr=False)
+class KeptTotal:
+    """A masked total that stays at the server, and so is never made into a message."""
+
+    clients: int
+    rows: Sequence[Array]
 
 
 class _MaskedSum(Aggregator):
-    def __init__(self, shape: Shape, sealed_seeds: masking.SealedSeeds) -> None:
-        self._shape, self._seeds = shape, sealed_seeds
+    def __init__(self, shape: Shape, sealed_seeds: masking.SealedSeeds, *, is_sent: bool) -> None:
+        self._shape, self._seeds, self._is_sent = shape, sealed_seeds, is_sent
         self._total, self._count = Vector(shape, vectors.Kind.MASKED), 0
 
     def add(self, client: str, upload: Sequence[Opaque]) -> None:
@@ -121,8 +130,11 @@ class _MaskedSum(Aggregator):
         self._add(count, message, f"A partial sum does not hold its group's {count} clients.")
         self._seeds.merge(sealed_seeds)
 
-    def finish(self, last: Sequence[Any]) -> list[Payload]:
-        return [TOTAL.pack(self._total.finish(self._count)), self._seeds.messages(SEEDS)]
+    def finish(self, last: Sequence[Any]) -> list[Any]:
+        sealed_seeds = self._seeds.messages(SEEDS)
+        if self._is_sent:
+            return [TOTAL.pack(self._total.finish(self._count)), sealed_seeds]
+        return [KeptTotal(self._count, self._total.rows), sealed_seeds]
 
     def _add(self, count: int, message: bytes, if_miscounted: str) -> None:
         contributors, rows = self._shape.read(vectors.Kind.MASKED, message)
@@ -135,8 +147,8 @@ class _MaskedSum(Aggregator):
 def _add_releases(
     spec: MaskedSpec, invited: int, keyholders: int, first: Opaque, second: Opaque
 ) -> Opaque:
-    releases = (*RELEASE.unpack(first), *RELEASE.unpack(second))
-    return RELEASE.pack(vectors.add_releases(spec.shape(invited, keyholders), *releases))
+    releases = (*first.parts, *RELEASE.unpack(second))
+    return RELEASE.pack(*vectors.fold_releases(spec.shape(invited, keyholders), releases))
 
 
 @command(
@@ -185,10 +197,15 @@ def unseal_releases(frame: Frame, spec: MaskedSpec, boxes: Opaque, grants: Opaqu
     gives=[TOTALS],
     says=lambda spec: f"takes the masks off the sum of {spec}",
 )
-def unmask_total(frame: Frame, spec: MaskedSpec, total: Opaque, releases: Opaque) -> list[Array]:
+def unmask_total(
+    frame: Frame, spec: MaskedSpec, total: Opaque | KeptTotal, releases: Opaque
+) -> list[Array]:
     shape = _shape(frame, spec)
-    clients, masked = shape.read(vectors.Kind.MASKED, *TOTAL.unpack(total))
-    rows = [row.copy() for row in masked]
+    if isinstance(total, KeptTotal):
+        clients, rows = total.clients, total.rows
+    else:
+        clients, masked = shape.read(vectors.Kind.MASKED, *TOTAL.unpack(total))
+        rows = [row.copy() for row in masked]
     vectors.subtract_releases(shape, rows, clients, releases.parts)
     return masking.read_totals(frame, spec, shape, rows, clients)
 

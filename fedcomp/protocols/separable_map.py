@@ -198,10 +198,14 @@ def weigh_masks(
     says="weighs the masked sum, and takes off the key holders' products",
 )
 def weigh_total(
-    frame: Frame, spec: SeparableSpec, kept: Sequence[_Question], total: Opaque, answers: Opaque
+    frame: Frame,
+    spec: SeparableSpec,
+    kept: Sequence[_Question],
+    total: masked_sum.KeptTotal,
+    answers: Opaque,
 ) -> list[Array]:
     layout = spec.layout(frame.invited)
-    clients, rows = layout.shape.read(vectors.Kind.MASKED, *masked_sum.TOTAL.unpack(total))
+    clients, rows = total.clients, total.rows
     replies = split_by_keyholder(PRODUCTS, answers, frame.keyholders, 2 * len(rows))
     by_lane = [
         _unmasked_products(layout, lane, kept[lane], row, [x[2 * lane :][:2] for x in replies])

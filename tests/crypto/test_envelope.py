@@ -9,6 +9,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fedcomp.core.errors import CryptoError
 from fedcomp.crypto.envelope import Envelope, Gmac, MessageKind, split_body
@@ -89,3 +90,11 @@ def test_a_tfhe_body_outlives_a_change_to_the_callers_buffer():
     body = messages.read(messages.Kind.UPLOAD, buffer).body
     buffer[-1] = 0
     assert body == b"body"
+
+
+@pytest.mark.parametrize("sizes", [(), (2**14,), (2**14 + 1,), (48, 2**14 - 48), (48, 2**14, 1)])
+def test_gmac_is_the_same_in_one_call_and_as_a_stream(sizes):
+    parts, checksum = [*map(np.random.default_rng(0).bytes, sizes)], Gmac()
+    for part in parts:
+        checksum.update(part)
+    assert checksum.digest() == AESGCM(bytes(16)).encrypt(bytes(12), b"", b"".join(parts))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from fedcomp.core import memory
 from fedcomp.core.bounds import Bounds
 from fedcomp.core.errors import CryptoError, ResultOverflowError
 from fedcomp.crypto import encoding
@@ -57,9 +58,7 @@ def masked_sum(shape, clients, released=None):
         release = Vector(shape, Kind.RELEASE)
         release.add_masks(of_keyholder[:released])
         releases.append(release.finish(len(clients)))
-    vectors.subtract_releases(
-        shape, total.rows, len(clients), [vectors.add_releases(shape, *releases)]
-    )
+    vectors.subtract_releases(shape, total.rows, len(clients), releases)
     return encoding.decode(shape.packing, total.rows, len(clients))
 
 
@@ -84,3 +83,32 @@ def test_masks_that_do_not_cancel_are_an_error_even_where_every_word_is_a_possib
     assert shape.lanes[0].modulus == 3 * 85 + 1
     with pytest.raises(CryptoError, match="do not cancel"):
         masked_sum(shape, [[np.ones(8, np.uint8)]] * 3, released=2)
+
+
+def release_of(shape, word, clients=3):
+    release = Vector(shape, Kind.RELEASE)
+    assert not release.rows[0].any()
+    release.rows[0][:] = word
+    return release.finish(clients)
+
+
+def test_releases_are_added_up_once_they_take_much_memory(monkeypatch):
+    shape = Shape.of(choose_packing([field("uint8", (8,), Bounds(0, 1))], 3))
+    releases = [release_of(shape, word) for word in (100, 150, 7)]
+    monkeypatch.setattr(vectors, "_HELD_BYTES", 2 * shape.message_bytes)
+    assert vectors.fold_releases(shape, releases[:2]) == releases[:2]
+    assert vectors.fold_releases(shape, releases) == [release_of(shape, 1)]
+    with pytest.raises(CryptoError, match="different cohorts"):
+        vectors.fold_releases(shape, [*releases, release_of(shape, 0, clients=2)])
+
+
+@pytest.mark.parametrize("references", [None, 2])
+def test_a_message_in_use_is_never_overwritten_by_a_later_one(references, monkeypatch):
+    if references:
+        monkeypatch.setattr(memory.sys, "getrefcount", lambda _: references)
+    shape = Shape.of(choose_packing([field("uint8", (2**17,), Bounds(0, 1))], 3))
+    held, [viewed] = release_of(shape, 1), shape.read(Kind.RELEASE, release_of(shape, 2))[1]
+    for word in range(3, 12):
+        assert {*shape.read(Kind.RELEASE, release_of(shape, word))[1][0][::999]} == {word}
+    assert held == release_of(shape, 1)
+    assert (viewed == 2).all()

@@ -151,29 +151,47 @@ def _is_grid_of(field: Field, bounds: Bounds) -> bool:
     dtype, step = field.type.dtype, field.grid.step.item()
     if bounds.range_for(dtype) != field.range or not np.all(field.range.step == step):
         return False
-    return (
-        bool(bounds.step is not None and is_power_of_two(step)) if dtype.kind == "f" else step == 1
-    )
+    if dtype.kind != "f":
+        return bool(step == 1)
+    return bounds.step is not None and _rounder(field) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def _rounder(field: Field) -> Array | None:
+    """A float around which floats are one step apart, for as far as the field's values reach.
+
+    Adding it rounds a value to the step, ties to even. The sum's bits, less its own, are the count.
+    """
+    for dtype in (counting_dtype(field.type.dtype, field.grid.step), np.dtype(np.float64)):
+        half, step = 2 ** (np.finfo(dtype).nmant - 1), field.grid.step.item()
+        fits = field.grid.reach < half and 4 * half * step < float(np.finfo(dtype).max)
+        if fits and is_power_of_two(step):
+            return np.asarray(3 * half * step, dtype)
+    return None
 
 
 def _write_words(field: Field, values: Array, words: Array, *, needs_rounding: bool) -> None:
     """The common case, one value to a word, in chunks that stay in the processor's cache."""
     assert field.grid.first is not None
-    step = _counting_step(field).reshape(())
-    counting = np.dtype(np.int32 if field.grid.reach < 2**31 else np.int64)
+    first, rounder = int(field.grid.first.item()), None
+    if needs_rounding and values.dtype.kind == "f":
+        rounder = _rounder(field)
+        assert rounder is not None
+        bits = np.dtype(f"i{rounder.itemsize}")
+        first += int(rounder.view(bits))
     # Unsigned words wrap around, which is how a negative count less the first comes out right.
-    first = field.grid.first.reshape(()).astype(words.dtype)
+    least = words.dtype.type(first % 2 ** (8 * words.itemsize))
     for chunk in _chunks(values.size):
-        if values.dtype.kind != "f" and step == 1:
+        if rounder is not None:
+            counts = np.add(values[chunk], rounder, dtype=rounder.dtype).view(bits)
+        elif values.dtype.kind != "f" and field.grid.step.item() == 1:
             counts = values[chunk]
-        elif needs_rounding:
-            counts = np.divide(values[chunk], step, dtype=step.dtype)
-            counts = np.rint(counts, out=counts).astype(counting)
         else:
-            counts = count_steps(field, values[chunk], step, counting)
+            counting = np.dtype(np.int32 if field.grid.reach < 2**31 else np.int64)
+            counts = count_steps(field, values[chunk], _counting_step(field).reshape(()), counting)
         if counts.dtype.kind == "i" and counts.itemsize == words.itemsize:
             counts = counts.view(words.dtype)  # Which saves a cast.
-        np.subtract(counts, first, out=words[chunk], dtype=words.dtype, casting="unsafe")
+        np.subtract(counts, least, out=words[chunk], dtype=words.dtype, casting="unsafe")
 
 
 def _write_residues(
@@ -240,10 +258,11 @@ def _read_words(field: Field, words: Array, contributors: int, result: Array) ->
             continue
         totals: Array = words[chunk].astype(np.int64)
         totals += offset
-        totals = totals * (float(step) if is_float else int(step))
-        if not is_float and (
-            int(totals.min()) < int(limits.low) or int(totals.max()) > int(limits.high)
-        ):
+        if is_float:
+            np.multiply(totals, float(step), out=result[chunk], dtype=np.float64, casting="unsafe")
+            continue
+        totals *= int(step)
+        if int(totals.min()) < int(limits.low) or int(totals.max()) > int(limits.high):
             raise overflow_error(field)
         result[chunk] = totals
     return result

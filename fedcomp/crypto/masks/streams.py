@@ -40,21 +40,17 @@ class Stream:
 
     def __init__(self, seed: bytes, position: int) -> None:
         counter = struct.pack(">QQ", position, 0)
-        self._cipher = Cipher(algorithms.AES(seed), modes.CTR(counter)).encryptor()
-
-    def words(self, count: int, dtype: np.dtype[np.generic], buffer: bytearray) -> Array:
-        """The next words, as a view of `buffer`."""
-        self._cipher.update_into(_ZEROS[: count * dtype.itemsize], buffer)
-        return np.frombuffer(buffer, dtype, count)
+        self.cipher = Cipher(algorithms.AES(seed), modes.CTR(counter)).encryptor()
 
     def draw(self, count: int) -> Array:
         """The next 64-bit words, however many."""
-        return np.frombuffer(self._cipher.update(bytes(8 * count)), _WORD)
+        return np.frombuffer(self.cipher.update(bytes(8 * count)), _WORD)
 
     def words_below(self, modulus: int, count: int, buffer: bytearray | None = None) -> Array:
         """Skips words that are too large, since reducing them would favour small values."""
         buffer = buffer or bytearray(8 * count + _SPARE_BYTES)
-        words = self.words(count, _WORD, buffer)
+        self.cipher.update_into(_ZEROS[: 8 * count], buffer)
+        words = np.frombuffer(buffer, _WORD, count)
         words &= np.uint64(2 ** (modulus - 1).bit_length() - 1)
         if count and int(words.max()) >= modulus:  # Rare: our moduli are just under a power of two.
             kept = words[words < np.uint64(modulus)]
@@ -64,15 +60,17 @@ class Stream:
 
 def add_masks(lanes: Sequence[Lane], rows: Sequence[Array], seeds: Sequence[bytes]) -> None:
     """Adds every seed's stream to each lane's row of words, in place."""
-    buffer = bytearray(_BLOCK_BYTES + _SPARE_BYTES)
     for position, (lane, row) in enumerate(zip(lanes, rows, strict=True)):
         streams = [Stream(seed, position) for seed in seeds]
-        wraps, dtype = _wraps_by_itself(lane), lane.dtype.newbyteorder("<")
+        buffer = bytearray(min(8 * row.size, _BLOCK_BYTES) + _SPARE_BYTES)
         for block in _blocks(lane, row.size):
             words = row[block]
-            if wraps:
+            if _wraps_by_itself(lane):
+                masks = np.frombuffer(buffer, lane.dtype.newbyteorder("<"), words.size)
+                zeros = _ZEROS[: masks.nbytes]
                 for stream in streams:
-                    words += stream.words(words.size, dtype, buffer)
+                    stream.cipher.update_into(zeros, buffer)
+                    words += masks
             else:
                 words[:] = _plus_streams(words, streams, lane.modulus, buffer)
 

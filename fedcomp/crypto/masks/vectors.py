@@ -17,6 +17,7 @@ from fedcomp.crypto.envelope import Envelope, Gmac, MessageKind, split_body
 from fedcomp.crypto.masks import streams
 
 _ALIGNMENT = 8
+_HELD_BYTES = 2**24
 
 
 class Kind(MessageKind):
@@ -116,15 +117,18 @@ class Vector:
         return self._draft.finish(self._kind, _Header(contributors, self._shape.packing.digest))
 
 
-def add_releases(shape: Shape, first: bytes, second: bytes) -> bytes:
+def fold_releases(shape: Shape, releases: Sequence[bytes]) -> Sequence[bytes]:
+    """Adds them up once they take much memory. Until then, subtracting each costs less."""
+    if len(releases) < 2 or sum(map(len, releases)) <= _HELD_BYTES:
+        return releases
     total, counts = Vector(shape, Kind.RELEASE), set()
-    for release in (first, second):
+    for release in releases:
         contributors, rows = shape.read(Kind.RELEASE, release)
         total.add(rows)
         counts.add(contributors)
     if len(counts) != 1:
         raise CryptoError("The key holders released masks for different cohorts.")
-    return total.finish(counts.pop())
+    return [total.finish(counts.pop())]
 
 
 def subtract_releases(

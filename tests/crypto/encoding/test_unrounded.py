@@ -47,3 +47,20 @@ def test_other_bounds_than_the_fields_do_not_stand_in_for_its_check():
         encode(packing, [Bounds(-1, 1, step=0.25).limit(np.float32([0, 0.25]))])
     with pytest.raises(TypeMismatchError):
         encode(packing, [Bounds(-1, 1, step=0.5).limit(np.float32([0]))])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("step", [2.0**-1074, 2.0**-149, 2.0**-99, 1.0, 2.0**70, 2.0**970])
+@pytest.mark.parametrize("reach", [1, 2**22 - 1, 2**22, 2**23, 2**51 - 1, 2**51, 2**52])
+def test_rounding_is_right_at_the_ends_of_a_range_and_the_edges_of_a_chunk(dtype, step, reach):
+    limits = np.finfo(dtype)
+    step = min(max(step, float(limits.smallest_subnormal)), float(limits.max + 0.0) / 2**53)
+    step, size = 2.0 ** np.floor(np.log2(step)), 2**15 + 12
+    end = (reach + 0.25 * (reach < 2**51)) * step  # Past the last multiple, where that can be.
+    bounds = Bounds(-end, end, step=step, clip=True)
+    counts = np.array([reach + 0.25, reach, reach - 0.5, reach - 1.5, 0.5, 1.5, 0.4, 0.0])
+    values = np.resize(np.concatenate([counts, -counts, [1]]) * step, size).astype(dtype)
+    packing = choose_packing([field(dtype, (size,), bounds)], 4)
+    fused, expected = (encode(packing, [f(values)]) for f in (bounds.limit, bounds.apply))
+    for found, wanted in zip(fused, expected, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
