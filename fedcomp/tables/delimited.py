@@ -97,22 +97,39 @@ def _within_limits(file: IO[bytes], origin: str, most: limits.Size) -> bytes:
     size = feeds = returns = 0
     sample = rest = b""
     while chunk := file.read(limits.MAX_LINE_BYTES):
-        size, chunk = size + len(chunk), rest + chunk
-        ends = [at for mark in b"\n\r" if (at := chunk.find(mark)) >= 0] or [len(chunk)]
-        limits.require_at_most(origin, min(ends), limits.MAX_LINE_BYTES, "bytes a line")
-        last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
-        chunk, rest = chunk[:last], chunk[last:]
+        size += len(chunk)
+        ends = [at for mark in b"\n\r" if (at := chunk.find(mark)) >= 0]
+        first_line = len(rest) + min(ends, default=len(chunk))
+        limits.require_at_most(origin, first_line, limits.MAX_LINE_BYTES, "bytes a line")
         feeds, returns = feeds + _count(chunk, "\n"), returns + _count(chunk, "\r")
         limits.require_at_most(origin, size, most.text_bytes, "bytes of unpacked text")
         limits.require_at_most(origin, max(feeds, returns) - 1, most.rows, "rows")
-        if not sample and not chunk.isascii():
-            sample = chunk + bytes(-len(chunk) % 4)  # In UTF-16 or 32, its last letter is cut.
+        if not ends:
+            rest += chunk
+            continue
+        last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+        is_plain = sample or (rest.isascii() and chunk.isascii())
+        if not is_plain and not (lines := rest + chunk[:last]).isascii():
+            sample = lines + bytes(-len(lines) % 4)  # In UTF-16 or 32, its last letter is cut.
+        rest = chunk[last:]
     return sample or (b"" if rest.isascii() else rest)
 
 
 def _count(text: bytes, mark: str) -> int:
     """Several times as quick as `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(mark)))
+    return int(np.count_nonzero(_where(text, mark))) if ord(mark) in text else 0
+
+
+def _where(text: bytes, mark: str) -> Array:
+    return np.asarray(np.frombuffer(text, np.uint8) == ord(mark))
+
+
+def _count_in_each(rows: pl.Series, body: bytes, mark: str) -> pl.Series:
+    """`body` is the rows with their line feeds. Five times as quick as `count_matches`."""
+    sizes = rows.str.len_bytes().to_numpy().astype(np.intp) + 1
+    marks = _where(body or b"\n", mark).view(np.uint8)
+    counts = np.add.reduceat(marks, np.cumsum(sizes) - sizes, dtype=np.min_scalar_type(sizes.max()))
+    return pl.Series(counts.astype(np.uint32))
 
 
 def _not_text(place: str, encoding: str) -> FormatError:
@@ -167,12 +184,14 @@ class _Text:
 
     def blocks(self, layout: Layout) -> Iterator[_Block]:
         line = layout.first_line
+        # With a header of our own, no first row can pass for the start of a compressed file.
+        header = self.separator.join(map(str, range(layout.width))).encode() + b"\n"
         first = "".join(self._head[line - 1 :]) + self._read(_BLOCK_CHARACTERS)
         for text in itertools.chain([first], iter(lambda: self._read(_BLOCK_CHARACTERS), "")):
             rows = pl.Series([text.removesuffix("\n")]).str.split("\n").explode()
             is_kept, done = np.ones(len(rows), np.bool_), 0
             mended: dict[int, str] = {}
-            odd = self._odd(rows, '"' in text, layout).arg_true()
+            odd = self._odd(rows, body := text.encode(), layout).arg_true()
             for at, row in zip(odd.to_list(), rows.gather(odd).to_list(), strict=True):
                 if at < done:
                     continue
@@ -186,25 +205,30 @@ class _Text:
                     mended[at], is_kept[at] = self.separator.join(quoted), True
             if not is_kept.all() or mended:
                 rows.scatter(list(mended), pl.Series(list(mended.values()), dtype=pl.String))
-                text = "\n".join([*rows.filter(is_kept), ""])
-            # With a header of our own, no first row can pass for the start of a compressed file.
-            header = self.separator.join(map(str, range(layout.width)))
+                body = (rows.filter(is_kept).str.join("\n").item() + "\n").encode()
             lines_kept = (line + np.flatnonzero(is_kept)).astype(np.int32)
-            yield _Block(f"{header}\n{text}".encode() if len(lines_kept) else b"", lines_kept)
+            yield _Block(header + body if len(lines_kept) else b"", lines_kept)
             layout.count(len(lines_kept))
             line += max(len(rows), done)
 
-    def _odd(self, rows: pl.Series, has_quotes: bool, layout: Layout) -> pl.Series:
+    def _odd(self, rows: pl.Series, body: bytes, layout: Layout) -> pl.Series:
         """Marks each line that is not plainly a row of the table."""
         gap, separator = re.escape(self.separator).replace("\t", "t"), self.separator
         odd = rows.str.contains(rf'^[\s\pC"{gap}]*$')
         if words := re.findall("[A-Za-z0-9]+", " ".join(layout.header)):
             odd |= rows.str.contains("[^A-Za-z0-9]*".join(["^", *words[:9]]))
-        if has_quotes:
-            cell = f'(?:"(?:[^"]|"")*"|[^"{gap}]*)'
-            odd |= ~rows.str.contains(f"^{cell}(?:{gap}{cell})*$")
-            rows = rows.str.replace_all('"[^"]*"', "q")
-        gaps = rows.str.count_matches(separator, literal=True)
+
+        def are_well_quoted(lines: pl.Series, never_quoted: str = "") -> pl.Series:
+            cell = f'(?:"(?:[^"{never_quoted}]|"")*"|[^"{gap}]*)'
+            return lines.str.contains(f"^{cell}(?:{gap}{cell})*$")
+
+        gaps = _count_in_each(rows, body, separator)
+        if b'"' in body and len(places := (~are_well_quoted(rows, gap)).arg_true()):
+            quoting = rows.gather(places)
+            odd.scatter(places.filter(~are_well_quoted(quoting)), True)
+            quoting = quoting.str.replace_all('"[^"]*"', "q")
+            gaps.scatter(places, quoting.str.count_matches(separator, literal=True))
+            rows = rows.clone().scatter(places, quoting)
         odd |= gaps < layout.width - 1
         if (gaps >= layout.width).any():
             used = rows.str.strip_chars_end(separator).str.count_matches(separator, literal=True)
@@ -226,7 +250,7 @@ class _Parser:
         self._separator, self._width, self._passes = separator, width, 0
         self._rows = sum(len(block.lines) for block in blocks)
         self._held: dict[int, pl.Series] = {}
-        self._numbers: dict[int, pl.Series] = {}
+        self._numbers: dict[int, Array] = {}
 
     def _parse(self, text: bytes, **options: Any) -> pl.DataFrame:
         return pl.read_csv(text, separator=self._separator, truncate_ragged_lines=True, **options)
@@ -239,18 +263,30 @@ class _Parser:
         first = self._parse(self._texts[0], n_rows=100, null_values="NA", ignore_errors=True)
         return [index for index, kind in enumerate(first.dtypes) if kind.is_numeric()]
 
-    def numbers(self, index: int) -> pl.Series | None:
+    def numbers(self, index: int) -> Array | None:
         """Parses a large table's numbers with no text between. None if any cell is in doubt."""
         if index in (untried := self._seem_numbers):
             start, size = untried.index(index), max(_HELD_NUMBERS // self._rows, 1)
             start = max(min(start, len(untried) - size), 0)
             wanted, untried[start : start + size] = untried[start : start + size], []
-            kinds = {str(each): pl.Float64 for each in wanted}
-            options = {"columns": wanted, "schema_overrides": kinds, "null_values": "NA"}
             with contextlib.suppress(pl.exceptions.ComputeError):
-                parts = (self._parse(text, infer_schema=False, **options) for text in self._texts)
-                self._numbers = dict(zip(wanted, pl.concat(parts), strict=True))
-        return self._numbers.pop(index, None)
+                self._numbers = dict(zip(wanted, self._matrix(wanted), strict=True))
+        found = self._numbers.pop(index, None)
+        # Where the columns take turns, one that is in use must not keep its neighbours in memory.
+        takes_turns = self._rows * self._width > _HELD_NUMBERS
+        return found.copy() if found is not None and takes_turns else found
+
+    def _matrix(self, wanted: list[int]) -> Array:
+        """A row for each column. One large array is far quicker to get than many smaller ones."""
+        kinds = {str(each): pl.Float64 for each in wanted}
+        options = {"columns": wanted, "schema_overrides": kinds, "null_values": "NA"}
+        matrix, done = np.empty((len(wanted), self._rows)), 0
+        for text in self._texts:
+            part = self._parse(text, infer_schema=False, **options).to_numpy().T
+            matrix[:, done : done + part.shape[1]] = part
+            done += part.shape[1]
+        assert done == self._rows
+        return matrix
 
     def column(self, index: int) -> pl.Series:
         if not self._texts:

@@ -32,7 +32,7 @@ class Column:
     mark: str | None = "."
     value_labels: Mapping[str, str] | None = None
     is_text: bool = False
-    read_numbers: Callable[[], pl.Series | None] = lambda: None
+    read_numbers: Callable[[], Array | None] = lambda: None
 
     @functools.cached_property
     def dtype(self) -> pl.DataType:
@@ -56,7 +56,7 @@ class Column:
         """Set where there is nothing but numbers and missing cells."""
         if self.dtype == pl.String and self.labels is None:
             quick = self.read_numbers() if self.mark == "." else None
-            return plain_numbers(self.read(), self.mark) if quick is None else quick.to_numpy()
+            return plain_numbers(self.read(), self.mark) if quick is None else quick
         values = self._values()
         return values.cast(pl.Float64).to_numpy() if values.dtype.is_numeric() else None
 

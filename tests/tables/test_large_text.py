@@ -37,3 +37,18 @@ def test_plain_numbers_are_never_held_as_text(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 2000)
     monkeypatch.setattr(delimited._Parser, "column", lambda *_: pytest.fail("parsed as text"))
     assert numbers(path, "b") == [index % 7 or None for index in range(1500)]
+
+
+@pytest.mark.parametrize("extra", [256, 65536])
+def test_a_row_with_many_cells_too_many_is_found(tmp_path, extra):
+    rows = ["1,2"] * 600 + ["1,2" + ",3" * extra]
+    with pytest.raises(fc.FormatError, match="line 602|more than the 5,000 columns"):
+        numbers(written(tmp_path, "\n".join(["a,b", *rows])), "a")
+
+
+def test_separators_in_quotation_marks_do_not_make_up_for_a_lacking_cell(tmp_path):
+    rows = [f'"Zoë {index}","é, ""{index}""",{index}' for index in range(600)]
+    assert numbers(written(tmp_path, "\n".join(["a,b,c", *rows])), "c") == [*range(600)]
+    rows[590] = '"Zoë, 590",590'
+    with pytest.raises(fc.FormatError, match="line 592: 2 cells"):
+        numbers(written(tmp_path, "\n".join(["a,b,c", *rows])), "c")
