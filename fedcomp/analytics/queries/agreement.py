@@ -14,7 +14,9 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
+from fedcomp.analytics.queries import words
 from fedcomp.analytics.queries.rows import Rows
+from fedcomp.analytics.queries.sorting import present
 from fedcomp.analytics.queries.steps import Query
 from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.sources import Notice
@@ -44,32 +46,47 @@ _MAX_CODES = 12
 
 @attrs.frozen(eq=False)
 class Distribution(Query[Array]):
+    """The sum is shorter if it is told the `most` values that all the sites have together."""
+
     reveals = "the pooled distribution of each column, by itself, to compare the sites"
 
     variable: Variable
     with_bins: bool
+    most: int | None = None
+
+    @property
+    def _bins(self) -> int:
+        levels = self.variable.levels
+        return 0 if not self.with_bins else len(levels) + 1 if levels else BINS
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        return [rows.cached((self.variable, self.with_bins), lambda: self._counts(rows))]
+        counts = self.counts_at(rows)
+        return [counts[:TALLIES], words.from_counts(counts[TALLIES:], self.most)]
+
+    def counts_at(self, rows: Rows) -> Array:
+        return rows.cached((self.variable, self.with_bins), lambda: self._counts(rows))
 
     def _counts(self, rows: Rows) -> Array:
         variable, reader = self.variable, rows.table.reader
-        bins = len(variable.levels) + 1 if variable.levels else BINS
-        counts = np.zeros(TALLIES + (bins if self.with_bins else 0), np.int64)
+        counts = np.zeros(TALLIES + self._bins, np.int64)
         if len(rows) < rows.table.min_rows or reader.is_absent(variable.name):
             return counts
-        values = rows.values(variable.node)
-        values = values[~np.isnan(values)]
+        values = present(rows.values(variable.node))
         counts[HAS_COLUMN], counts[ROWS], counts[MISSING] = 1, len(rows), len(rows) - len(values)
         counts[SPELLING] = zlib.crc32(_spelling(rows, variable.name).encode()) % 251
         if self.with_bins and len(values) >= rows.table.min_rows:
-            counts[FRACTIONAL] = not np.array_equal(values, np.rint(values))
-            indices = values.astype(np.intp) if variable.levels else _bins_of(values)
-            counts[TALLIES:] = np.bincount(indices, minlength=bins)
+            # Most columns that have a fraction show one at once.
+            counts[FRACTIONAL] = any(
+                (part != np.rint(part)).any() for part in np.split(values, [99])
+            )
+            if variable.levels:
+                counts[TALLIES:] = np.bincount(values.astype(np.intp), minlength=self._bins)
+            else:
+                counts[TALLIES:] = _histogram(values)
         return counts
 
     def decode(self, totals: Sequence[Array]) -> Array:
-        return totals[0]
+        return np.append(totals[0], words.to_counts(totals[1], self.most, self._bins))
 
 
 @attrs.frozen(eq=False)
@@ -82,7 +99,7 @@ class Verdict(Query[dict[str, int]]):
     pooled: Array
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
-        flags, [ours] = np.zeros((len(KINDS), STRENGTHS), np.int64), self.distribution.at_site(rows)
+        flags, ours = np.zeros((len(KINDS), STRENGTHS), np.int64), self.distribution.counts_at(rows)
         name = self.distribution.variable.name
         for kind, strength, figures in self._findings(rows, ours, self.pooled - ours):
             flags[KINDS.index(kind), strength - 1] = 1
@@ -141,12 +158,18 @@ def _spelling(rows: Rows, name: str) -> str:
     return tidy(name) if reader.schema.rule(name).source is not None else reader.column(name).name
 
 
-def _bins_of(values: Array) -> Array:
-    # A float's exponent and first three binary places, which need no logarithm.
-    eighths = (np.abs(values).view(np.int64) >> 49) - (8 * (1023 + _LOWEST) - 1)
-    np.clip(eighths, 1, _ZERO, out=eighths)
-    eighths *= np.sign(values).astype(np.int8)
-    return np.asarray(eighths + _ZERO)
+def _histogram(values: Array) -> Array:
+    # A float's sign, exponent and first three binary places, which need no logarithm.
+    leading = (values.astype(np.float64, copy=False).view(np.uint64) >> np.uint64(49)).view(
+        np.int64
+    )
+    by_sign = np.bincount(leading, minlength=2**15).reshape(2, -1)
+    starts = np.append(0, np.arange(1, _ZERO) + 8 * (1023 + _LOWEST))
+    positive, negative = np.add.reduceat(by_sign, starts, axis=1)
+    zeros = np.signbit(values[values == 0])
+    positive[0] -= np.count_nonzero(~zeros)
+    negative[0] -= np.count_nonzero(zeros)
+    return np.concatenate([negative[::-1], [len(zeros)], positive])
 
 
 def _value_of(index: int) -> float:

@@ -16,7 +16,7 @@ from fedcomp.core.values import Array
 def round_step(width: float, intervals: int, digits: Sequence[int] = (1, 2, 5)) -> Fraction:
     """The least `digit * 10**k` that cuts `width` into at most so many intervals."""
     # In whole numbers: a search asks thousands of times, and Fractions are slow.
-    top, bottom = Fraction(width or 1.0).as_integer_ratio()
+    top, bottom = float(width or 1).as_integer_ratio()
     bottom *= intervals
     start = Decimal(top).adjusted() - Decimal(bottom).adjusted() - 1
     scales = ((10 ** max(k, 0), 10 ** max(-k, 0)) for k in itertools.count(start))
@@ -26,9 +26,14 @@ def round_step(width: float, intervals: int, digits: Sequence[int] = (1, 2, 5)) 
 
 def multiples(low: float, high: float, step: Fraction) -> list[float]:
     """The multiples of `step` that just cover the range: at most 3 more than fit in it."""
-    first, last = Fraction(low) // step, -(Fraction(-high) // step)
-    top, bottom = step.numerator, step.denominator
-    return sorted({index * top / bottom for index in range(first, last + 1)})
+    top, bottom = step.as_integer_ratio()
+
+    def steps_in(value: float) -> int:
+        over, under = value.as_integer_ratio()
+        return over * bottom // (under * top)
+
+    tops = range(steps_in(float(low)) * top, (1 - steps_in(-float(high))) * top, top)
+    return [*dict.fromkeys([each / bottom for each in tops])]
 
 
 def cover(low: float, high: float, points: int, digits: Sequence[int] = (1, 2, 5)) -> list[float]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedcomp.analytics.queries import words
 from fedcomp.analytics.queries.rows import Rows
+from fedcomp.analytics.queries.sorting import present
 from fedcomp.analytics.queries.steps import Query
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
@@ -85,11 +86,16 @@ def _usual(count: int, codes: Array, votes: Array) -> tuple[float | None, int]:
     return (value, int(votes[0])) if math.isfinite(value) else (None, 0)
 
 
+def _nearest_to_mean(values: Array) -> float:
+    apart = values - np.mean(values)
+    return float(values[np.argmin(np.abs(apart, out=apart))])
+
+
 def _exact_sums(values: Array, middle: float) -> tuple[int, int]:
     """The sum and the sum of squares, taken about a central value so that nothing cancels."""
     apart = values - middle
     centre, first = _fixed(middle, _PLACES), _fixed(float(np.sum(apart)), _PLACES)
-    second = _fixed(float(np.sum(apart * apart)), 2 * _PLACES)
+    second = _fixed(float(np.sum(np.square(apart, out=apart))), 2 * _PLACES)
     return len(values) * centre + first, second + 2 * centre * first + len(values) * centre**2
 
 
@@ -108,11 +114,11 @@ class Moments(Query[Profile]):
             values = rows.in_order(self.node, self.group)
         else:
             values = rows.values(self.node)
-            values = values[rows.meet(self.group) & ~np.isnan(values)]
+            values = present(values if self.group == EVERYONE else values[rows.meet(self.group)])
         small = values[(values >= 0) & (values < CODES)]
         codes = np.bincount(small[small == np.rint(small)].astype(np.intp), minlength=CODES)
         # One of the values, so that a constant column and whole numbers give exact sums.
-        middle = float(values[np.argmin(np.abs(values - np.mean(values)))]) if len(values) else 0.0
+        middle = _nearest_to_mean(values) if len(values) else 0.0
         first, second = _exact_sums(values, middle)
         sums = words.from_integer(first, _SUM_WORDS) + words.from_integer(second, _SQUARE_WORDS)
         sizes = np.array([len(values), np.count_nonzero(values < 0)])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
+from fedcomp.analytics.queries import words
 from fedcomp.analytics.queries.grids import cover
 from fedcomp.analytics.queries.moments import Profile
 from fedcomp.analytics.queries.rows import Patients, Rows
@@ -29,20 +31,26 @@ def with_points_just_under(points: Sequence[float] | Array) -> Array:
 
 @attrs.frozen(eq=False)
 class Below(Query[Array]):
-    """For each group, the number of values at or under each of the `edges`."""
+    """For each group, the number of values at or under each of the `edges`.
+
+    The sum is shorter if it is told the `most` values that a group has, over all the sites.
+    """
 
     reveals = "numbers of values of one column under cut points"
 
     node: Node
     edges: Array
     groups: tuple[Node, ...] = (EVERYONE,)
+    most: int | None = None
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         columns = (rows.in_order(self.node, group) for group in self.groups)
-        return [np.array([np.searchsorted(each, self.edges, side="right") for each in columns])]
+        counts = np.array([each.searchsorted(self.edges, side="right") for each in columns])
+        return [words.from_counts(counts, self.most)]
 
     def decode(self, totals: Sequence[Array]) -> Array:
-        return totals[0]
+        shape = len(self.groups), len(self.edges)
+        return words.to_counts(totals[0], self.most, math.prod(shape)).reshape(shape)
 
 
 class NearQuantiles(Below):
@@ -81,19 +89,25 @@ def search(
     start: Sequence[float],
     is_wanted: Callable[[Bins], Array],
     rows_apart: int = 0,
+    most_values: int | None = None,
 ) -> Steps[Bins]:
     """Splits the bins that `is_wanted` marks, until it marks none. No bin straddles a `start`.
 
     Cut points are decimals, so a value that is written with few digits is hit exactly. A bin of
     many times `rows_apart` rows gets no more of them than put so many rows between two.
+    `most_values` is the number that the largest group has, if that is known.
     """
     known, through = np.zeros(0), np.zeros((len(groups), 0), np.int64)
     points = [-LARGEST, LARGEST, *start]
     while True:
-        edges = np.setdiff1d(with_points_just_under(points), known, assume_unique=True)
-        counts = yield from ask(kind(among, node, edges, tuple(groups)))
+        edges = with_points_just_under(points)
+        edges = edges[known.searchsorted(edges) == known.searchsorted(edges, side="right")]
+        counts = yield from ask(kind(among, node, edges, tuple(groups), most_values))
         known, places = np.unique(np.concatenate([known, edges]), return_index=True)
         through = np.hstack([through, counts])[:, places]
+        if most_values is not None and most_values != through.max():
+            raise ValueError("A search was told another number of values than there are.")
+        most_values = int(through.max())
         inside = np.diff(through, axis=1)
         is_used = inside.any(axis=0)
         bins = Bins(known[:-1][is_used], known[1:][is_used], inside[:, is_used])
@@ -110,7 +124,7 @@ def search(
         for low, high, rows in zip(*split, strict=True):
             size = min(most, rows // rows_apart) if 0 < rows_apart < rows else most
             grid = cover(low, high, max(size, _FEWEST_POINTS))
-            points += [point for point in grid if low < point <= high]
+            points += grid[bisect.bisect(grid, low) : bisect.bisect(grid, high)]
 
 
 @attrs.frozen
@@ -163,14 +177,16 @@ def quantiles(
             is_wide &= np.repeat(
                 [significant(a, digits) != significant(b, digits) for a, b in ends], 2
             )
-        return np.isin(np.arange(len(bins.low)), holding[is_wide])
+        return np.asarray(np.bincount(holding[is_wide], minlength=len(bins.low)) > 0)
 
     # By Cantelli's inequality, no quantile lies further from the mean than this.
     tail = min(shares[0], 1 - shares[-1])
     reach = 1.2 * std * math.sqrt((1 - tail) / tail) + 2 * math.ulp(mean) if std else 0.0
     size = min(max(count // rows_apart, _FEWEST_POINTS), _MOST_POINTS)
     start = cover(mean - reach, mean + reach, size) if reach else [mean]
-    bins = yield from search(NearQuantiles, among, node, [group], start, is_wanted, rows_apart)
+    bins = yield from search(
+        NearQuantiles, among, node, [group], start, is_wanted, rows_apart, count
+    )
     _, low, high = brackets(bins)
     values = between(low + (high - low) / 2)
     if not digits:

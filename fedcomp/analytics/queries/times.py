@@ -116,16 +116,10 @@ def _find_bins(
     return bins
 
 
-def count_through(
-    among: Patients, time: Node, event: Node, groups: Sequence[Node], edges: Array
-) -> Steps[Array]:
-    """The rows at or under each edge: by group, then events or censored, and then edge."""
-    return count_kinds(among, time, [event, call("not", event)], groups, edges)
-
-
 def count_kinds(
     among: Patients, time: Node, kinds: Sequence[Node], groups: Sequence[Node], edges: Array
 ) -> Steps[Array]:
+    """The rows at or under each edge: by group, then kind, and then edge."""
     parts = tuple(call("and", group, kind) for group in groups for kind in kinds)
     through = yield from ask(Times(among, time, edges, parts))
     return through.reshape(len(groups), len(kinds), -1)

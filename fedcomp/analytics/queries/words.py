@@ -34,6 +34,28 @@ def to_floats(words: Array) -> Array:
     return np.asarray(high * _UNITS[0] + (middle * _UNITS[1] + low * _UNITS[2]))
 
 
+def _shifts(most: int | None) -> Array:
+    width = BITS if most is None else max(most.bit_length(), 1)
+    return np.arange(0, BITS - width + 1, width)
+
+
+def from_counts(counts: Array, most: int | None) -> Array:
+    """Several to a word, if it is known that no total over all the sites exceeds `most`."""
+    if most is not None and counts.max(initial=0) > most:
+        raise ValueError("A count is larger than its total can be.")
+    shifts = _shifts(most)
+    lanes = np.zeros((len(shifts), -(-counts.size // len(shifts))), np.int64)
+    lanes.reshape(-1)[: counts.size] = counts.reshape(-1)
+    return np.asarray((lanes << shifts[:, None]).sum(axis=0))
+
+
+def to_counts(words: Array, most: int | None, size: int) -> Array:
+    shifts = _shifts(most)
+    lanes = words >> shifts[:, None]
+    lanes[:-1] -= lanes[1:] << np.diff(shifts)[:, None]
+    return np.asarray(lanes.reshape(-1)[:size])
+
+
 def from_integer(number: int, count: int) -> list[int]:
     """A whole number of any size that fits `count` words."""
     sign, size = (-1 if number < 0 else 1), abs(number)
