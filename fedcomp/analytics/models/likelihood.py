@@ -69,8 +69,13 @@ class Derivatives:
 
 def weighted_products(z: Array, weights: Array) -> Array:
     products = np.zeros((z.shape[1], z.shape[1]))
+    roots = np.sqrt(weights) if (weights >= 0).all() else None
     for block in blocks_of(len(z)):
-        products += z[block].T @ (z[block] * weights[block, None])
+        if roots is None:
+            products += z[block].T @ (z[block] * weights[block, None])
+        else:  # BLAS works out only half of a matrix's product with itself.
+            scaled = z[block] * roots[block, None]
+            products += scaled.T @ scaled
     return products
 
 
