@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import importlib.util
 import os
@@ -74,6 +75,16 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _start() -> argparse.Namespace:
+    """For a process that is the command. What it imports lasts, so is not searched for garbage."""
+    gc.disable()
+    try:
+        return _parser(sys.argv[1:]).parse_args()
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     _complain("warning", str(message))
 
@@ -84,11 +95,10 @@ def _complain(kind: str, text: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            arguments = _parser(argv).parse_args(argv)
+            arguments = _start() if argv is None else _parser(argv).parse_args(argv)
             flags.FLAGS.mark_as_parsed()
             logging.use_absl_handler()  # type: ignore[no-untyped-call, unused-ignore]
             status: int = arguments.run(arguments) or 0
