@@ -46,6 +46,11 @@ class Field(Structural):
             return Grid(np.ones(()), np.zeros((), np.int64), 0, 0)
         return grid_of(self.range)
 
+    @functools.cached_property
+    def is_counted_in_ones(self) -> bool:
+        """Each value is its own number of steps."""
+        return self.type.dtype.kind != "f" and bool((self.grid.step == 1).all())
+
     def check(self, values: Array) -> None:
         if values.dtype != self.type.dtype or values.shape != self.type.shape:
             found = TensorType(values.dtype, values.shape)
@@ -112,6 +117,8 @@ def count_steps(field: Field, values: Array, step: Array, dtype: DType = _INT64)
 
     Floats' counts are given as `dtype`.
     """
+    if field.is_counted_in_ones:
+        return values.astype(step.dtype)
     if values.dtype.kind != "f":
         counts, remainders = np.divmod(values.astype(step.dtype), step)
         if remainders.any():

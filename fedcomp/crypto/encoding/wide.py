@@ -71,6 +71,13 @@ def from_residues(residues: list[Array], moduli: tuple[int, ...]) -> Array:
     return np.asarray(np.einsum("pl,pn->ln", basis, pieces) - np.outer(product, wraps))
 
 
+def as_int64(limbs: Array, residues: list[Array], moduli: tuple[int, ...]) -> Array | None:
+    """What `from_residues` gave, unless one is too wide. Its low bits then have other residues."""
+    numbers = limbs[0] + (limbs[1] << _LIMB_BITS) if len(limbs) > 1 else limbs[0]
+    pairs = zip(residues, moduli, strict=True)
+    return numbers if all(np.array_equal(numbers % m, r.view(np.int64)) for r, m in pairs) else None
+
+
 @functools.lru_cache(maxsize=32)
 def _remainder_basis(moduli: tuple[int, ...]) -> tuple[Array, Array, Array]:
     """What each piece of each residue weighs, by the Chinese remainder theorem."""

@@ -152,7 +152,7 @@ def _is_grid_of(field: Field, bounds: Bounds) -> bool:
     if bounds.range_for(dtype) != field.range or not np.all(field.range.step == step):
         return False
     if dtype.kind != "f":
-        return bool(step == 1)
+        return field.is_counted_in_ones
     return bounds.step is not None and _rounder(field) is not None
 
 
@@ -184,7 +184,7 @@ def _write_words(field: Field, values: Array, words: Array, *, needs_rounding: b
     for chunk in _chunks(values.size):
         if rounder is not None:
             counts = np.add(values[chunk], rounder, dtype=rounder.dtype).view(bits)
-        elif values.dtype.kind != "f" and field.grid.step.item() == 1:
+        elif field.is_counted_in_ones:
             counts = values[chunk]
         else:
             counting = np.dtype(np.int32 if field.grid.reach < 2**31 else np.int64)
@@ -216,8 +216,8 @@ def _read_digits(
     assert grid.first is not None
     step, first = field.flat(grid.step), field.flat(grid.first)
     result = np.empty(field.type.size, field.result_dtype)
-    float64_is_exact = result.dtype.kind == "f" and contributors * grid.reach <= 2**MANTISSA_BITS
-    if place.per_slot == 1 and _has_one_grid(field) and _is_plain_product(field, contributors):
+    is_plain_product = _is_plain_product(field, contributors)
+    if place.per_slot == 1 and _has_one_grid(field) and is_plain_product:
         if overwrite and words.itemsize == result.itemsize:
             result = words[: result.size].view(result.dtype)
         return _read_words(field, words, contributors, result)
@@ -227,9 +227,9 @@ def _read_digits(
         if int(digits.max()) > contributors * grid.span or digits[size:].any():
             raise _not_a_sum()
         digits = digits[:size]
-        if float64_is_exact:
+        if is_plain_product:
             counts = digits.view(np.int64) + contributors * first[chunk].astype(np.int64)
-            result[chunk] = counts.astype(np.float64) * step[chunk]
+            _multiply(field, counts, step[chunk], result[chunk])
         else:
             limbs = wide.to_limbs(digits) + contributors * wide.to_limbs(first[chunk])
             result[chunk] = scale_steps(field, wide.leading_bits(limbs), step[chunk])
@@ -246,9 +246,8 @@ def _is_plain_product(field: Field, contributors: int) -> bool:
 def _read_words(field: Field, words: Array, contributors: int, result: Array) -> Array:
     """The counterpart of `_write_words`."""
     assert field.grid.first is not None
-    is_float, limits = result.dtype.kind == "f", Range.of_dtype(result.dtype)
-    offset, step = contributors * int(field.grid.first.item()), field.grid.step.item()
-    are_plain_counts = not is_float and step == 1 and result.dtype.kind != "b"
+    offset, limits = contributors * int(field.grid.first.item()), Range.of_dtype(result.dtype)
+    are_plain_counts = field.is_counted_in_ones and result.dtype.kind in "iu"
     for chunk in _chunks(result.size):
         if (most := int(words[chunk].max())) > contributors * field.grid.span:
             raise _not_a_sum()
@@ -258,14 +257,19 @@ def _read_words(field: Field, words: Array, contributors: int, result: Array) ->
             continue
         totals: Array = words[chunk].astype(np.int64)
         totals += offset
-        if is_float:
-            np.multiply(totals, float(step), out=result[chunk], dtype=np.float64, casting="unsafe")
-            continue
-        totals *= int(step)
-        if int(totals.min()) < int(limits.low) or int(totals.max()) > int(limits.high):
-            raise overflow_error(field)
-        result[chunk] = totals
+        _multiply(field, totals, field.grid.step.reshape(()), result[chunk])
     return result
+
+
+def _multiply(field: Field, counts: Array, step: Array, out: Array) -> None:
+    """Writes int64 counts times their steps, where that is a plain product."""
+    if out.dtype.kind == "f":
+        np.multiply(counts, step, out=out, dtype=np.float64, casting="unsafe")
+        return
+    totals, limits = counts * step.astype(np.int64), Range.of_dtype(out.dtype)
+    if int(totals.min()) < int(limits.low) or int(totals.max()) > int(limits.high):
+        raise overflow_error(field)
+    out[:] = totals
 
 
 def _split_digits(words: Array, place: Digits) -> Array:
@@ -288,11 +292,16 @@ def _read_residues(
     step = field.flat(field.grid.step)
     result = np.empty(field.type.size, field.result_dtype)
     most_bits = (contributors * field.grid.reach).bit_length()
+    are_plain_counts = result.dtype == np.int64 and field.is_counted_in_ones
     for chunk in _chunks(result.size, words_each=len(moduli) or 1):
         residues = [row[chunk].astype(np.uint64, copy=False) for row in rows]
         if any(int(row.max()) >= modulus for row, modulus in zip(residues, moduli, strict=True)):
             raise _not_a_sum()
-        counts = wide.leading_bits(wide.from_residues(residues, moduli))
+        limbs = wide.from_residues(residues, moduli)
+        if are_plain_counts and (totals := wide.as_int64(limbs, residues, moduli)) is not None:
+            result[chunk] = totals
+            continue
+        counts = wide.leading_bits(limbs)
         if np.any(counts.exponent > max(most_bits - 64, 0)):
             raise _not_a_sum()
         result[chunk] = scale_steps(field, counts, step[chunk])

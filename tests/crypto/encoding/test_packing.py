@@ -150,3 +150,17 @@ def test_the_encoding_imports_no_scheme():
         [sys.executable, "-c", code], cwd=Path(__file__).parents[3], text=True
     )
     assert not {"seal", "fedcomp.crypto.bfv", "fedcomp.crypto.tfhe"} & set(found.split())
+
+
+@pytest.mark.parametrize("total", [2**63 - 1, -(2**63), 2**63, -(2**63) - 1, 2**64 - 2, -(2**64)])
+def test_a_wide_total_just_past_int64_overflows_even_in_the_last_chunk(total):
+    spec = field("int64", (2**14 + 1,))
+    halves = np.zeros((2, spec.type.size), np.int64)
+    halves[:, -1] = total // 2, total - total // 2
+    packing, uploads = word_packing([spec], 2), [[half] for half in halves]
+    assert isinstance(packing.places[0], Residues)
+    if -(2**63) <= total < 2**63:
+        assert_same(encoded_sum(packing, uploads, 1)[0], halves.sum(axis=0))
+    else:
+        with pytest.raises(ResultOverflowError):
+            encoded_sum(packing, uploads, 1)
