@@ -51,12 +51,19 @@ def frozen_array(value: Any, dtype: Any = None) -> np.ndarray[Any, Any]:
     return array
 
 
+@functools.lru_cache(maxsize=512)
+def _covered(kind: Any) -> tuple[bytes, list[Any], bool]:
+    """A class's name, the fields that its digest covers, and whether any can be left out."""
+    fields = [field for field in attrs.fields(kind) if field.eq and field.init]
+    name = getattr(kind, "stored_name", kind.__name__)
+    return name.encode(), fields, any(field.metadata for field in fields)
+
+
 def _feed_fields(write: Callable[[bytes | memoryview], None], instance: Any) -> None:
-    fields = [field for field in attrs.fields(type(instance)) if field.eq and field.init]
-    if any(field.metadata for field in fields):
+    name, fields, may_leave_out = _covered(instance.__class__)
+    if may_leave_out:
         fields = [field for field in fields if not _is_left_out(field, instance)]
-    name = getattr(type(instance), "stored_name", type(instance).__name__)
-    write(b"o%d:%s;" % (len(fields), name.encode()))
+    write(b"o%d:%s;" % (len(fields), name))
     for field in fields:
         value = getattr(instance, field.name)
         _feed(write, field.eq_key(value) if field.eq_key else value)
@@ -67,15 +74,20 @@ def _is_left_out(field: attrs.Attribute[Any], instance: Any) -> bool:
 
 
 def _feed(write: Callable[[bytes | memoryview], None], value: object) -> None:
-    if type(value) is bytes:  # The commonest, in a protocol's messages.
+    if type(value) is bytes:  # These are the commonest, in a protocol's messages.
         write(b"b%d:" % len(value))
         write(value)
-    elif isinstance(value, Structural):
-        write(b"#" + value.digest)
+    elif type(value) is str:
+        text = value.encode()
+        write(b"s%d:%s" % (len(text), text))
+    elif type(value) is int:
+        write(b"n%d;" % value)
     elif isinstance(value, tuple):
         write(b"(%d:" % len(value))
         for item in value:
             _feed(write, item)
+    elif isinstance(value, Structural):
+        write(b"#" + value.digest)
     elif isinstance(value, (np.ndarray, np.generic)):
         array = np.asarray(value)
         write(b"a")

@@ -22,6 +22,8 @@ from fedcomp.core.values import field_label, from_leaves, match_fields, to_leave
 from fedcomp.language.computation import PACKED, ConcreteComputation
 from fedcomp.plans.payloads import Bundle, ClientList, Payload, SiteData, StackedRows, input_id
 
+_SMALL_TENSOR = 64  # Copying so many values costs less than checking one array by itself.
+
 
 def to_payloads(
     computation: ConcreteComputation, argument: Any
@@ -65,17 +67,23 @@ def _to_payload(value: Any, spec: Type, label: str) -> Payload:
         )
     rows = _stacked(value, member)
     return ClientList(
-        rows or [to_leaves(own, member, f"{label}[{i}]") for i, own in enumerate(value)]
+        rows or [to_leaves(each, member, f"{label}[{i}]") for i, each in enumerate(value)]
     )
 
 
 def _stacked(clients: Any, member: Type) -> StackedRows | None:
-    """Converts an array, or a list of like numbers, in one go. The slow way words any error."""
+    """Converts an array, or a list of like numbers or small arrays, in one go.
+
+    The slow way words any error.
+    """
     if not isinstance(member, TensorType) or not member.is_static:
         return None
     kinds = set(map(type, clients)) if isinstance(clients, (list, tuple)) else set()
-    are_numbers = len(kinds) == 1 and issubclass(kinds.pop(), (int, float, np.number))
-    if type(clients) is not np.ndarray and not are_numbers:
+    if kinds == {np.ndarray} and member.size <= _SMALL_TENSOR:
+        are_alike = {each.dtype for each in clients} == {member.dtype}
+    else:
+        are_alike = len(kinds) == 1 and issubclass(kinds.pop(), (int, float, np.number))
+    if type(clients) is not np.ndarray and not are_alike:
         return None
     try:
         array = to_tensor(clients, TensorType(member.dtype, [None, *member.static_shape]))

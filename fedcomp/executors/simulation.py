@@ -134,12 +134,11 @@ class LocalExecutorFactory(ExecutorFactory):
             resources.close()
 
     def can_batch(self, plan: Plan, count: int) -> bool:
-        return self._can_group(count) and batch_size(plan) >= SMALLEST_BATCH
+        return self._can_group() and count >= SMALLEST_BATCH and batch_size(plan) >= SMALLEST_BATCH
 
-    def _can_group(self, count: int) -> bool:
+    def _can_group(self) -> bool:
         """A group sends no message a client, so there is none to record, wrap or time."""
-        watched = self._wrap or self._timeout or self.sites or is_recording()
-        return not watched and count >= SMALLEST_BATCH
+        return not (self._wrap or self._timeout or self.sites or is_recording())
 
     def federation(self, plan: Plan, stores: Mapping[str, Store]) -> FederatingExecutor:
         roster, identities = None, dict[str, Identity]()
@@ -160,7 +159,7 @@ class LocalExecutorFactory(ExecutorFactory):
             return executor if role is Role.SERVER else RecordingExecutor(executor, name)
 
         names, clients = list(stores), dict[str, Executor]()
-        if self._can_group(len(names)) and _makes_only_small_sums(plan):
+        if self._can_group() and _makes_only_small_sums(plan, are_few=len(names) < SMALLEST_BATCH):
             for start in range(0, len(names), _GROUP):
                 members = {name: eager(name, Role.CLIENT) for name in names[start : start + _GROUP]}
                 clients.update(dict.fromkeys(members, ThreadedGroup(members, self.pool)))
@@ -185,16 +184,26 @@ class LocalExecutorFactory(ExecutorFactory):
         return self._rosters.get_or_make(len(clients), enrol)
 
 
-def _makes_only_small_sums(plan: Plan) -> bool:
-    """A group holds all its uploads at once, and none of its clients can drop out alone."""
+def _makes_only_small_sums(plan: Plan, *, are_few: bool) -> bool:
+    """A group holds all its uploads at once, and none of its clients can drop out alone.
+
+    Few clients make one group, and so share one core.
+    """
     sends = (action for *_, action in plan.actions(Role.CLIENT) if action.command == basic.send)
     if not all(isinstance(action.target, str) for action in sends) or _has_python(plan):
         return False
+    if are_few and _has_maps(plan):
+        return False
     sizes = [
-        spec.size if isinstance(spec, SumSpec) and spec.is_always_masked else math.inf
+        spec.size if isinstance(spec, SumSpec) and (are_few or spec.is_always_masked) else math.inf
         for spec in plan.specs
     ]
     return 0 < sum(sizes) <= _SMALL_SUM
+
+
+def _has_maps(plan: Plan) -> bool:
+    actions = (action for *_, action in plan.actions(Role.CLIENT))
+    return any(each.command == basic.run and not each.target.is_builtin for each in actions)
 
 
 def _has_python(plan: Plan) -> bool:
@@ -206,10 +215,8 @@ def _default_threads(plan: Plan) -> int:
     if _has_python(plan):
         return 1
     # Encrypting a sum takes every core by itself, and threads would only contend for the GIL.
-    actions = [action for *_, action in plan.actions(Role.CLIENT)]
-    has_maps = any(each.command == basic.run and not each.target.is_builtin for each in actions)
     is_busy = any(protocol.uses_every_core for protocol in protocols_of(plan))
-    return 1 if is_busy and not has_maps else os.cpu_count() or 1
+    return 1 if is_busy and not _has_maps(plan) else os.cpu_count() or 1
 
 
 @attrs.frozen(eq=False)

@@ -39,6 +39,10 @@ class CallInfo:
         found: _T = self._cache[key]
         return found
 
+    def digest_of(self, parts: tuple[Hashable, ...]) -> bytes:
+        """Of text, bytes and rounds' numbers, which simulated clients mostly share."""
+        return self.cached(("digest", parts), lambda: digest_of(parts))
+
     def result_name(self, slot: int) -> str:
         return f"{self.id}/{slot}"
 
@@ -79,7 +83,7 @@ class Frame:
         before = self.told or call.cached(
             "told", lambda: digest_of((call.salt, call.id, call.plan))
         )
-        self.notes["told"] = digest_of((before, self.round, digest))
+        self.notes["told"] = call.digest_of((before, self.round, digest))
 
     def sign(self, purpose: Any, message: bytes) -> bytes:
         """A key holder's signature, good for this roster and `purpose` alone."""

@@ -16,11 +16,11 @@ from fedcomp.core.types import FederatedType, Type
 from fedcomp.plans import basic
 from fedcomp.plans.frame import Frame
 from fedcomp.plans.kinds import Kind
-from fedcomp.plans.payloads import Bundle, SiteData, input_id
+from fedcomp.plans.payloads import Bundle, Opaque, SiteData, input_id
 from fedcomp.plans.plan import Plan, slots
 from fedcomp.plans.roles import Phase
 
-# By id. Simulated clients get the very same arrays, which are then hashed once a call.
+# By id. Simulated clients get the very same arrays and keys, which are then hashed once a call.
 _KnownDigests = dict[int, tuple["weakref.ref[Any]", bytes]]
 
 
@@ -35,10 +35,10 @@ def note_what_was_told(frame: Frame) -> None:
     items = []
     for name, value in sorted(frame.received.items()):
         if isinstance(value, SiteData):
-            items.append((name, digest_of((value.name, value.view, store.origin(value.name)))))
+            items.append((name, call.digest_of((value.name, value.view, store.origin(value.name)))))
         elif name not in (inputs if isinstance(value, Bundle) else for_me_alone):
             items.append((name, _digest(value, known)))
-    frame.was_told(digest_of(tuple(items)))
+    frame.was_told(call.digest_of(tuple(items)))
     if frame.party.code:  # A plan has only its functions' names, and each site its own copy.
         frame.was_told(frame.party.code)
 
@@ -47,7 +47,7 @@ def _digest(value: Any, known: _KnownDigests) -> bytes:
     if isinstance(value, (Bundle, list)):
         parts = value.leaves if isinstance(value, Bundle) else value
         return digest_of(tuple(_digest(part, known) for part in parts))
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, (np.ndarray, Opaque)):
         return digest_of(value)
     if id(value) not in known or known[id(value)][0]() is not value:
         known[id(value)] = weakref.ref(value), digest_of(value)

@@ -51,6 +51,14 @@ def test_lists_and_arrays_of_numbers(batches):
     assert sum(batches) == 4 * 500
 
 
+def test_a_list_of_small_arrays_is_checked_as_each_array_is():
+    add, pairs = over_clients(fc.federated_sum, (np.int32, [2])), [np.int32([1, 2])] * 39
+    assert add([*pairs, np.int32([1, 3])]).tolist() == [40, 81]
+    for odd in (np.int32([1]), np.int32([[1, 2]]), np.array([True, False]), np.int64([0, 2**31])):
+        with pytest.raises(TypeError, match=r"\[39\] should be int32\[2\]"):
+            add([*pairs, odd])
+
+
 def test_errors_are_those_of_single_clients(batches):
     with pytest.raises(OverflowError):
         total([2**26] * 40)
