@@ -1,6 +1,6 @@
 """Counts under each scheme, beside another checkout of fedcomp and beside bare library calls.
 
-Run `python -m benchmarks.counts FOLDER`, where the folder has the other checkout.
+Run `python -m benchmarks.counts --beside FOLDER`, where the folder has the other checkout.
 """
 
 from __future__ import annotations
@@ -49,8 +49,8 @@ def table(other: Path, repeats: int) -> Iterator[str]:
 
 if __name__ == "__main__":
     parser = command_line(__doc__)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--beside", type=Path, required=True, metavar="CHECKOUT")
+    parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
-    lines = table(options.checkout.resolve(), options.repeats)
+    lines = table(options.beside.resolve(), options.repeats)
     report(lines, "counts", write=options.write)

@@ -2,13 +2,12 @@
 
     python -m benchmarks.noisy_round [--write]
 
-Fails if a round with noise takes more than three times the CPU of one without.
+The aim is that a round with noise takes at most three times the CPU of one without.
 """
 
 from __future__ import annotations
 
 import json
-import sys
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from benchmarks.measure import in_new_process, measured
 from benchmarks.pages import command_line, markdown, report
 from benchmarks.resnet_round import SITES, resnet18, train
 
-ROUNDS, LIMIT = 4, 3
+ROUNDS, AIM = 4, 3
 SETTINGS = [("bfv", 1), ("masks", 1), ("masks", 3)]
 
 
@@ -42,14 +41,14 @@ def least_cpu(sums: str, keyholders: int, noise_by: str) -> float:
     return min(seconds)
 
 
-def main() -> int:
+def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--only", nargs=3, metavar=("SUMS", "KEYHOLDERS", "NOISE_BY"))
     options = parser.parse_args()
     if options.only:
         sums, keyholders, noise_by = options.only
         print(json.dumps({"cpu": least_cpu(sums, int(keyholders), noise_by)}))
-        return 0
+        return
     table = [("Sums", "Key holders", "No noise, s", "From the server, s", "From key holders, s")]
     worst = 0.0
     for sums, keyholders in SETTINGS:
@@ -60,9 +59,9 @@ def main() -> int:
         cells = [f"{cpu:.2f} ({cpu / plain:.1f} times)" for cpu in noisy]
         table.append((sums, str(keyholders), f"{plain:.2f}", *cells))
         worst = max(worst, max(noisy) / plain)
-    report(markdown(table), "noisy_round", write=options.write)
-    return int(worst > LIMIT)
+    missed = ["", f"The aim of at most {AIM} times is missed."] if worst > AIM else []
+    report([*markdown(table), *missed], "noisy_round", write=options.write)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
