@@ -8,6 +8,10 @@ import ctypes
 import io
 import mmap
 import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 _LARGE, _HUGE_PAGE = 2**22, 2**21
 _MADV_POPULATE_WRITE = 23
@@ -33,6 +37,11 @@ def zeroed_stream(size: int) -> io.BytesIO:
         for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
             ctypes.CDLL(None).madvise(start, length, advice)  # Only a hint, so it may fail.
     return stream
+
+
+def zeroed_array(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """For zeros that will all be written. `np.zeros` does not ask for huge pages in NumPy 1."""
+    return np.full(count, 0, dtype)
 
 
 def finished_bytes(stream: io.BytesIO) -> bytes:

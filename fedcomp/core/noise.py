@@ -24,6 +24,7 @@ from numpy.typing import DTypeLike
 
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import InvalidValueError
+from fedcomp.core.memory import zeroed_array
 from fedcomp.core.values import Array
 
 # No draw is more scales than this from zero. What is cut off has a chance under 2**-100.
@@ -33,14 +34,14 @@ MAX_SCALE = 2.0**48
 _CELL_BITS, _HEIGHT_BITS = 16, 32
 # In heights of a cell. The curve in float64, and a point's height in 32 bits, are far nearer.
 _DOUBT = 2.0**-24
-_BATCH = 2**15  # So many draws stay in the processor's cache.
+_BATCH = 2**17  # Enough to share the cost of redrawing, and few enough for the processor's cache.
 
 
 def discrete_gaussian(scale: float, count: int, dtype: DTypeLike = np.int64) -> Array:
     """Whole numbers, with the chance of `k` proportional to `exp(-k**2 / (2 * scale**2))`."""
     if not 0 <= scale <= MAX_SCALE:
         raise InvalidValueError("The scale of a discrete Gaussian is from 0 to 2**48.")
-    draws = np.zeros(count, dtype)
+    draws = zeroed_array(count, dtype)
     for start in range(0, count if scale else 0, _BATCH):
         raise_if_cancelled()
         draws[start : start + _BATCH] = _grid(float(scale)).draw(min(_BATCH, count - start))

@@ -84,11 +84,7 @@ def new_seeds(
 
 def summands(frame: Frame, spec: SumSpec, values: Sequence[Summand]) -> Sequence[Summand]:
     """At a site: what it adds to the sum, one array for each of the spec's `summed_fields`."""
-    return (
-        spec.added_noise.to_summands([*map(encoding.rounded, values)])
-        if spec.added_noise
-        else values
-    )
+    return spec.added_noise.to_summands(values) if spec.added_noise else values
 
 
 class SealedSeeds:

@@ -15,7 +15,7 @@ from fedcomp.crypto.encoding.packing import (
     check_capacity,
     round_up_cohort,
 )
-from fedcomp.crypto.encoding.words import Summand, decode, encode, rounded
+from fedcomp.crypto.encoding.words import Summand, decode, encode, in_steps, rounded
 
 __all__ = [
     "MAX_CAPACITY",
@@ -28,6 +28,7 @@ __all__ = [
     "check_capacity",
     "decode",
     "encode",
+    "in_steps",
     "round_up_cohort",
     "rounded",
 ]

@@ -11,7 +11,9 @@ import numpy as np
 from fedcomp.core.bounds import Bounds, Unrounded
 from fedcomp.core.cancellation import raise_if_cancelled
 from fedcomp.core.errors import CohortError, CryptoError, TypeMismatchError
+from fedcomp.core.memory import zeroed_array
 from fedcomp.core.ranges import Range, counting_dtype
+from fedcomp.core.types import DType
 from fedcomp.core.values import Array
 from fedcomp.crypto.encoding import wide
 from fedcomp.crypto.encoding.field import (
@@ -44,25 +46,42 @@ def encode(
     """
     if len(arrays) != len(packing.fields):
         raise TypeMismatchError(f"The sum takes {len(packing.fields)} tensors, not {len(arrays)}.")
-    lanes = [np.zeros(lane.slots, lane.dtype) for lane in packing.lanes] if out is None else [*out]
+    lanes = [*(out or (zeroed_array(lane.slots, lane.dtype) for lane in packing.lanes))]
     for field, place, array in zip(packing.fields, packing.places, arrays, strict=True):
         is_word_each = isinstance(place, Digits) and place.per_slot == 1 and _has_one_grid(field)
-        if is_word_each and isinstance(array, Unrounded) and _is_checked(field, array):
-            values, needs_rounding = array.values, True
-        else:
-            values, needs_rounding = rounded(array), False
-            field.check(values)
+        values, needs_rounding = _checked(field, array if is_word_each else rounded(array))
         with np.errstate(over="ignore", under="ignore"):
             if isinstance(place, Digits):
                 words, values = lanes[place.lane][place.start :], values.reshape(-1)
                 if is_word_each:
-                    _write_words(field, values, words, needs_rounding=needs_rounding)
+                    assert field.grid.first is not None
+                    first = int(field.grid.first.item())
+                    _write_words(field, values, words, first, needs_rounding=needs_rounding)
                 else:
                     _write_digits(field, place, values, words)
             else:
                 rows = _residue_rows(place, lanes)
                 _write_residues(field, values.reshape(-1), rows, packing.moduli_of(place))
     return lanes
+
+
+def in_steps(field: Field, summand: Summand, dtype: DType) -> Array:
+    """Checks a tensor with one step for all, and returns each value's count as a signed `dtype`."""
+    values, needs_rounding = _checked(field, summand)
+    counts = np.empty(values.size, dtype)
+    with np.errstate(over="ignore", under="ignore"):
+        words = counts.view(f"u{counts.itemsize}")
+        _write_words(field, values.reshape(-1), words, 0, needs_rounding=needs_rounding)
+    return counts.reshape(values.shape)
+
+
+def _checked(field: Field, summand: Summand) -> tuple[Array, bool]:
+    """The values, which are in range, and whether they are still to be rounded."""
+    if isinstance(summand, Unrounded) and _is_checked(field, summand):
+        return summand.values, True
+    values = rounded(summand)
+    field.check(values)
+    return values, False
 
 
 def decode(
@@ -170,10 +189,11 @@ def _rounder(field: Field) -> Array | None:
     return None
 
 
-def _write_words(field: Field, values: Array, words: Array, *, needs_rounding: bool) -> None:
-    """The common case, one value to a word, in chunks that stay in the processor's cache."""
-    assert field.grid.first is not None
-    first, rounder = int(field.grid.first.item()), None
+def _write_words(
+    field: Field, values: Array, words: Array, first: int, *, needs_rounding: bool
+) -> None:
+    """The common case: each count less `first` is one word. It works within the cache."""
+    rounder = None
     if needs_rounding and values.dtype.kind == "f":
         rounder = _rounder(field)
         assert rounder is not None

@@ -15,14 +15,13 @@ import numpy as np
 from fedcomp.core.errors import CompileError
 from fedcomp.core.noise import TAIL, discrete_gaussian
 from fedcomp.core.ranges import Range
-from fedcomp.core.types import DType, TensorType
+from fedcomp.core.types import TensorType
 from fedcomp.core.values import Array
-from fedcomp.crypto.encoding import Field
-from fedcomp.crypto.encoding.field import count_steps, overflow_error
+from fedcomp.crypto.encoding import Field, Summand, in_steps, rounded
+from fedcomp.crypto.encoding.field import overflow_error
 
 # With a million contributors, totals of such counts are still exact in float64.
 _MOST_STEPS = 2**32
-_CHUNK = 2**13  # Keeps temporaries in the processor's cache.
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -49,13 +48,16 @@ class Noise:
         pairs = zip(self.fields, self.scales, strict=True)
         return tuple(_steps_field(f, scale) if scale else _with_zero(f) for f, scale in pairs)
 
-    def to_summands(self, values: Sequence[Array]) -> list[Array]:
+    def to_summands(self, values: Sequence[Summand]) -> list[Array]:
         summands = []
         for field, summed, scale, value in zip(
             self.fields, self.summed_fields, self.scales, values, strict=True
         ):
-            field.check(value)
-            summands.append(_in_steps(field, value, summed.type.dtype) if scale else value)
+            if scale:
+                summands.append(in_steps(field, value, summed.type.dtype))
+            else:
+                summands.append(rounded(value))
+                field.check(summands[-1])
         return summands
 
     def draw(self) -> list[Array]:
@@ -75,16 +77,6 @@ class Noise:
 
 def _step(field: Field) -> float:
     return float(field.grid.step.flat[0])
-
-
-def _in_steps(field: Field, value: Array, dtype: DType) -> Array:
-    flat, step = value.reshape(-1), field.grid.step.reshape(())
-    steps = np.empty(flat.size, dtype)
-    for start in range(0, flat.size, _CHUNK):
-        steps[start : start + _CHUNK] = count_steps(
-            field, flat[start : start + _CHUNK], step, dtype
-        )
-    return steps.reshape(value.shape)
 
 
 def _reach(field: Field, scale: float) -> int:
@@ -125,8 +117,9 @@ def _with_zero(field: Field) -> Field:
 def _scaled(field: Field, steps: Array) -> Array:
     if field.result_dtype.kind == "i":
         return field.from_integers(steps.reshape(-1).tolist())
+    result = np.empty(steps.shape, field.result_dtype)
     with np.errstate(over="ignore"):
-        result = np.asarray(steps * _step(field)).astype(field.result_dtype, copy=False)
+        np.multiply(steps, _step(field), out=result, dtype=np.float64, casting="unsafe")
     if not np.isfinite(result).all():
         raise overflow_error(field)
     return result

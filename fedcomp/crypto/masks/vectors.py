@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from fedcomp.core.errors import CryptoError
+from fedcomp.core.memory import zeroed_array
 from fedcomp.core.values import Array
 from fedcomp.crypto.encoding import Lane, Packing
 from fedcomp.crypto.envelope import Envelope, Gmac, MessageKind, split_body
@@ -72,7 +73,7 @@ class Shape:
         return _ENVELOPE.overhead + sum(self.lane_bytes)
 
     def zeros(self) -> list[Array]:
-        return [np.zeros(n, lane.dtype) for lane, n in zip(self.lanes, self.words, strict=True)]
+        return [zeroed_array(n, lane.dtype) for lane, n in zip(self.lanes, self.words, strict=True)]
 
     def rows_in(self, kind: Kind, body: memoryview) -> list[Array]:
         pairs = zip(self.lanes, split_body(kind, body, self.lane_bytes), strict=True)

@@ -5,7 +5,7 @@ import pytest
 
 from fedcomp.core.bounds import Bounds
 from fedcomp.core.errors import BoundsError, TypeMismatchError
-from fedcomp.crypto.encoding import encode
+from fedcomp.crypto.encoding import encode, in_steps
 from fedcomp.crypto.masks.layout import choose_packing
 from tests.crypto.encoding.support import FLOATS, field
 
@@ -64,3 +64,29 @@ def test_rounding_is_right_at_the_ends_of_a_range_and_the_edges_of_a_chunk(dtype
     fused, expected = (encode(packing, [f(values)]) for f in (bounds.limit, bounds.apply))
     for found, wanted in zip(fused, expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("counting", [np.int32, np.int64])
+@pytest.mark.parametrize(
+    ("dtype", "bounds"),
+    [
+        ("float32", Bounds(-1, 1, step=2**-21)),
+        ("float32", Bounds(-1, 1, step=2**-30)),
+        ("float64", Bounds(-9, 9, step=0.5, clip=True)),
+        ("int64", Bounds([-9, 0], 9)),
+        ("float64", Bounds(-1, 1, step=0.1)),
+        ("int8", Bounds(-100, 100)),
+        ("uint64", Bounds(0, 100, step=4)),
+    ],
+)
+def test_counts_for_a_noisy_sum_are_those_of_the_rounded_values(dtype, bounds, counting):
+    spec = field(dtype, (2**14 + 1, 2), bounds)
+    values = (
+        np.random.default_rng(0).uniform(bounds.low, bounds.high, spec.type.shape).astype(dtype)
+    )
+    expected = spec.to_integers(bounds.apply(values))
+    for summand in (bounds.limit(values), bounds.apply(values)):
+        assert in_steps(spec, summand, counting).reshape(-1).tolist() == expected
+    values[-1, -1] = 101
+    with pytest.raises(BoundsError, match="outside its range"):
+        in_steps(spec, values, counting)
