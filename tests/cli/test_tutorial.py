@@ -51,6 +51,7 @@ def assert_pooled(folder, out, *terms):
 def test_from_an_empty_folder_to_a_local_run(tmp_path):
     follow(TUTORIAL.split("\n## 4.")[0], tmp_path)
     assert_pooled(tmp_path, "local", "inherit == 'autosomal'")
+    assert "Patients excluded" in (tmp_path / "local/tables.tex").read_text("utf-8")
     assert "Weight (kg)" in (tmp_path / "rehearsal/dictionary.html").read_text("utf-8")
 
 

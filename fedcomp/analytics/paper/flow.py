@@ -18,8 +18,8 @@ from fedcomp.core.formatting import counted
 # A step in the results of release 0.2.0, which is no criterion.
 _SMALL_SITES = "At sites with at least their min_rows"
 _NOTE = (
-    "Criteria are applied in order, and exclude a record that lacks the values to judge them. "
-    "Every analysis starts from the records that meet them all."
+    "Criteria are applied in order, and exclude a {0} that lacks the values to judge them. "
+    "Every analysis starts from the {0}s that meet them all."
 )
 # In inches.
 _WIDTH, _BOX, _PADDING, _LETTER = 6.4, 2.9, 0.09, 0.068
@@ -50,6 +50,10 @@ class Flow:
     @property
     def steps(self) -> list[Step]:
         return [step for step in self.all_steps if step.step != _SMALL_SITES]
+
+    @property
+    def _noun(self) -> str:
+        return "patient" if all(step.patients == step.rows for step in self.steps) else "record"
 
     def losses(self, outcome: Outcome) -> str:
         reasons = self._left_out(outcome).items()
@@ -92,13 +96,14 @@ class Flow:
             parts = self._left_out(outcome).values()
             lost = None if None in parts else sum(filter(None, parts))
             rows.append(row(title, count(lost), outcome.sample))
-        header = ["Step", "Records excluded", "Records remaining"]
+        noun = "record" if has_repeats else self._noun
+        header = ["Step", f"{noun.title()}s excluded", f"{noun.title()}s remaining"]
         header += ["Patients remaining"] if has_repeats else []
-        return Table("Inclusion in the study and in each analysis", header, rows, legend=_NOTE)
+        title = "Inclusion in the study and in each analysis"
+        return Table(title, header, rows, legend=_NOTE.format(noun))
 
     def chart(self) -> Figure:
-        steps, names = self.steps, self._names()
-        noun = "patient" if all(step.patients == step.rows for step in steps) else "record"
+        steps, names, noun = self.steps, self._names(), self._noun
         main, sides = [_Box(0, 0, _BOX, names[0], [size(steps[0])])], []
         for name, step in zip(names[1:], steps[1:], strict=True):
             heading = f"Excluded: {_counted(step.excluded, noun)}"
@@ -114,7 +119,7 @@ class Flow:
         if ends:
             main.append(_Box(0, main[-1].bottom + 0.3, _WIDTH, "Analysed", ends))
         is_hidden = any(HIDDEN in box.text + box.title for box in [*main, *sides])
-        notes = [_NOTE, *([f"{HIDDEN} Suppressed."] if is_hidden else [])]
+        notes = [_NOTE.format(noun), *([f"{HIDDEN} Suppressed."] if is_hidden else [])]
         draw = functools.partial(_draw, main, sides)
         return Figure("Flow chart", draw, notes, (_WIDTH, main[-1].bottom))
 
