@@ -8,7 +8,7 @@ from tests.processes import ROOT
 
 
 def test_the_tutorial_runs_and_prints_its_table(tmp_path, monkeypatch, capsys):
-    for module in ("keras", "sklearn", "matplotlib", "dp_accounting", "opendp"):
+    for module in ("keras", "sklearn", "matplotlib", "dp_accounting"):
         pytest.importorskip(module)
     page = (ROOT / "docs/learning.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
