@@ -212,6 +212,15 @@ def test_the_rules_apply_to_a_hidden_models_counts(in_the_clear):
     assert np.isnan(shown).sum() >= 2 and np.isnan(shown[np.array(whole) < 5]).all()
 
 
+def test_the_diagonal_of_a_hidden_models_matrix_does_not_give_its_few_errors(in_the_clear):
+    x = np.r_[np.linspace(-3, -1, 30), np.linspace(1, 3, 30)]
+    frame = pd.DataFrame({"x": x, "y": (x > 0).astype(int)})
+    model = scaled(LogisticRegression()).fit(frame[["x"]], frame.y)
+    frame.loc[[10, 50], "y"] = [1, 0]
+    result = study(frame).validate(model, "y", hide_model=True)
+    assert result["confusion"] == [[None, None], [None, None]]
+
+
 def test_a_hidden_linear_regressor_gives_its_own_error():
     model = encoded(linear_model.Ridge(), handle_unknown="ignore").fit(MINE[MIXED], MINE.weight)
     result = study(GAPPY).validate(model, "weight", hide_model=True)

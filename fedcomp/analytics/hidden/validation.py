@@ -216,7 +216,9 @@ def _published(visit: Visit, confusion: Array, features: int, notices: list[Noti
         ]
         for true, own in enumerate(confusion.tolist())
     ]
-    counts = [count(visit.rows), *(cell for own in cells for cell in own)]
+    # With each class's size, the gate hides the diagonal too, which would give the errors' number.
+    sizes = [count(sum(row), call("==", label, at)) for at, row in enumerate(confusion.tolist())]
+    counts = [count(visit.rows), *sizes, *(cell for row in cells for cell in row)]
     places = Domain(tuple(map(float, range(len(confusion)))), can_be_missing=False)
     gate = Gate(
         visit.plan.limits,
