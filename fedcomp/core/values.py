@@ -131,12 +131,12 @@ def _to_numbers(value: Any, spec: TensorType, what: str) -> Array:
 
 def _to_strings(value: Any, spec: TensorType, what: str) -> Array:
     items = np.asarray(value.numpy() if hasattr(value, "numpy") else value, object)
-    strings = np.empty(items.shape, object)
-    for index, item in np.ndenumerate(items):
+    strings = []
+    for item in items.flat:
         if not isinstance(item, (str, bytes)):
             raise _mismatch(what, spec, type(item).__name__)
-        strings[index] = item.encode() if isinstance(item, str) else bytes(item)
-    return strings
+        strings.append(item.encode() if isinstance(item, str) else bytes(item))
+    return np.array(strings, object).reshape(items.shape)
 
 
 def _mismatch(what: str, spec: Type, found: str) -> TypeMismatchError:

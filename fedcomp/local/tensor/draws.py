@@ -46,17 +46,21 @@ def discrete_gaussian(like: Array, scale: Array) -> Array:
 
 
 def integers(low: Array, high: Array) -> Array:
-    """From `low` to `high`, both included. Rejecting what is too large leaves no bias."""
+    """From `low` to `high`, both included."""
     if np.any(low > high):
         raise InvalidValueError("fc.random.integers needs low < high.")
-    start, end = (each.astype(np.uint64).ravel() for each in np.broadcast_arrays(low, high))
-    span = end - start  # Signed numbers wrap around here, and back in the last line.
-    mask = span.copy()
-    for shift in (1, 2, 4, 8, 16, 32):
-        mask |= mask >> np.uint64(shift)
-    offsets, pending = np.zeros_like(span), np.arange(span.size)
-    while pending.size:
-        offsets[pending] = _words(pending.shape) & mask[pending]
-        pending = pending[offsets[pending] > span[pending]]
-    drawn: Array = (start + offsets).astype(low.dtype)
-    return drawn.reshape(np.broadcast_shapes(low.shape, high.shape))
+    # Signed numbers wrap around here, and back in the last lines.
+    spans = np.subtract(high, low, dtype=np.uint64, casting="unsafe")
+    drawn = _up_to(np.ravel(spans)).reshape(np.shape(spans))
+    np.add(drawn, low, out=drawn, dtype=np.uint64, casting="unsafe")
+    return drawn.astype(low.dtype)
+
+
+def _up_to(spans: Array) -> Array:
+    """Remainders of words. Drawing again in the last, incomplete run of them leaves no bias."""
+    words, sizes = _words(spans.shape), spans + np.uint64(1)
+    # A size of 0 stands for all 2**64 words.
+    drawn: Array = np.remainder(words, sizes, out=words.copy(), where=sizes != 0)
+    if (again := np.flatnonzero(words - drawn > ~spans)).size:
+        drawn[again] = _up_to(spans[again])
+    return drawn

@@ -57,6 +57,8 @@ def test_integers_have_no_bias_and_reach_their_ends(seeded):
     for high, endpoint in [(128, False), (127, True)]:
         every = drawn(lambda h=high, e=endpoint: fc.random.integers(-128, h, 9999, np.int8, e))
         assert every.dtype == np.int8 and len(set(every)) == 256
+    widest = drawn(lambda: fc.random.integers(-(2**63), 2**63 - 1, 20_000, endpoint=True))
+    assert stats.kstest(widest / 2**63, stats.uniform(-1, 2).cdf).pvalue > 0.01
 
 
 def test_parameters_and_sizes_may_be_traced():
