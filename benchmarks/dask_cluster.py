@@ -6,6 +6,7 @@ Run from the repository's root: python -m benchmarks.dask_cluster
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -162,7 +163,8 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
-def on_new_cluster(case: Callable[..., Cost], *arguments: Any) -> Cost:
+@contextlib.contextmanager
+def loopback_client() -> Iterator[distributed.Client]:
     with (
         distributed.LocalCluster(
             host="127.0.0.1",
@@ -173,6 +175,11 @@ def on_new_cluster(case: Callable[..., Cost], *arguments: Any) -> Cost:
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
+        yield client
+
+
+def on_new_cluster(case: Callable[..., Cost], *arguments: Any) -> Cost:
+    with loopback_client() as client:
         add_updates(client, 8, 10, 1)  # Every process does its imports.
         return case(client, *arguments)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import tempfile
 import time
 import warnings
@@ -18,22 +17,29 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import distributed
 import numpy as np
 import threadpoolctl
 
 import fedcomp as fc
-from benchmarks.cases.analyses import ANALYSES, SITES, run_peer, write_sites
-from benchmarks.cases.computations import COMPUTATIONS, LIMIT, Case, make_vectors
+from benchmarks.cases.analyses import ANALYSES, MODEL, SITES, run_peer, write_model, write_sites
+from benchmarks.cases.computations import (
+    COMPUTATIONS,
+    PYTHON_FUNCTIONS,
+    Call,
+    make_inputs,
+    write_inputs,
+)
+from benchmarks.dask_cluster import loopback_client
 from benchmarks.large_site import run_python
 from benchmarks.measure import measured
 from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
-from fedcomp.analytics.methods import registry
 from tests.deployment.harness import Deployment
 
 # Other processes' CPU time is counted in hundredths of a second.
 _LEAST_SECONDS = 0.5
+# A first call that takes this many seconds counts as it is.
+_NOT_JUST_LOADING = 15
 
 
 @attrs.frozen
@@ -55,14 +61,14 @@ class Timing:
 
 
 def _rounded(ratio: float) -> str:
-    return f"{ratio:.2g}" if ratio < 10 else f"{ratio:,.0f}"
+    return f"{ratio:.2g}" if ratio < 10 else f"{float(f'{ratio:.2g}'):,.0f}"
 
 
-def later_seconds(work: Callable[[], object], *, again_after: float = math.inf) -> float:
-    """Of every process. A first call that takes `again_after` seconds is not just loading code."""
+def later_seconds(work: Callable[[], object], first: Callable[[], object] | None = None) -> float:
+    """The mean CPU time of every process, over the calls after the first."""
     with measured() as usage:
-        work()
-    if usage.cpu_seconds >= again_after:
+        (first or work)()
+    if usage.cpu_seconds >= _NOT_JUST_LOADING:
         return usage.cpu_seconds
     calls, started = 0, time.perf_counter()
     with measured() as usage:
@@ -70,6 +76,10 @@ def later_seconds(work: Callable[[], object], *, again_after: float = math.inf) 
             work()
             calls += 1
     return usage.cpu_seconds / calls
+
+
+def _analyse(study: Study, kind: str, **options: Any) -> None:
+    getattr(study, kind)(**options)
 
 
 def _command(options: Mapping[str, Any]) -> list[str]:
@@ -82,25 +92,30 @@ def _command(options: Mapping[str, Any]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _serving(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
+def _serving(folder: Path, data: Sequence[Mapping[str, Path]]) -> Iterator[Path]:
     with Deployment(folder, SITES, 2) as deployment:
         permitting = dict.fromkeys(["share_names", "allow_clear", "encrypted_maps"], True)
         deployment.set_policy(*SITES, min_clients=1, **permitting)  # As a clear plan has it.
-        deployment.start_all({file.stem: {"table": file} for file in files})
+        deployment.set_policy(*SITES, python_functions=PYTHON_FUNCTIONS)
+        deployment.start_all(dict(zip(SITES, data, strict=True)))
         yield deployment.kit("server")
 
 
 def time_analyses(names: Sequence[str], rows: int | None) -> Iterator[Timing]:
     with tempfile.TemporaryDirectory() as folder:
         files = write_sites(Path(folder), rows)
+        write_model(files[0])
         paths = [*map(str, files)]
-        with _serving(Path(folder), files) as kit:
+        with _serving(Path(folder), [{"table": file} for file in files]) as kit:
             for name in names:
                 options, peer, _ = ANALYSES[name]
-                method = registry.from_table(options, (), name)
-                pooled = later_seconds(functools.partial(run_peer, name, files), again_after=10)
-                in_python = later_seconds(lambda m=method: Study(files).analyse(m))
-                remotely = later_seconds(lambda m=method: Study.remote(kit, "table").analyse(m))
+                if options.get("model") == MODEL:
+                    options = options | {"model": str(Path(folder, MODEL))}
+                pooled = later_seconds(functools.partial(run_peer, name, files))
+                in_python = later_seconds(lambda o=options: _analyse(Study(files), **o))
+                remotely = later_seconds(
+                    lambda o=options: _analyse(Study.remote(kit, "table"), **o)
+                )
                 command = run_python([*_command(options), *paths])[1]
                 script = run_python(
                     ["-W", "ignore", "-m", "benchmarks.cases.analyses", name, *paths]
@@ -113,41 +128,36 @@ def time_analyses(names: Sequence[str], rows: int | None) -> Iterator[Timing]:
                 yield Timing(name, f"{rows or 2982:,} rows", peer, seconds)
 
 
-def _call(case: Case, vectors: np.ndarray, context: Any, given: Any) -> float:
-    computation, wanted = case.computation(vectors.shape[1]), case.plain(vectors)
-    with context:
-        if not np.array_equal(computation(given, LIMIT), wanted):
+def _checked(call: Call, wanted: Any, tolerance: float, context: Any, given: Any) -> float:
+    def check() -> None:
+        if np.abs(call(given) - wanted).max() > tolerance:
             raise SystemExit("A result is wrong.")
-        return later_seconds(lambda: computation(given, LIMIT), again_after=0.5)
+
+    with context:
+        return later_seconds(lambda: call(given), first=check)
 
 
 def time_computations(names: Sequence[str], size: int) -> Iterator[Timing]:
-    vectors, loopback = make_vectors(len(SITES), size), "127.0.0.1"
+    inputs = make_inputs(len(SITES), size)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        files = [folder / f"{site}.npy" for site in SITES]
-        for file, vector in zip(files, vectors, strict=True):
-            np.save(file, vector)
+        files = [write_inputs(folder, inputs, place) for place in range(len(SITES))]
         kit = stack.enter_context(_serving(folder, files))
-        cluster = distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host=loopback,
-            protocol="tcp://",
-            dashboard_address=f"{loopback}:0",
-        )
-        client = stack.enter_context(distributed.Client(stack.enter_context(cluster)))
+        client = stack.enter_context(loopback_client())
         for name in names:
             case = COMPUTATIONS[name]
-            call, pipeline = functools.partial(_call, case, vectors), case.pipeline()
-            plain = later_seconds(functools.partial(case.plain, vectors))
-            here = call(fc.local_context(pipeline), [*vectors])
-            remote = fc.remote_context(kit, pipeline, progress=lambda _: None)
-            seconds = {
-                "Python": (here, plain),
-                "gRPC": (call(remote, fc.SiteData("table")), plain),
-                "Dask": (call(fc.dask_context(client, pipeline), [*vectors]), plain),
+            values, pipeline = inputs[case.data], case.pipeline()
+            plain = later_seconds(functools.partial(case.plain, values))
+            ways = {
+                "Python": (fc.local_context(pipeline), case.simulated(values)),
+                "gRPC": (
+                    fc.remote_context(kit, pipeline, progress=lambda _: None),
+                    fc.SiteData(case.data),
+                ),
+                "Dask": (fc.dask_context(client, pipeline), case.simulated(values)),
             }
+            work = case.call_for(size), case.plain(values), case.tolerance
+            seconds = {way: (_checked(*work, *each), plain) for way, each in ways.items()}
             yield Timing(name, f"{len(SITES)} × {size:,}", "NumPy", seconds)
 
 

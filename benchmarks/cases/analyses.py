@@ -17,6 +17,8 @@ import pandas as pd
 SITES = ("A", "B", "C", "D")
 _TERMS = "age + meno + size + grade + nodes + hormon + chemo"
 _FEATURES = _TERMS.split(" + ")
+MODEL = "risk.onnx"
+_RISKS = ["age", "grade", "nodes"]
 _DESCRIBED = ["age", "size", "nodes", "pgr", "er", "rtime", "dtime"]
 
 
@@ -31,6 +33,7 @@ def write_sites(folder: Path, rows: int | None) -> list[Path]:
         for name in ("age", "pgr", "er", "rtime", "dtime"):
             frame[name] = (frame[name] * rng.uniform(0.9, 1.1, rows)).round()
     frame["pgr"] = frame.pgr.mask(rng.random(len(frame)) < 0.1)
+    frame["stage"] = np.digitize(frame.nodes, [1, 4, 10])
     frame["ward"] = frame.index % len(SITES) + len(SITES) * (frame.index // 40)
     paths = [folder / f"{site}.csv" for site in SITES]
     for index, path in enumerate(paths):
@@ -81,6 +84,40 @@ def _trees(rows: pd.DataFrame) -> Any:
     return model.fit(_numbers(rows), rows.death)
 
 
+def _ordinal(rows: pd.DataFrame) -> Any:
+    from statsmodels.miscmodels.ordinal_model import OrderedModel
+
+    model = OrderedModel(rows.stage, rows[["age", "meno", "grade"]], distr="logit")
+    return model.fit(method="bfgs", disp=False).bse
+
+
+def _exchangeable(rows: pd.DataFrame) -> Any:
+    from statsmodels.genmod.cov_struct import Exchangeable
+
+    return _formulas().gee(f"er ~ {_TERMS}", "ward", rows, cov_struct=Exchangeable()).fit().bse
+
+
+def _scored(rows: pd.DataFrame) -> Any:
+    from sklearn import calibration, linear_model, metrics
+
+    # Its coefficients would come from a file, so only a few rows fit them here.
+    model = linear_model.LogisticRegression().fit(rows[_RISKS][:100], rows.death[:100])
+    risks = model.predict_proba(rows[_RISKS])[:, 1]
+    scores = metrics.roc_auc_score, metrics.brier_score_loss, calibration.calibration_curve
+    slope = linear_model.LogisticRegression().fit(np.log(risks / (1 - risks))[:, None], rows.death)
+    return [score(rows.death, risks) for score in scores], slope
+
+
+def write_model(site: Path) -> None:
+    """Puts the model that is validated beside the site's file."""
+    from sklearn.linear_model import LogisticRegression
+
+    from fedcomp.analytics import save_onnx
+
+    rows = pd.read_csv(site)
+    save_onnx(LogisticRegression().fit(rows[_RISKS], rows.death), site.with_name(MODEL))
+
+
 def _model(formula: str, **options: Any) -> dict[str, Any]:
     return {"kind": "regress", "formula": formula, **options}
 
@@ -99,6 +136,20 @@ ANALYSES: dict[str, tuple[dict[str, Any], str, Callable[[pd.DataFrame], Any]]] =
         "statsmodels",
         lambda rows: _formulas().logit(f"death ~ {_TERMS}", rows).fit(disp=False).bse,
     ),
+    "Negative binomial": (
+        _model("nodes ~ age + size + grade", model="negbin"),
+        "statsmodels",
+        lambda rows: (
+            _formulas().negativebinomial("nodes ~ age + size + grade", rows).fit(disp=0).bse
+        ),
+    ),
+    "Ordinal": (_model("stage ~ age + meno + grade", model="ordinal"), "statsmodels", _ordinal),
+    "GEE": (
+        _model(f"er ~ {_TERMS}", gee="exchangeable", se="cluster:ward"),
+        "statsmodels",
+        _exchangeable,
+    ),
+    "Validation": ({"kind": "validate", "label": "death", "model": MODEL}, "scikit-learn", _scored),
     "Curves": (
         {"kind": "survival", "time": "dtime", "event": "death", "by": "hormon"},
         "statsmodels",
