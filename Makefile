@@ -43,5 +43,6 @@ lint: $(READY)
 	$(PYTHON) tools/check_import_cycles.py
 	$(PYTHON) tools/generate_protos.py --check
 
-bench: $(READY)
-	$(PYTHON) -m benchmarks
+# `make bench ONLY="features reading"` runs some.
+bench: $(TORCH_VENV)/.ready
+	$(PYTHON) -m benchmarks $(ONLY)

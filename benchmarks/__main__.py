@@ -1,43 +1,52 @@
-"""Runs the comparisons of docs/performance.md, and renews its tables, its plot and their JSON."""
+"""Runs every benchmark in turn, or those named, and renews docs/performance.md."""
 
 from __future__ import annotations
 
 import argparse
-import json
+import compileall
+import subprocess
+import sys
+import tempfile
+import time
 
-from benchmarks import clear, encrypted_sum, plot, scaling
-from benchmarks.measure import ROOT, describe_machine
-from benchmarks.pages import renew
+from benchmarks.measure import ROOT
 
-_PARTS = {"encrypted_sum": encrypted_sum, "clear": clear, "scaling": scaling}
+RELEASE = "8af5bb8"
+NAMES = (
+    *("headline", "features", "reading", "counts", "round_trips", "approval", "transport"),
+    *("large_site", "long_tables", "cox", "mixed", "imputation", "penalised", "boosting"),
+    *("shared_model", "dask_cluster", "many_tensors", "resnet_round", "approved_job"),
+    *("noisy_round", "fashion_mnist", "example_privacy", "hidden_threshold", "hidden_model"),
+)
+_BESIDE_THE_RELEASE = ("reading", "counts")
 
 
-def _other_benchmarks() -> list[str]:
-    names = {path.stem for path in (ROOT / "benchmarks").glob("[a-z]*.py")}
-    runnable = (n for n in names if "__main__" in (ROOT / "benchmarks" / f"{n}.py").read_text())
-    return sorted({*runnable} - {*_PARTS, "plot"})
+def _succeeds(name: str) -> bool:
+    python = ROOT / ".venv-torch/bin/python" if name == "example_privacy" else sys.executable
+    command = [python, "-m", f"benchmarks.{name}", "--write"]
+    with tempfile.TemporaryDirectory() as release:
+        if name in _BESIDE_THE_RELEASE:
+            source = subprocess.check_output(["git", "archive", RELEASE, "fedcomp"], cwd=ROOT)
+            subprocess.run(["tar", "-x", "-C", release], input=source, check=True)
+            compileall.compile_dir(release, quiet=1)
+            command += ["--beside", release]
+        return subprocess.run(command, cwd=ROOT).returncode == 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
-    if repeats < 1:
-        parser.error("it takes at least 1 repeat")
-    results = {"machine": describe_machine(), "repeats": repeats}
-    texts = {"machine": f"{results['machine']}. Each figure is the median of {repeats}."}
-    print(texts["machine"], flush=True)
-    for name, part in _PARTS.items():
-        results[name] = part.run(repeats)
-        texts[name] = part.table(results[name])
-        print(f"\n{texts[name]}", flush=True)
-    plot.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    plot.draw(results, plot.PICTURE)
-    for name, text in texts.items():
-        renew(name, text)
-    print("\nRenewed docs/performance.md, .json and .png. These take longer, and run on their own:")
-    for name in _other_benchmarks():
-        print(f"  .venv/bin/python -m benchmarks.{name} --write")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
+    names = parser.parse_args().names or NAMES
+    if unknown := {*names} - {*NAMES}:
+        parser.error(f"there is no benchmark named {min(unknown)}")
+    compileall.compile_dir(ROOT / "fedcomp", quiet=1)  # As an installed package is.
+    failed = []
+    for name in names:
+        print(f"\n== {name}, at {time.strftime('%H:%M:%S')}", flush=True)
+        if not _succeeds(name):
+            failed.append(name)
+    if failed:
+        sys.exit(f"These failed, or missed an aim: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":
