@@ -78,13 +78,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     agree = _show_masks(hospitals, patients) and agree
 
-    with fc.record() as transcript:
-        counted = study.count(f"radius>{_THRESHOLD}", hide_threshold=True, grid=(0, 40, 0.5))
+    counted = study.count(f"radius>{_THRESHOLD}", hide_threshold=True, grid=(0, 40, 0.5))
     pooled = int((patients["radius"] > _THRESHOLD).sum())
     print(f"\n3. Patients with radius > {_THRESHOLD}, a threshold that no hospital learns (BFV)\n")
     print(f"encrypted {counted['count']}, pooled {pooled}")
     _show_what_was_seen(counted)
-    print(f"\n{transcript}\n")
     agree = agree and counted["count"] == pooled
     print(f"The encrypted answers {'equal' if agree else 'DIFFER FROM'} the pooled ones.")
     return 0 if agree else 1

@@ -152,14 +152,20 @@ def _check_data(
     paths: dict[str, str], schema_file: str | None, kit: Kit, policy: SitePolicy
 ) -> None:
     """With no schema a column's problem is only a warning, as a study's schema may settle it."""
-    from fedcomp.tables import load_schema
     from fedcomp.tables.inspection import inspect
+    from fedcomp.tables.schema import read_document, schema_in
+    from fedcomp.tables.spelling import name_key
 
-    schema, problems = load_schema(schema_file), []
+    document, what = read_document(schema_file)
+    schema, problems = schema_in(document, what), []
+    # A study can label a column that it works out by a formula, and that no file has.
+    derive = document.get("derive", {})
+    formulas = {name_key(name) for name in derive if isinstance(derive[name], str)}
     for name in (name for name in paths if name not in schema.tables):
         found = inspect(open_data(name, paths, kit, policy, schema.tables), schema, kit.name)
-        fatal = [each for each in found.problems if schema_file or each.column is None]
-        doubts = [*found.warnings, *(each for each in found.problems if each not in fatal)]
+        faults = [each for each in found.problems if name_key(each.column or "") not in formulas]
+        fatal = [each for each in faults if schema_file or each.column is None]
+        doubts = [*found.warnings, *(each for each in faults if each not in fatal)]
         for line in [*found.choices, *(f"Warning: {each.text}" for each in doubts)]:
             print(f"  {printable(line)}")
         problems += [each.text for each in fatal]

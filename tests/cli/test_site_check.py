@@ -37,6 +37,13 @@ def test_every_problem_is_listed_at_once(tmp_path, check):
         assert cause in shown
 
 
+def test_a_studys_derived_column_need_not_be_in_the_file(tmp_path, check):
+    (data := tmp_path / "a.csv").write_text("age\n40\n41\n")
+    study = tmp_path / "study.toml"
+    study.write_text('derive.months = "12 * age"\ncolumns.months.label = "Age (months)"\n')
+    assert check(data, "--schema", str(study))[0] == 0
+
+
 def test_with_no_schema_only_a_file_that_cannot_be_parsed_fails(tmp_path, check):
     (data := tmp_path / "a.csv").write_text("age,crp\n40,<5\n41,6\n")
     status, shown = check(data)
