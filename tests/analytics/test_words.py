@@ -1,4 +1,4 @@
-"""Counts share a word, and a column's histogram is read from its floats' leading bits."""
+"""How counts and matrices are shortened for a sum, and how a column is put in bins."""
 
 import math
 
@@ -35,3 +35,11 @@ def test_each_value_falls_in_the_bin_of_its_sign_and_its_eighth_of_a_power_of_tw
         place = min(max(8 * (exponent + 15) + int(16 * mantissa) - 7, 1), 384)
         wanted[384 + int(np.sign(value)) * place] += 1
     np.testing.assert_array_equal(agreement._histogram(values), wanted)
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 51])
+def test_a_symmetric_matrix_is_sent_as_a_triangle(size):
+    half = np.random.default_rng(size).normal(size=(size, size))
+    triangle = words.from_symmetric(half + half.T)
+    assert len(triangle) == size * (size + 1) // 2
+    np.testing.assert_array_equal(words.to_symmetric(triangle), half + half.T)

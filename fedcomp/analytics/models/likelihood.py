@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcomp.analytics.models.course import Course
 from fedcomp.analytics.models.setting import Setting
+from fedcomp.analytics.queries import words
 from fedcomp.analytics.queries.basis import Basis, blocks_of
 from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.moments import Profile
@@ -393,11 +394,11 @@ class Contributions(Query[Step | None]):
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         found, size = self.point.derivatives(rows), self.point.likelihood.family.size
-        parts = found.hessian, found.gradient, found.loss, found.summaries
+        parts = words.from_symmetric(found.hessian), found.gradient, found.loss, found.summaries
         return [np.asarray(part, np.float64) / size for part in parts]
 
     def decode(self, totals: Sequence[Array]) -> Step | None:
-        hessian, gradient, loss, summaries = totals
-        return (
-            None if np.isnan(loss) else Step(self.point, hessian, gradient, float(loss), summaries)
-        )
+        triangle, gradient, loss, summaries = totals
+        if np.isnan(loss):
+            return None
+        return Step(self.point, words.to_symmetric(triangle), gradient, float(loss), summaries)

@@ -37,6 +37,8 @@ _Finding: TypeAlias = tuple[str, int, str]
 
 # Each power of two from 2**-16 to 2**32 is cut in eight, so each whole number to 15 has a bin.
 _ZERO, _LOWEST = BINS // 2, -16
+_EIGHTHS = np.clip(np.arange(2**14) - (8 * (1023 + _LOWEST) - 1), 1, _ZERO)
+_BIN_OF_LEADING_BITS = _ZERO + np.append(_EIGHTHS, -_EIGHTHS)
 # One odd site makes the others look a little odd too, so gaps are graded and the widest reported.
 _GAPS, _MISSING_GAPS = (0.5, 0.65, 0.8, 0.95), (0.3, 0.45, 0.6, 0.75, 0.9)
 # The chance below which a difference is not put down to how the patients fell.
@@ -160,16 +162,9 @@ def _spelling(rows: Rows, name: str) -> str:
 
 def _histogram(values: Array) -> Array:
     # A float's sign, exponent and first three binary places, which need no logarithm.
-    leading = (values.astype(np.float64, copy=False).view(np.uint64) >> np.uint64(49)).view(
-        np.int64
-    )
-    by_sign = np.bincount(leading, minlength=2**15).reshape(2, -1)
-    starts = np.append(0, np.arange(1, _ZERO) + 8 * (1023 + _LOWEST))
-    positive, negative = np.add.reduceat(by_sign, starts, axis=1)
-    zeros = np.signbit(values[values == 0])
-    positive[0] -= np.count_nonzero(~zeros)
-    negative[0] -= np.count_nonzero(zeros)
-    return np.concatenate([negative[::-1], [len(zeros)], positive])
+    bins = _BIN_OF_LEADING_BITS.take(values.astype(np.float64, copy=False).view(np.int64) >> 49)
+    bins[values == 0] = _ZERO
+    return np.bincount(bins, minlength=BINS)
 
 
 def _value_of(index: int) -> float:
@@ -232,8 +227,9 @@ def _values(here: Array, there: Array) -> Iterator[_Finding]:
             f"{text} If the unit differs, give the site a `scale` in a schema.",
         )
         return
-    for index in ours[there[ours] == 0]:
-        is_alone = np.count_nonzero((here + there)[max(index - 4, 0) : index + 5]) == 1
+    pooled = here + there
+    for index in ours[there[ours] == 0].tolist():
+        is_alone = np.count_nonzero(pooled[max(index - 4, 0) : index + 5]) == 1
         if is_alone and _log_chance(here[index], rows, other_rows) < 1.5 * _LOG_CHANCE:
             text = (
                 f"{here[index]:,} values are about {_value_of(index):g}, which no other site has."

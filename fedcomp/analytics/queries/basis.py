@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import attrs
 import numpy as np
 
-from fedcomp.analytics.queries import algebra
+from fedcomp.analytics.queries import algebra, words
 from fedcomp.analytics.queries.moments import Profile
 from fedcomp.analytics.queries.rows import Patients, Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask
@@ -18,6 +18,7 @@ from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
 from fedcomp.expressions.sources import EVERYONE
+from fedcomp.tables.view import check_cells
 
 # So many rows at a time stay in the processor's cache.
 _BLOCK = 4096
@@ -56,13 +57,22 @@ class Basis:
 
     def at_site(self, rows: Rows) -> Array:
         """The rows in this basis. A missing value stands at its column's mean."""
-        z, matrix = rows.matrix([EVERYONE, *self.nodes]), self.matrix
-        centres = np.append(0, self.means)
-        for block in blocks_of(len(rows)):
-            centred = z[block] - centres
-            centred[np.isnan(centred)] = 0
-            z[block, : self.rank] = centred @ matrix
-        return z[:, : self.rank]
+        check_cells(len(rows), len(self.standard))
+        terms = np.empty((len(self.standard), len(rows)))
+        is_plain = np.array_equal(self.whitening, np.eye(len(terms)))
+        terms[0] = self.standard[0] if is_plain else 1
+        for term, node, mean, scale in zip(
+            terms[1:], self.nodes, self.means, self.standard[1:], strict=True
+        ):
+            np.subtract(rows.values(node), mean, out=term)
+            term[np.isnan(term)] = 0
+            if is_plain:
+                term *= scale
+        if not is_plain:
+            matrix = self.matrix.T
+            for block in blocks_of(len(rows)):
+                terms[: self.rank, block] = matrix @ terms[:, block]
+        return terms[: self.rank].T
 
     @property
     def rank(self) -> int:
@@ -119,10 +129,10 @@ class Products(Query[Array]):
         z = self.basis.at_site(rows)
         if self.group != EVERYONE:
             z = z[rows.meet(self.group)]
-        return [z.T @ z / self.count]
+        return [words.from_symmetric(z.T @ z / self.count)]
 
     def decode(self, totals: Sequence[Array]) -> Array:
-        return totals[0]
+        return words.to_symmetric(totals[0])
 
 
 def rough_basis(among: Patients, plain: Basis, count: int, group: Node) -> Steps[Basis]:

@@ -26,7 +26,8 @@ _FEWEST_POINTS, _MOST_POINTS, _POINTS_A_ROUND = 13, 103, 2**14
 
 def with_points_just_under(points: Sequence[float] | Array) -> Array:
     """Two cut points this close tell how many values equal the second."""
-    return np.union1d(points, np.nextafter(points, -np.inf))
+    given = np.asarray(points, np.float64)
+    return np.union1d(given, np.nextafter(given, -np.inf))
 
 
 @attrs.frozen(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,18 @@ def to_floats(words: Array) -> Array:
     carry = (middle + half) >> BITS
     middle, high = middle - (carry << BITS), high + carry
     return np.asarray(high * _UNITS[0] + (middle * _UNITS[1] + low * _UNITS[2]))
+
+
+def from_symmetric(matrix: Array) -> Array:
+    """Only the upper triangle need be summed."""
+    return np.asarray(matrix[np.triu_indices(len(matrix))])
+
+
+def to_symmetric(triangle: Array) -> Array:
+    size = math.isqrt(2 * len(triangle))
+    matrix, upper = np.empty((size, size)), np.triu_indices(size)
+    matrix[upper] = matrix.T[upper] = triangle
+    return matrix
 
 
 def _shifts(most: int | None) -> Array:
