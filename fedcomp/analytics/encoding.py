@@ -19,6 +19,8 @@ import numpy as np
 from fedcomp.core.errors import FormatError
 
 _T = TypeVar("_T")
+# Most of a result is these, and asking attrs about each is slow.
+_PLAIN = frozenset([float, int, str, bool, type(None)])
 _FORM = "form in JSON"
 _OPTIONAL, _INLINE, _SIGNED_ONLY = "optional", "inline", "signed only"
 
@@ -40,6 +42,8 @@ def signed_only(default: Any = None) -> Any:
 
 def to_json(value: Any, *, for_signing: bool = False) -> Any:
     """A number that is not finite becomes None."""
+    if type(value) in _PLAIN:
+        return None if type(value) is float and not math.isfinite(value) else value
     write = functools.partial(to_json, for_signing=for_signing)
     if attrs.has(type(value)):
         written: dict[str, Any] = {}
@@ -77,6 +81,8 @@ def _without_none(kind: Any) -> Any:
 
 
 def _read(kind: Any, data: Any) -> Any:
+    if kind is type(data) and kind in _PLAIN:
+        return data
     kind = _without_none(kind)
     if data is None or kind is Any:
         return data
@@ -108,6 +114,8 @@ def _read_fields(kind: Any, unread: dict[str, Any]) -> Any:
 
 def derived(value: _T) -> _T:
     """Calls each part's `derive` method, the innermost first."""
+    if type(value) in _PLAIN:
+        return value
     made: Any = value
     if attrs.has(type(made)):
         parts = attrs.asdict(made, recurse=False)

@@ -14,8 +14,6 @@ import fedcomp as fc
 from fedcomp.analytics.encoding import to_json
 from fedcomp.analytics.engine.publishing import RESULTS_VERSION, STUDY
 from fedcomp.analytics.engine.results import Outcome, StudyOutcome
-from fedcomp.analytics.methods.validate import xgboost_file
-from fedcomp.analytics.methods.validate.tree_model import Ensemble
 from fedcomp.analytics.paper.layout import REHEARSAL, Layout
 from fedcomp.analytics.paper.wording import Wording
 from fedcomp.analytics.report import Document, Table, as_csv, as_html, as_text
@@ -127,6 +125,9 @@ class Result(Mapping[str, Any]):
         return {table.caption: _frame(table) for table in self._layout.page().tables}
 
     def _models(self) -> dict[str, str]:
+        from fedcomp.analytics.methods.validate import xgboost_file
+        from fedcomp.analytics.methods.validate.tree_model import Ensemble
+
         outcome, mark = self.outcome, REHEARSAL if self.get("rehearsal") else ""
         named = outcome.analyses if isinstance(outcome, StudyOutcome) else {"boost": outcome}
         models = {

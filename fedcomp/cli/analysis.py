@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tqdm import tqdm
-
 import fedcomp as fc
 from fedcomp.analytics import Result, Study
 from fedcomp.analytics.engine.local import name_sites
@@ -114,7 +112,12 @@ def site_files(arguments: argparse.Namespace) -> dict[str, str]:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str], None]]:
-    with tqdm(bar_format="{elapsed} {desc}", leave=False, disable=not sys.stderr.isatty()) as bar:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(bar_format="{elapsed} {desc}", leave=False) as bar:
         yield bar.set_description_str
 
 

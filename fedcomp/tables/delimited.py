@@ -128,7 +128,10 @@ def _count_in_each(rows: pl.Series, body: bytes, mark: str) -> pl.Series:
     """`body` is the rows with their line feeds. Five times as quick as `count_matches`."""
     sizes = rows.str.len_bytes().to_numpy().astype(np.intp) + 1
     marks = _where(body or b"\n", mark).view(np.uint8)
-    counts = np.add.reduceat(marks, np.cumsum(sizes) - sizes, dtype=np.min_scalar_type(sizes.max()))
+    starts = np.cumsum(sizes) - sizes
+    counts = np.add.reduceat(marks, starts, dtype=np.uint8)
+    if counts.sum() != np.count_nonzero(marks):  # Some row has more than a byte can count.
+        counts = np.add.reduceat(marks, starts, dtype=np.uint32)
     return pl.Series(counts.astype(np.uint32))
 
 

@@ -211,7 +211,11 @@ def _below(sample: list[list[str]], index: int, column: int) -> list[str]:
 def _numeric_below(sample: list[list[str]], index: int) -> list[str]:
     """Returns the row's cells that stand above mostly numbers."""
     pairs = ((cell, _below(sample, index, column)) for column, cell in enumerate(sample[index]))
-    return [cell for cell, below in pairs if 2 * sum(map(is_number, below)) > len(below)]
+    return [cell for cell, below in pairs if _are_mostly_numbers(below)]
+
+
+def _are_mostly_numbers(cells: list[str]) -> bool:
+    return any(itertools.islice(filter(is_number, cells), len(cells) // 2, None))
 
 
 def _heads_numbers(sample: list[list[str]], index: int) -> bool:

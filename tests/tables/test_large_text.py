@@ -42,7 +42,7 @@ def test_plain_numbers_are_never_held_as_text(tmp_path, monkeypatch):
 @pytest.mark.parametrize("extra", [256, 65536])
 def test_a_row_with_many_cells_too_many_is_found(tmp_path, extra):
     rows = ["1,2"] * 600 + ["1,2" + ",3" * extra]
-    with pytest.raises(fc.FormatError, match="line 602|more than the 5,000 columns"):
+    with pytest.raises(fc.FormatError, match=r"line 602|more than the 5,000 columns"):
         numbers(written(tmp_path, "\n".join(["a,b", *rows])), "a")
 
 
