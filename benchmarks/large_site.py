@@ -49,11 +49,13 @@ def run(arguments: list[str]) -> tuple[dict, float, float]:
     return json.loads(output), seconds, peak
 
 
-def run_python(arguments: list[str]) -> tuple[bytes, float, float]:
+def run_python(arguments: list[str], checkout: Path = ROOT) -> tuple[bytes, float, float]:
     command = [sys.executable, *arguments]
     # Idle BLAS threads spin, which would count as work.
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT, env=environment) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, cwd=checkout, env=environment
+    ) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
