@@ -14,7 +14,6 @@ import numpy as np
 
 import fedcomp as fc
 from fedcomp.core.errors import MissingFileError
-from fedcomp.core.extras import require_extra
 from fedcomp.learning.files import PathLike, replacing
 
 _BOOKKEEPING = {
@@ -89,17 +88,12 @@ def scores_in(metrics: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def require_plotting() -> None:
-    require_extra("plot", "matplotlib", "A learning curve")
-
-
 def plot_metrics(
     history: PathLike | Sequence[Mapping[str, Any]],
     path: PathLike,
     names: Sequence[str] | None = None,
 ) -> None:
     """Draws one panel for each metric, against the round. `path` ends in .png, .svg or .pdf."""
-    require_plotting()
     from matplotlib.figure import Figure  # Unlike pyplot, it needs no display and keeps no state.
     from matplotlib.ticker import MaxNLocator
 

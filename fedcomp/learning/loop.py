@@ -62,10 +62,8 @@ def fit(
             f"`process` is what federated_averaging returns, not a {type(process).__name__}."
         )
     check_whole("rounds", rounds, 1)
-    if plot:
-        log.require_plotting()
-        if directory is None:
-            raise fc.InvalidValueError("plot=True needs a `directory` for the picture.")
+    if plot and directory is None:
+        raise fc.InvalidValueError("plot=True needs a `directory` for the picture.")
     clients, callbacks = process._clients(client_data), checked_callbacks(callbacks)
     with contextlib.ExitStack() as stack:
         folder, state, history = None, process.initialize(), list[dict[str, Any]]()

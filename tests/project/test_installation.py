@@ -72,7 +72,7 @@ with fc.local_context(fc.fhe_pipeline()):
 
 
 def test_an_extras_command_names_its_packages_and_never_fedcomp():
-    for extra in ("plot", "demo"):
+    for extra in ("office", "demo"):
         words = shlex.split(install_command(extra))
         expected = [t for t in PROJECT["optional-dependencies"][extra] if "fedcomp" not in t]
         assert words[:2] == ["pip", "install"]
