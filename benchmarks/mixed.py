@@ -3,7 +3,7 @@
     python -m benchmarks.mixed [--rows 100000 1000000] [--without-r]
 
 The run fails if an estimate is wrong, if the cost grows faster than the rows, or if it is over half
-that of glmer. That is skipped if R or lme4 is absent.
+that of glmer. That fits only the first size, and is skipped if R or lme4 is absent.
 """
 
 from __future__ import annotations
@@ -72,19 +72,21 @@ def table(sizes: list[int], with_r: bool) -> Iterator[str]:
     for rows in sizes:
         frame = patients(rows)
         ours = {group: seconds_of_fedcomp(frame, formula) for group, formula in FORMULAS.items()}
-        theirs = seconds_of_glmer(frame) if with_r else None
+        theirs = seconds_of_glmer(frame) if with_r and rows == sizes[0] else None
         cells = [f"{each:.1f} s" if each else "not run" for each in (*ours.values(), theirs)]
         yield f"| {rows:,} | {' | '.join(cells)} |"
         if any(ours[g] / rows > first.setdefault(g, ours[g] / rows) for g in FORMULAS):
             sys.exit("The cost grows faster than the rows.")
-        if theirs and rows == sizes[-1] and ours["id"] > theirs / 2:
+        if theirs and ours["id"] > theirs / 2:
             sys.exit("The cost is over half that of glmer.")
 
 
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--without-r", action="store_true", help="glmer takes minutes")
+    parser.add_argument(
+        "--without-r", action="store_true", help="glmer takes minutes on a million rows"
+    )
     options = parser.parse_args()
     lines = table(sorted(options.rows), not options.without_r)
     report(lines, "mixed", write=options.write)
