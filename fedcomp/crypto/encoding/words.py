@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -50,7 +51,7 @@ def encode(
     for field, place, array in zip(packing.fields, packing.places, arrays, strict=True):
         is_word_each = isinstance(place, Digits) and place.per_slot == 1 and _has_one_grid(field)
         values, needs_rounding = _checked(field, array if is_word_each else rounded(array))
-        with np.errstate(over="ignore", under="ignore"):
+        with _ignoring_float_limits(field):
             if isinstance(place, Digits):
                 words, values = lanes[place.lane][place.start :], values.reshape(-1)
                 if is_word_each:
@@ -69,10 +70,16 @@ def in_steps(field: Field, summand: Summand, dtype: DType) -> Array:
     """Checks a tensor with one step for all, and returns each value's count as a signed `dtype`."""
     values, needs_rounding = _checked(field, summand)
     counts = np.empty(values.size, dtype)
-    with np.errstate(over="ignore", under="ignore"):
+    with _ignoring_float_limits(field):
         words = counts.view(f"u{counts.itemsize}")
         _write_words(field, values.reshape(-1), words, 0, needs_rounding=needs_rounding)
     return counts.reshape(values.shape)
+
+
+def _ignoring_float_limits(field: Field) -> contextlib.AbstractContextManager[object]:
+    if field.type.dtype.kind != "f":
+        return contextlib.nullcontext()  # Changing NumPy's state costs more than a small sum.
+    return np.errstate(over="ignore", under="ignore")
 
 
 def _checked(field: Field, summand: Summand) -> tuple[Array, bool]:
@@ -268,6 +275,7 @@ def _read_words(field: Field, words: Array, contributors: int, result: Array) ->
     assert field.grid.first is not None
     offset, limits = contributors * int(field.grid.first.item()), Range.of_dtype(result.dtype)
     are_plain_counts = field.is_counted_in_ones and result.dtype.kind in "iu"
+    counting = np.dtype(np.int32 if contributors * field.grid.reach < 2**31 else np.int64)
     for chunk in _chunks(result.size):
         if (most := int(words[chunk].max())) > contributors * field.grid.span:
             raise _not_a_sum()
@@ -275,18 +283,20 @@ def _read_words(field: Field, words: Array, contributors: int, result: Array) ->
             # Every total fits, so any wrapping on the way cancels out.
             np.add(words[chunk], offset, out=result[chunk], dtype=result.dtype, casting="unsafe")
             continue
-        totals: Array = words[chunk].astype(np.int64)
-        totals += offset
+        totals = np.add(words[chunk], counting.type(offset), dtype=counting, casting="unsafe")
         _multiply(field, totals, field.grid.step.reshape(()), result[chunk])
     return result
 
 
 def _multiply(field: Field, counts: Array, step: Array, out: Array) -> None:
-    """Writes int64 counts times their steps, where that is a plain product."""
+    """Writes counts times their steps, where that is a plain product."""
     if out.dtype.kind == "f":
         np.multiply(counts, step, out=out, dtype=np.float64, casting="unsafe")
         return
-    totals, limits = counts * step.astype(np.int64), Range.of_dtype(out.dtype)
+    totals, limits = (
+        np.multiply(counts, step, dtype=np.int64, casting="unsafe"),
+        Range.of_dtype(out.dtype),
+    )
     if int(totals.min()) < int(limits.low) or int(totals.max()) > int(limits.high):
         raise overflow_error(field)
     out[:] = totals

@@ -164,3 +164,10 @@ def test_a_wide_total_just_past_int64_overflows_even_in_the_last_chunk(total):
     else:
         with pytest.raises(ResultOverflowError):
             encoded_sum(packing, uploads, 1)
+
+
+@pytest.mark.parametrize("reach", [2**30 - 1, 2**30, 2**30 + 1])
+def test_totals_on_either_side_of_32_bits_are_exact(reach):
+    spec = field("float64", (3,), Bounds(-reach, reach, step=1))
+    values = np.float64([-reach, reach, -1])
+    assert_same(encoded_sum(word_packing([spec], 2), [[values]] * 2, 1)[0], 2 * values)
