@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
@@ -22,12 +23,13 @@ from fedcomp.deployment.trust.roster import Roster
 from fedcomp.executors.interface import Executor, Reply, Request
 from fedcomp.executors.threads import ThreadPool
 from fedcomp.plans import basic
+from fedcomp.plans.payloads import Opaque, size_of
 from fedcomp.plans.plan import Plan
 from fedcomp.plans.roles import KEYHOLDER_NAME
 from fedcomp.wire import encode_plan
 
 _T = TypeVar("_T")
-_CACHED_PLANS = 16
+_CACHED_PLANS, _CACHED_LIMITS = 16, 128
 
 
 class TaskSender:
@@ -41,8 +43,11 @@ class TaskSender:
         self._pool, self._turn = pool, asyncio.Lock()
         self._encoder = framing.LeafEncoder()
         self._plans: BoundedCache[Plan, bytes] = BoundedCache(_CACHED_PLANS)
+        self._limits: BoundedCache[object, float] = BoundedCache(_CACHED_LIMITS)
 
-    async def compute(self, function: Callable[[], _T]) -> _T:
+    async def compute(self, function: Callable[[], _T], *, is_slow: bool = True) -> _T:
+        if not is_slow:
+            return function()
         async with self._turn:
             return await self._pool.run(function)
 
@@ -59,13 +64,15 @@ class TaskSender:
         admit: Admit = None,
         limit: float = math.inf,
     ) -> Answer:
-        packed = [await self.compute(lambda: framing.pack_task(task, self._encoder))]
+        pack = functools.partial(framing.pack_task, task, self._encoder)
+        packed = [await self.compute(pack, is_slow=framing.has_leaves(task.values.values()))]
         if task.run or task.describe:
             header, blobs = await self.hub.exchange_until_answered(name, packed[0], admit, limit)
         else:
             header, blobs = await self.hub.exchange(name, packed, admit, limit)
         try:
-            return await self.compute(lambda: framing.unpack_answer(header, blobs, kinds))
+            unpack = functools.partial(framing.unpack_answer, header, blobs, kinds)
+            return await self.compute(unpack, is_slow=framing.has_leaves(header.values.values()))
         except FedcompError as error:
             raise DropoutError(f"{name} broke the protocol. {error.message}") from None
 
@@ -73,9 +80,11 @@ class TaskSender:
         """The most bytes that the reply to `request` can hold."""
         call, when = request.call, (request.round, request.phase)
         counts = len(self.roster.keyholders), len(self.roster.sites)
-        return await self.compute(
-            lambda: call.cached(("limit", *when), lambda: sizes.reply_limit(call, *when, *counts))
-        )
+        key = (call.plan, call.invited, *when)
+        if (limit := self._limits.get(key)) is None:
+            work_out = functools.partial(sizes.reply_limit, call, *when, *counts)
+            limit = await self.compute(lambda: self._limits.get_or_make(key, work_out))
+        return limit
 
     async def task_for(self, request: Request, receipts: tuple[Receipt, ...] = ()) -> Task:
         plan, role = request.call.plan, request.phase.role
@@ -119,12 +128,14 @@ class SiteProxy(Executor):
         if answer.refusal:
             raise DropoutError(declined(self.name))
         _check_complete(self.name, request, answer)
-        receipt = answer.receipt
+        receipt, digest = answer.receipt, functools.partial(upload_digest, answer.values)
+        sealed = [each for each in answer.values.values() if isinstance(each, Opaque)]
+        is_large = framing.is_large([*map(size_of, sealed)])
         if not (
             receipt
             and (receipt.site, receipt.round) == (self.name, request.round)
             and receipt.is_valid(self.sender.roster.members, request.call.id)
-            and receipt.upload == await self.sender.compute(lambda: upload_digest(answer.values))
+            and receipt.upload == await self.sender.compute(digest, is_slow=is_large)
         ):
             raise DropoutError(f"{self.name} sent an upload that it did not sign for this round.")
         self._check_versions(answer.versions)

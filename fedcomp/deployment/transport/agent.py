@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -29,6 +31,7 @@ _MAX_TASKS = 64
 # An analyst's process can be busy for a while, and giving up on it would cancel the work here.
 _SERVER_SILENCE_SECONDS = 120.0
 _GONE = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, EOFError)
+_BROKEN_OFF = (FormatError, *_GONE)
 _NO_SUCH_TASK = grpc.StatusCode.PERMISSION_DENIED
 _REFUSALS = (
     grpc.StatusCode.UNAUTHENTICATED,
@@ -50,6 +53,7 @@ class Agent:
         self._instance = secrets.token_bytes(16)
         self._server = Liveness()
         self._held = framing.HeldBlobs()
+        self._reports = asyncio.Queue[pb.Report]()
 
     async def run(self) -> None:
         """Serves one server after another, until it is cancelled."""
@@ -128,13 +132,17 @@ class Agent:
                 match order.WhichOneof("order"):
                     case "welcome" if not beating:
                         self._retry = _FIRST_RETRY
-                        beating.append(asyncio.create_task(_beat(stub, order.welcome.keepalive)))
+                        reports = self._reports = asyncio.Queue()
+                        beats = _beat(stub, reports), _pulse(reports, order.welcome.keepalive)
+                        beating += map(asyncio.create_task, beats)
                         await self._service.keep_only(set(order.welcome.keep))
                         self._report(f"Joined the server at {self._address}.")
                     case "task":
                         while len(tasks) >= _MAX_TASKS:
                             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                        tasks.add(task := asyncio.create_task(self._work(stub, order)))
+                        is_step = order.frames and order.frames[0].task.HasField("run")
+                        work = self._take_step if is_step else self._work
+                        tasks.add(task := asyncio.create_task(work(stub, order)))
                         task.add_done_callback(tasks.discard)
                     case "release":
                         await self._service.release(order.release)
@@ -146,6 +154,24 @@ class Agent:
                 self._last_joined = time.monotonic()
             await _cancel(*tasks, *beating)
             self._held = framing.HeldBlobs()  # The next server must not be able to name them.
+
+    async def _take_step(self, stub: Any, order: pb.Order) -> None:
+        """Opens no stream unless the answer is large, since that costs more than a small step."""
+        header, chunks = order.frames[0].task, framing.Arrived(order.frames[1:])
+        try:
+            blobs = await framing.read_blobs(chunks.read, header.blob_sizes)
+            packed = await self._answer(header, blobs)
+            if not framing.is_large(packed.sizes):
+                self._reports.put_nowait(pb.Report(task=order.task, frames=packed.frames()))
+                return
+            stream = stub.Work()
+            try:
+                await stream.write(pb.Frame(claim=order.task))
+                await self._upload(stream, packed, stream.read)
+            finally:
+                stream.cancel()
+        except _BROKEN_OFF as error:
+            self._broken_off(error)
 
     async def _work(self, stub: Any, order: pb.Order) -> None:
         stream, header, frames = stub.Work(), pb.Task(), iter(order.frames)
@@ -178,44 +204,57 @@ class Agent:
                 if not working.done():
                     self._service.say(f"The server cancelled call {header.call[:8]}.")
                     return
-                await self._upload(stream, working.result(), next_frame)
+                await self._upload(stream, working.result(), lambda: next_frame)
             finally:
                 await _cancel(working, next_frame)
-        except FormatError as error:
-            self._service.say(f"The server broke the protocol: {error.message}")
-        except _GONE:
-            pass  # The server sees the same, and counts an upload only if it has all of it.
+        except _BROKEN_OFF as error:
+            self._broken_off(error)
         finally:
             stream.cancel()
             # If the server had given up before the claim, its release may have overtaken the work.
             if await stream.code() is _NO_SUCH_TASK and not header.HasField("run"):
                 await self._service.release(header.call)
 
+    def _broken_off(self, error: Exception) -> None:
+        """The server sees a lost connection too, and counts an upload only if it has all of it."""
+        if isinstance(error, FormatError):
+            self._service.say(f"The server broke the protocol: {error.message}")
+
     async def _answer(self, header: pb.Task, blobs: list[bytes]) -> framing.Packed:
         service, answer = self._service, Answer()
         try:
-            task = await service.pool.run(lambda: framing.unpack_task(header, blobs, self._kinds))
-            answer = await service.handle(task)
-            return await service.pool.run(lambda: framing.pack_answer(answer))
+            unpack = functools.partial(framing.unpack_task, header, blobs, self._kinds)
+            is_slow = framing.has_leaves(header.values.values())
+            answer = await service.handle(await service.pool.run(unpack) if is_slow else unpack())
+            if framing.has_leaves(answer.values.values()):
+                return await service.pool.run(lambda: framing.pack_answer(answer))
+            return framing.pack_answer(answer)
         except Exception as error:
             declined = await service.decline(Task(header.call, header.round), error)
             return framing.pack_answer(declined)
 
-    async def _upload(self, stream: Any, packed: framing.Packed, reply: asyncio.Task[Any]) -> None:
+    async def _upload(
+        self, stream: Any, packed: framing.Packed, reply: Callable[[], Awaitable[Any]]
+    ) -> None:
         await stream.write(packed.header)
         if is_large := framing.is_large(packed.sizes):
-            framing.expect(await reply, "proceed")
+            framing.expect(await reply(), "proceed")
         for chunk in packed.chunks():
             await stream.write(chunk)
         await stream.done_writing()
-        await (stream.read() if is_large else reply)  # Hanging up first could lose the last bytes.
+        await (stream.read if is_large else reply)()  # Hanging up first could lose the last bytes.
 
 
-async def _beat(stub: Any, keepalive: float) -> None:
+async def _pulse(reports: asyncio.Queue[pb.Report], keepalive: float) -> None:
+    async for _ in pulses(keepalive):
+        reports.put_nowait(pb.Report())
+
+
+async def _beat(stub: Any, reports: asyncio.Queue[pb.Report]) -> None:
     stream = stub.Beat()
     try:
-        async for pulse in pulses(keepalive):
-            await stream.write(pulse)
+        while True:
+            await stream.write(await reports.get())
     except _GONE:
         pass
     finally:

@@ -8,7 +8,7 @@ import hashlib
 import io
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -69,18 +69,20 @@ class Packed:
         return [len(blob) for blob in self.blobs]
 
     def chunks(self) -> Iterator[pb.Frame]:
-        pending = bytearray()
+        pending, room = list[memoryview](), CHUNK_BYTES
         for blob in self.blobs:
             rest = memoryview(blob)
             while rest:
-                room = CHUNK_BYTES - len(pending)
-                pending += rest[:room]
-                rest = rest[room:]
-                if len(pending) == CHUNK_BYTES:
-                    yield pb.Frame(chunk=bytes(pending))
-                    pending.clear()
+                pending.append(rest[:room])
+                rest, room = rest[room:], room - len(pending[-1])
+                if not room:
+                    yield pb.Frame(chunk=b"".join(pending))
+                    pending, room = [], CHUNK_BYTES
         if pending:
-            yield pb.Frame(chunk=bytes(pending))
+            yield pb.Frame(chunk=b"".join(pending))
+
+    def frames(self) -> list[pb.Frame]:
+        return [self.header, *self.chunks()]
 
     def add(self, blob: bytes) -> int:
         self.blobs.append(blob)
@@ -140,9 +142,36 @@ class HeldBlobs:
             self.by_digest[digest] = blobs[index] = left_out.get(index, blobs[index])
 
 
+class Arrived:
+    """Stands for the stream of a small message whose frames all came together."""
+
+    def __init__(self, frames: Iterable[pb.Frame]) -> None:
+        self._frames = iter(frames)
+
+    async def read(self) -> pb.Frame | None:
+        return next(self._frames, None)
+
+    async def write(self, frame: pb.Frame) -> None:
+        raise FormatError("A large message came without a stream for it.")
+
+
+def has_leaves(values: Iterable[Payload | pb.Payload]) -> bool:
+    """Only leaves are encoded. Packing the rest takes less time than a change of threads."""
+    return any(
+        value.WhichOneof("payload") in ("leaf", "bundle")
+        if isinstance(value, pb.Payload)
+        else not isinstance(value, (Opaque, PerParty, SiteData))
+        for value in values
+    )
+
+
 def is_large(sizes: Sequence[int]) -> bool:
     """A large task waits for its claim, and a large answer until the server has room for it."""
     return sum(sizes) > CHUNK_BYTES
+
+
+def _packed_receipt(receipt: Receipt) -> pb.Receipt:
+    return pb.Receipt(**attrs.asdict(receipt, recurse=False))
 
 
 def pack_task(task: Task, encoder: LeafEncoder | None = None) -> Packed:
@@ -155,7 +184,7 @@ def pack_task(task: Task, encoder: LeafEncoder | None = None) -> Packed:
         salt=task.salt,
         plan=None if task.plan is None else packed.add(task.plan),
         values=packed.add_values(task.values),
-        receipts=[pb.Receipt(**attrs.asdict(receipt)) for receipt in task.receipts],
+        receipts=map(_packed_receipt, task.receipts),
         describe=None if data is None else pb.SiteData(name=data.name, view=data.view),
     )
     if step := task.run:
@@ -172,10 +201,12 @@ def pack_answer(answer: Answer) -> Packed:
     header = pb.Answer(
         refusal=pb.Answer.Refusal.ValueType(answer.refusal or 0),
         values=packed.add_values(answer.values),
-        receipt=None if answer.receipt is None else pb.Receipt(**attrs.asdict(answer.receipt)),
+        receipt=None if answer.receipt is None else _packed_receipt(answer.receipt),
         description=None if text is None else packed.add(text.encode()),
         versions=answer.versions,
-        run=pb.RunReply(**{**attrs.asdict(reply), "parts": map(packed.add, reply.parts)}),
+        run=pb.RunReply(
+            **{**attrs.asdict(reply, recurse=False), "parts": map(packed.add, reply.parts)}
+        ),
     )
     header.blob_sizes.extend(packed.sizes)
     packed.header = pb.Frame(answer=header)

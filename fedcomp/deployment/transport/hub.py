@@ -53,7 +53,11 @@ class _Job:
     comes_with_order: bool = False
     held: frozenset[bytes] = frozenset()
     stream: asyncio.Future[Any] = attrs.field(factory=asyncio.Future)
-    ended: asyncio.Event = attrs.field(factory=asyncio.Event)
+    ended: asyncio.Future[None] = attrs.field(factory=asyncio.Future)
+
+    def end(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
 
 
 class Hub:
@@ -170,21 +174,23 @@ class Hub:
     ) -> tuple[pb.Answer, list[bytes]] | None:
         """Returns None if the connection breaks."""
         job.comes_with_order = not framing.is_large(task[0].sizes)
-        frames = [task[0].header, *task[0].chunks()] if job.comes_with_order else []
+        frames = task[0].frames() if job.comes_with_order else []
         with self._ticket_for(session, job, frames):
             talk = asyncio.create_task(self._talk(job, task, admit))
-            ended = asyncio.create_task(job.ended.wait())
             try:
-                await asyncio.wait([talk, ended], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [talk, job.ended]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 with contextlib.suppress(EOFError, grpc.aio.BaseError, asyncio.InvalidStateError):
                     return talk.result()
                 return None
             except FormatError as error:
                 raise DropoutError(f"{job.name} broke the protocol. {error.message}") from None
             finally:
-                job.ended.set()
-                talk.cancel()
-                await asyncio.gather(talk, ended, return_exceptions=True)
+                job.end()
+                if talk.cancel():
+                    await asyncio.gather(talk, return_exceptions=True)
+                elif not talk.cancelled():
+                    talk.exception()  # So that asyncio does not log it as lost.
 
     @contextlib.contextmanager
     def _ticket_for(
@@ -199,7 +205,7 @@ class Hub:
         finally:
             self._tickets.pop(ticket, None)
             session.jobs.discard(job)
-            job.ended.set()
+            job.end()
 
     async def _talk(
         self, job: _Job, task: list[framing.Packed], admit: Admit
@@ -284,8 +290,12 @@ class Hub:
 
     async def Beat(self, _: object, context: Any) -> pb.Pulse:
         name = (await self._authenticate(context)).name
-        while isinstance(await context.read(), pb.Pulse):
+        while isinstance(report := await context.read(), pb.Report):
             self._heard_from(name)
+            job = self._tickets.get(report.task)
+            if job and job.name == name and job.comes_with_order and not job.stream.done():
+                del self._tickets[report.task]
+                job.stream.set_result(framing.Arrived(report.frames))
         return pb.Pulse()
 
     async def _watch(self, name: str, session: _Session) -> None:
@@ -329,8 +339,7 @@ class Hub:
         """Offers a ticket with no task behind it, which only a living process claims."""
         job = _Job(name)
         with self._ticket_for(session, job):
-            ended = asyncio.create_task(job.ended.wait())
-            either = [job.stream, ended]
+            either = [job.stream, job.ended]
             await asyncio.wait(either, timeout=_PROBE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         return job.stream.done()
 
@@ -346,9 +355,9 @@ class Hub:
         try:
             if not job.stream.done():
                 job.stream.set_result(context)
-            await job.ended.wait()
+            await asyncio.shield(job.ended)
         finally:
-            job.ended.set()
+            job.end()
 
     def _objection_to(self, hello: pb.Hello) -> str | None:
         if hello.protocol != tls.PROTOCOL:
@@ -378,7 +387,7 @@ def _squeezed(pem: bytes) -> bytes:
 
 def _end_jobs(session: _Session) -> None:
     for job in session.jobs:
-        job.ended.set()
+        job.end()
 
 
 async def _send(stream: Any, packed: framing.Packed) -> None:

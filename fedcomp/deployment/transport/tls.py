@@ -9,7 +9,7 @@ import grpc
 from fedcomp.deployment.trust.certificates import SERVER, SERVER_TLS_NAME
 from fedcomp.deployment.trust.kit import Kit
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 # gRPC's pings wait behind bulk data, which a slow link can hold for minutes. So they only clear
 # away dead connections, and `liveness` decides who is lost.

@@ -64,6 +64,36 @@ class Pulse(_message.Message):
 Global___Pulse: _TypeAlias = Pulse  # noqa: Y015
 
 @_typing.final
+class Report(_message.Message):
+    """A step of a run can be repeated and is never cancelled. So one that comes with its order is not
+    claimed, unless its answer is large. An empty report is a pulse.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    task: _builtins.bytes
+    """The order's ticket."""
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Frame]:
+        """The answer, and its chunks."""
+
+    def __init__(
+        self,
+        *,
+        task: _builtins.bytes = ...,
+        frames: _abc.Iterable[Global___Frame] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
 class Order(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -46,7 +46,7 @@ class FederationStub:
                 _registered_method=True)
         self.Beat = channel.stream_unary(
                 '/fedcomp.transport.Federation/Beat',
-                request_serializer=fedcomp_dot_wire_dot_schema_dot_transport__pb2.Pulse.SerializeToString,
+                request_serializer=fedcomp_dot_wire_dot_schema_dot_transport__pb2.Report.SerializeToString,
                 response_deserializer=fedcomp_dot_wire_dot_schema_dot_transport__pb2.Pulse.FromString,
                 _registered_method=True)
 
@@ -71,7 +71,7 @@ class FederationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Beat(self, request_iterator, context):
-        """The party's signs of life, for as long as it has joined.
+        """The party's signs of life and its small answers in runs, for as long as it has joined.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,7 +92,7 @@ def add_FederationServicer_to_server(servicer, server):
             ),
             'Beat': grpc.stream_unary_rpc_method_handler(
                     servicer.Beat,
-                    request_deserializer=fedcomp_dot_wire_dot_schema_dot_transport__pb2.Pulse.FromString,
+                    request_deserializer=fedcomp_dot_wire_dot_schema_dot_transport__pb2.Report.FromString,
                     response_serializer=fedcomp_dot_wire_dot_schema_dot_transport__pb2.Pulse.SerializeToString,
             ),
     }
@@ -175,7 +175,7 @@ class Federation:
             request_iterator,
             target,
             '/fedcomp.transport.Federation/Beat',
-            fedcomp_dot_wire_dot_schema_dot_transport__pb2.Pulse.SerializeToString,
+            fedcomp_dot_wire_dot_schema_dot_transport__pb2.Report.SerializeToString,
             fedcomp_dot_wire_dot_schema_dot_transport__pb2.Pulse.FromString,
             options,
             channel_credentials,

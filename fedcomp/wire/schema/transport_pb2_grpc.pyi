@@ -40,8 +40,8 @@ class FederationStub:
     order; the party `answer`, and its chunks, which wait for `proceed` if they are large. Either
     side cancels by hanging up.
     """
-    Beat: _grpc.StreamUnaryMultiCallable[_transport_pb2.Pulse, _transport_pb2.Pulse]
-    """The party's signs of life, for as long as it has joined."""
+    Beat: _grpc.StreamUnaryMultiCallable[_transport_pb2.Report, _transport_pb2.Pulse]
+    """The party's signs of life and its small answers in runs, for as long as it has joined."""
 
 @_typing.type_check_only
 class FederationAsyncStub(FederationStub):
@@ -53,8 +53,8 @@ class FederationAsyncStub(FederationStub):
     order; the party `answer`, and its chunks, which wait for `proceed` if they are large. Either
     side cancels by hanging up.
     """
-    Beat: _aio.StreamUnaryMultiCallable[_transport_pb2.Pulse, _transport_pb2.Pulse]  # type: ignore[assignment]
-    """The party's signs of life, for as long as it has joined."""
+    Beat: _aio.StreamUnaryMultiCallable[_transport_pb2.Report, _transport_pb2.Pulse]  # type: ignore[assignment]
+    """The party's signs of life and its small answers in runs, for as long as it has joined."""
 
 class FederationServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -79,9 +79,9 @@ class FederationServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Beat(
         self,
-        request_iterator: _MaybeAsyncIterator[_transport_pb2.Pulse],
+        request_iterator: _MaybeAsyncIterator[_transport_pb2.Report],
         context: _ServicerContext,
     ) -> _typing.Union[_transport_pb2.Pulse, _abc.Awaitable[_transport_pb2.Pulse]]:
-        """The party's signs of life, for as long as it has joined."""
+        """The party's signs of life and its small answers in runs, for as long as it has joined."""
 
 def add_FederationServicer_to_server(servicer: FederationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
