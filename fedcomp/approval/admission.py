@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,11 @@ class AdmittedStudy(UnderApproval[StudyPlan, StudyApproval]):
     alternatives: Sequence[str] = ()
 
     entry = f"{__name__}:begin_study"
+
+    @property
+    def imports(self) -> Sequence[str]:
+        """Planning the study here has loaded its methods and families."""
+        return [name for name in [*sys.modules] if name.startswith("fedcomp.analytics.")]
 
     def files_of(self, results: bytes) -> Sequence[Path]:
         return ()

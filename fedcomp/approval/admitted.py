@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
@@ -10,7 +9,6 @@ import attrs
 
 from fedcomp.analytics.engine import summing
 from fedcomp.approval.checks import Proposal, data_name, kind_of, tables_of
-from fedcomp.compiler.lower import lower
 from fedcomp.core.errors import FedcompError, PrivacyError
 from fedcomp.core.structural import digest_of
 from fedcomp.deployment.messages import Refusal, RefusedError, refusing_as
@@ -103,9 +101,9 @@ class UnderApproval(Generic[_P, _A]):
                 method(Pins(self._kit.folder), self._approval, in_hex)
 
 
-@functools.lru_cache(32)
 def plan_of_sum(length: int, min_clients: int, sums: str | None) -> Plan:
     try:
-        return lower(summing.pipeline(min_clients, sums)(summing.total_of(length)))
+        plan: Plan = summing.plan_of_sum(length, min_clients, sums)
     except FedcompError as error:
         raise PrivacyError(f"A run's sums cannot be made that way. {error.message}") from None
+    return plan

@@ -48,7 +48,7 @@ class AdmittedJob(UnderApproval[Job, JobApproval]):
     _folder: Path
     _checkpoints: Path = attrs.field(init=False)
 
-    alternatives, entry = (), "fedcomp.jobs.program:SiteProgram"
+    alternatives, imports, entry = (), (), "fedcomp.jobs.program:SiteProgram"
 
     def start(self, commitments: Mapping[str, bytes], seed: bytes) -> dict[str, Any]:
         """Its seed must outlast a run, so comes from its first sum. New data start it anew."""

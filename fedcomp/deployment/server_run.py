@@ -183,7 +183,7 @@ class ServerRun:
 
     async def _start(self, sender: RunSender, hellos: Sequence[Hello]) -> None:
         sender.hellos = tuple(hello.to_bytes() for hello in hellos)
-        sender.members = handshake.roster_of_run(sender.roster.members, sender.run, hellos)
+        sender.members = handshake.roster_of_run(sender.roster.members, sender.run, (*hellos,))
         keyholders, limit = sender.roster.keyholders, _BYTES_A_PARTY * (1 + len(hellos))
         dealt = await sender.step_at_each(
             RunStep.DEAL, dict.fromkeys(keyholders, sender.hellos), limit

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 import fedcomp as fc
-from fedcomp.analytics.engine import summing
 from fedcomp.learning.arrays import Array
 from fedcomp.learning.groups import Group
 
 # With its tag, a piece fills a vector of 2**20 words. Longer ones would only take more memory.
 PIECE = 2**20 - 16
+_SHORTEST = 1024
 _UNITS = (2.0**32, 2.0**-16, 2.0**-64)
 _LARGEST, _LEAST_RANGE = 2.0**80, 2.0**-60
 # A tensor's step is at most 2**-23 of its summed range, so its total is within 2**24 steps.
@@ -22,8 +22,7 @@ _STEP_BITS, _HALF_WORD = 23, 26
 
 def padded_length(words: int) -> int:
     """The server knows the model's size anyway."""
-    shortest = summing.padded_length(1)
-    return -(-words // shortest) * shortest
+    return -(-words // _SHORTEST) * _SHORTEST
 
 
 def pieces(flat: Array, size: int = PIECE) -> Iterator[Array]:

@@ -90,10 +90,13 @@ def opens_a_total(name, task):
 def with_total(task, change):
     """Applies `change` to the words of the masked total that the task brings."""
     [(key, total)] = [item for item in task.values.items() if item[1].kind == "masked total"]
-    length = len(total.parts[0]) // 8 // 1024 * 1024
-    [spec] = fc.ir.lower(summing.pipeline(3, "masks")(summing.total_of(length))).specs
-    shape = spec.shape(len(SITES), 2)
-    count, [words] = shape.read(vectors.Kind.MASKED, *total.parts)
+    rounded = round(len(total.parts[0]) / 8 / 1024) * 1024
+    for length in (rounded, rounded - 16):  # A job's, or a study's.
+        [spec] = summing.plan_of_sum(length, 3, "masks").specs
+        shape = spec.shape(len(SITES), 2)
+        with contextlib.suppress(fc.CryptoError):
+            count, [words] = shape.read(vectors.Kind.MASKED, *total.parts)
+            break
     vector = vectors.Vector(shape, vectors.Kind.MASKED)
     vector.add([change(words.copy())])
     changed = Opaque(total.kind, (vector.finish(count),))

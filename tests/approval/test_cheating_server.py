@@ -110,8 +110,9 @@ def test_asking_the_sites_for_a_sum_that_the_server_reads(refused, relay, monkey
             return await send(task)
         return last(await send(task)) if name == "US" else await never()
 
-    monkeypatch.setattr(summing, "total_of", total_of)
-    monkeypatch.setattr(summing, "pipeline", lambda *_: fc.fhe_pipeline())
+    monkeypatch.setattr(
+        summing, "plan_of_sum", lambda length, *_: fc.ir.lower(fc.fhe_pipeline()(total_of(length)))
+    )
     relay(only_us)
     assert refused("not the one sum that a run makes", "own plan").values
 
@@ -254,7 +255,7 @@ def test_a_substituted_tag_secret(hospitals, refused, relay):
             return await send(task)
         hellos = step.parts[:4]
         if step.run not in forged:
-            parsed = [*map(handshake.Hello.parse, hellos)]
+            parsed = tuple(map(handshake.Hello.parse, hellos))
             roster = handshake.roster_of_run(kit.roster.members, step.run, parsed)
             forged[step.run] = handshake.deal_secret(kit.identity, roster, step.run, hellos)
         box, grants = forged[step.run]

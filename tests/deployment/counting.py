@@ -1,19 +1,16 @@
 """A program for runs that is no study: it adds up a column, and then the squares about its mean."""
 
-import functools
 import json
 from types import SimpleNamespace
 
 import numpy as np
 
-import fedcomp as fc
 from fedcomp.analytics.engine import summing
 from fedcomp.tables import load_schema
 
 
-@functools.cache
 def plan_for(length, sums):
-    return fc.ir.lower(summing.pipeline(3, sums)(summing.total_of(length)))
+    return summing.plan_of_sum(length, 3, sums)
 
 
 class Counting:
@@ -43,7 +40,7 @@ class Counting:
 class Admitted:
     kind = "study"
     digest, alternatives, sites = "ab" * 32, (), ("A", "B", "C")
-    data_name, tables, entry = "x", (), f"{__name__}:Counting"
+    data_name, tables, imports, entry = "x", (), (), f"{__name__}:Counting"
 
     def __init__(self, kit, policy, request, preferred, attached):
         self._request = json.loads(request)

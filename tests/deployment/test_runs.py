@@ -1,5 +1,6 @@
 """Runs of a small program, over TLS, with connections that break and parties that fail."""
 
+import asyncio
 import contextlib
 import errno
 import itertools
@@ -11,11 +12,15 @@ import struct
 import pytest
 
 import fedcomp as fc
+from fedcomp.analytics.engine import summing
+from fedcomp.deployment.messages import Answer, Refusal
 from fedcomp.deployment.parties.site import Site
 from fedcomp.deployment.runs import signatures
 from fedcomp.deployment.transport import framing
 from fedcomp.deployment.transport.agent import Agent
+from fedcomp.deployment.transport.hub import Hub
 from fedcomp.deployment.trust.kit import Kit
+from fedcomp.wire.schema import transport_pb2 as pb
 from tests.deployment import counting
 from tests.deployment.harness import wait_until
 from tests.deployment.relays import relay
@@ -74,27 +79,68 @@ def reset(connections):
 
 
 @pytest.mark.parametrize("victim", ["B", "keyholder2"])
-@pytest.mark.parametrize("moment", ["unpack_task", "pack_answer"])
-def test_a_connection_that_is_reset_in_every_step(parties, monkeypatch, victim, moment):
+@pytest.mark.parametrize("is_done", [False, True])
+def test_a_connection_that_is_reset_in_every_step(parties, victim, is_done):
     """It breaks once the party has the task, or once it has done it. Each is done only once."""
-    service, calls, original = parties.services[victim], itertools.count(), getattr(framing, moment)
-    run_in_pool = service.pool.run
+    calls = itertools.count()
 
-    async def run_then_reset(function):
-        result = await run_in_pool(function)
-        if original.__name__ in function.__code__.co_names and next(calls) % 2 == 0:
-            reset(middle.connections)
-        return result
+    class Reset(Agent):
+        async def _answer(self, header, blobs):
+            if (is_due := next(calls) % 2 == 0) and not is_done:
+                reset(middle.connections)
+            answer = await super()._answer(header, blobs)
+            if is_due and is_done:
+                reset(middle.connections)
+            return answer
 
     with relay(parties.address) as middle, parties.context(None) as context:
         parties.disconnect(victim)
-        parties.connect(victim, lambda service: Agent(service, middle.address))
-        monkeypatch.setattr(service.pool, "run", run_then_reset)
+        parties.connect(victim, lambda service: Reset(service, middle.address))
         assert squares(context) == SQUARES
         assert context.executor_factory._server._hub.joins[victim] >= 5
     assert len(parties.audit("B", "released")) == 4
     assert len(parties.audit("keyholder2", "opened")) == 2
     assert not parties.audit(victim, "declined")
+
+
+@pytest.mark.parametrize(("width", "has_streams"), [(2, False), (10_000, True)])
+def test_only_a_large_answer_takes_a_stream(parties, monkeypatch, width, has_streams):
+    streams, work = [], Hub.Work
+
+    async def counting_streams(self, frames, context):
+        streams.append(context)
+        await work(self, frames, context)
+
+    monkeypatch.setattr(Hub, "Work", counting_streams)
+    with parties.context(None) as context:
+        assert squares(context, sums="bfv", width=width) == SQUARES
+    assert bool(streams) == has_streams
+
+
+def test_a_report_counts_only_from_the_party_that_was_asked(parties):
+    agents, refusal = {}, framing.pack_answer(Answer(refusal=Refusal.DECLINED)).frames()
+
+    class Leaky(Agent):
+        async def _take_step(self, stub, order):
+            agents[self._kit.name] = self
+            if self._kit.name == "B" and "A" in agents:
+                agents["A"]._reports.put_nowait(pb.Report(task=order.task, frames=refusal))
+                await asyncio.sleep(0.02)
+            await super()._take_step(stub, order)
+
+    with parties.context(None) as context:
+        for site in "AB":
+            parties.disconnect(site)
+            parties.connect(site, Leaky)
+        assert squares(context) == SQUARES
+    assert agents.keys() == {"A", "B"}
+
+
+@pytest.mark.parametrize("words", [1, 4080, 4081, 60_000])
+def test_a_padded_share_fills_whole_ciphertexts(words):
+    length = summing.padded_length(words)
+    [spec] = summing.plan_of_sum(length, 3, "bfv").specs
+    assert words <= length <= sum(spec.layout(4, 2).shape.words) <= length + 16
 
 
 @pytest.mark.parametrize("victim", ["B", "keyholder2"])

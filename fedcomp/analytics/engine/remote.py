@@ -54,12 +54,15 @@ class RemoteSites:
 
     def relay(self, request: Mapping[str, Any], min_clients: int, **order: Any) -> Ran:
         """Has the sites run what `request` asks for. `order` has more fields of a RunOrder."""
-        context = self.context_for(summing.pipeline(min_clients, request["sums"]))
-        context.plan(summing.total_of(summing.padded_length(1)))  # A mistake should not wait.
+
+        def plan_for(length: int) -> Any:
+            return summing.plan_of_sum(length, min_clients, request["sums"])
+
+        plan_for(summing.padded_length(1))  # A mistake should not wait.
         with fc.record() as transcript, summing.without_advice():
-            published = context._run_at_sites(
+            published = self._context._run_at_sites(
                 request=json.dumps(request).encode(),
-                plan_for=lambda length: context.plan(summing.total_of(length)),
+                plan_for=plan_for,
                 progress=self._progress,
                 **order,
             )

@@ -151,7 +151,7 @@ def run_locally(
     sums: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> RanLocally:
-    """Plays every party in this process. The sums are encrypted as they are in a deployment."""
+    """Plays every party in this process. Each share is encrypted, as in a deployment."""
     run = _Run(plan, [table_of(plan, sources[site], min_rows) for site in plan.sites], only, None)
     calls = 0
 

@@ -29,14 +29,14 @@ from fedcomp.crypto.masks.vectors import Shape
 _SAMPLING_COST = 100
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class EncryptedLane:
     """The ciphertexts that hold one lane, whose modulus is their plain modulus."""
 
     parameters: Parameters
     slots: int
 
-    @property
+    @functools.cached_property
     def ciphertexts(self) -> int:
         """With room for words that must come out zero, which show that masks have cancelled."""
         spare = Lane(self.parameters.plain_modulus, self.slots).zero_words

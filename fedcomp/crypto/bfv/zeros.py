@@ -124,13 +124,14 @@ class ZeroStock:
         self.key_id = public_keys.key_id
         self.uploads = uploads
         self._layout, self._keys, self._max_bytes = layout, public_keys, max_bytes
+        self._upload_bytes = stock_bytes(layout)
         self._lanes: list[list[Zero]] = [[] for _ in layout.lanes]
         self._lock = threading.Lock()
         self._process = os.getpid()
 
     @property
     def full_bytes(self) -> int:
-        return min(self.uploads * stock_bytes(self._layout), self._max_bytes)
+        return min(self.uploads * self._upload_bytes, self._max_bytes)
 
     def fill(
         self, should_stop: Callable[[], bool] = lambda: False, workers: Workers | None = None

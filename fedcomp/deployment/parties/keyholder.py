@@ -42,8 +42,8 @@ class KeyHolder(PartyService):
         vetting.check_keyholder_plan(plan, self.policy)
 
     def _party_in(self, step: RunStep) -> Party:
-        """Each call brings the Hellos again, so a key holder keeps nothing of a run."""
-        hellos = [*map(handshake.Hello.parse, step.parts)]
+        """Each call brings the Hellos again, so a key holder needs to keep nothing of a run."""
+        hellos = tuple(map(handshake.Hello.parse, step.parts))
         roster = handshake.roster_of_run(self.kit.roster.members, check_id(step.run), hellos)
         return attrs.evolve(self._party, known_roster=roster)
 

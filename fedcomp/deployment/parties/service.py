@@ -89,6 +89,7 @@ class PartyService(abc.ABC):
         self._at_work: set[str] = set()
         self._repeats = Repeats()
         self._plans: BoundedCache[bytes, Plan] = BoundedCache(_CACHED_PLANS)
+        self._fitting: BoundedCache[tuple[Plan, int], bool] = BoundedCache(_CACHED_PLANS)
         self.audit = AuditLog(kit.folder / AUDIT_LOG, self._replay)
         self.audit.append("started", roster=kit.roster.fingerprint, policy=attrs.asdict(policy))
 
@@ -200,8 +201,10 @@ class PartyService(abc.ABC):
         return OpenCall(info, ThreadedExecutor(EagerExecutor(party), self.pool), task.reuse_keys)
 
     async def _check_fits(self, call: CallInfo) -> None:
-        keyholders = len(self.kit.roster.keyholders)
-        await self.pool.run(lambda: sizes.check_fits(call, self.role, keyholders, self.max_memory))
+        if not self._fitting.get(key := (call.plan, call.invited)):
+            limits = len(self.kit.roster.keyholders), self.max_memory
+            await self.pool.run(lambda: sizes.check_fits(call, self.role, *limits))
+            self._fitting.put(key, True)
 
     def _accept(self, encoded: bytes) -> Plan:
         key = hashlib.sha256(encoded).digest()

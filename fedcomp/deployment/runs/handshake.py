@@ -6,6 +6,7 @@ all the Hellos. A site that finds its own fresh nonce there knows that the secre
 
 from __future__ import annotations
 
+import functools
 import secrets
 import struct
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from fedcomp.core.errors import CryptoError, PrivacyError
 from fedcomp.core.structural import digest_of
 from fedcomp.crypto import hybrid, sealing
 from fedcomp.crypto.sealing import Identity, Roster
+from fedcomp.deployment.runs.repeats import OPEN_RUNS
 
 _DOMAIN = "fedcomp run 1"
 _SECRET_BYTES = 32
@@ -66,7 +68,8 @@ class Hello(NamedTuple):
         return digest_of((_DOMAIN, roster, run, self._replace(signature=b"")))
 
 
-def roster_of_run(roster: Roster, run: str, hellos: Sequence[Hello]) -> Roster:
+@functools.lru_cache(OPEN_RUNS)  # A key holder is given the Hellos again with each sum.
+def roster_of_run(roster: Roster, run: str, hellos: tuple[Hello, ...]) -> Roster:
     """The key holders, and the Hellos' sites with their keys for the run in place of lasting ones.
 
     Every key and seed of a call is signed for its roster. So a key holder that is given other keys

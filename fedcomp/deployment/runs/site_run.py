@@ -60,6 +60,10 @@ class Admitted(Protocol):
     def entry(self) -> str:
         """The function that begins the program in a worker, as RunWorker describes it."""
 
+    @property
+    def imports(self) -> Sequence[str]:
+        """Modules of fedcomp that the worker may need. They are imported once, for all runs."""
+
     def files_of(self, results: bytes) -> Sequence[Path]:
         """Those that the program wrote, and that may leave once these results have."""
 
@@ -122,7 +126,7 @@ class SiteRun:
         if mine is None:
             raise ExecutionError("This run has started already.")
         admitted, count = self.admitted, max(0, len(parts) - 2 * len(self._roster.keyholders))
-        hellos = [*map(Hello.parse, parts[:count])]
+        hellos = tuple(map(Hello.parse, parts[:count]))
         self._roster = handshake.roster_of_run(self._roster, self.name, hellos)
         handshake.check_hellos(mine, hellos, admitted.sites)
         self._secret = handshake.receive_secret(

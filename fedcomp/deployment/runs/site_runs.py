@@ -101,7 +101,7 @@ class SiteRuns:
             _check_masks_every_upload(admitted)
         others = tuple((table, self._file(table).path) for table in admitted.tables)
         file = attrs.evolve(self._file(admitted.data_name), tables=others)
-        worker = self._workers.for_run(file, admitted.entry)
+        worker = self._workers.for_run(file, admitted.entry, admitted.imports)
 
         def warn(notice: Notice) -> None:
             self._warnings.append((admitted.data_name, notice))

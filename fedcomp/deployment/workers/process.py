@@ -17,6 +17,7 @@ import attrs
 import numpy as np
 
 from fedcomp.core import errors, link
+from fedcomp.core.cancellation import cancelled_by
 from fedcomp.core.errors import ExecutionError
 from fedcomp.core.formatting import format_bytes
 from fedcomp.core.values import Array
@@ -35,8 +36,8 @@ _PREFIXES_FOR_GRAPHS = ("LC_", "TF_", "OMP_", "MKL_", "OPENBLAS_", "CUDA_")
 class Template:
     """The site's end of a template process. It ends with this process."""
 
-    def __init__(self, *, for_graphs: bool, imports: Sequence[str] = ()) -> None:
-        self._for_graphs, self._imports = for_graphs, imports
+    def __init__(self, *, for_graphs: bool) -> None:
+        self._for_graphs = for_graphs
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         atexit.register(self._close)
@@ -51,13 +52,19 @@ class Template:
             or name.startswith(_PREFIXES_FOR_GRAPHS)
         }
 
-    def fork(self, channel: socket.socket, leash: socket.socket) -> None:
+    def fork(self, channel: socket.socket, leash: socket.socket, imports: Sequence[str]) -> None:
+        """The template keeps `imports`, so only the first worker that needs one waits for it."""
+        if self._for_graphs:
+            imports = [*imports, "fedcomp.local.tensorflow.running"]
         with self._lock:
             if self._running and self._running[0].poll() is not None:
                 self._running[1].close()
                 self._running = None
             self._running = self._running or self._start()
-            socket.send_fds(self._running[1], [b"+"], [channel.fileno(), leash.fileno()])
+            control = self._running[1]
+            socket.send_fds(control, [b"+"], [channel.fileno(), leash.fileno()])
+            with cancelled_by(threading.Event()):  # Half a request would spoil the next.
+                link.send(control, imports)
 
     def _close(self) -> None:
         if self._running:
@@ -71,9 +78,6 @@ class Template:
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-m", f"{__package__}.template", str(theirs.fileno())]
-        command += self._imports
-        if self._for_graphs:
-            command.append("fedcomp.local.tensorflow.running")
         with theirs:
             popen = subprocess.Popen(
                 command,
@@ -124,13 +128,19 @@ class Memory:
 class WorkerProcess:
     """One thread uses it at a time, and any may `stop` it. Cancelling a request stops it too."""
 
-    def __init__(self, template: Template, memory: Memory, modules: Mapping[str, Module]) -> None:
+    def __init__(
+        self,
+        template: Template,
+        memory: Memory,
+        modules: Mapping[str, Module],
+        imports: Sequence[str] = (),
+    ) -> None:
         self._memory = memory
         (self._channel, channel), (self._leash, leash) = socket.socketpair(), socket.socketpair()
         self._channel.settimeout(link.POLL_SECONDS)
         self._finalizer = weakref.finalize(self, _stop, self._channel, self._leash)
         with channel, leash:
-            template.fork(channel, leash)
+            template.fork(channel, leash, imports)
         self._settings: dict[str, Any] | None = {
             "max_memory": memory.limit,
             "environment": template.environment(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -25,8 +25,8 @@ class Share:
 
 
 @functools.cache
-def _template_with(module: str) -> Template:
-    return Template(for_graphs=False, imports=[module])
+def _template_for(entry: str) -> Template:
+    return Template(for_graphs=False)
 
 
 class RunWorker:
@@ -36,9 +36,10 @@ class RunWorker:
     `take_warnings()` returns Notices for the site's operator.
     """
 
-    def __init__(self, file: DataFile, entry: str, memory: Memory) -> None:
+    def __init__(self, file: DataFile, entry: str, imports: Sequence[str], memory: Memory) -> None:
         self._file, self._entry = attrs.asdict(file), entry
-        self._process = WorkerProcess(_template_with(entry.partition(":")[0]), memory, {})
+        imports = [entry.partition(":")[0], *imports]
+        self._process = WorkerProcess(_template_for(entry), memory, {}, imports)
 
     def fingerprint(self) -> bytes:
         return bytes.fromhex(self._process.ask("fingerprint", file=self._file)[0]["digest"])

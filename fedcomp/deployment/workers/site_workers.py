@@ -76,8 +76,8 @@ class SiteWorkers:
     def source(self, file: DataFile) -> DataSource:
         return _FileInWorker(file, self.plain)
 
-    def for_run(self, file: DataFile, entry: str) -> RunWorker:
-        return RunWorker(file, entry, self._memory)
+    def for_run(self, file: DataFile, entry: str, imports: Sequence[str]) -> RunWorker:
+        return RunWorker(file, entry, imports, self._memory)
 
     def close(self) -> None:
         self.plain.stop()

@@ -7,6 +7,7 @@ milliseconds, and its memory, in use or freed, holds nothing of the site's.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import selectors
@@ -14,18 +15,20 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import NoReturn
 
+from fedcomp.core import link
 from fedcomp.crypto.child import die_with_parent
 from fedcomp.deployment.workers import engine
 
 
 def main() -> None:
-    """Each request brings a worker's channel, and a leash. Closing the leash ends the worker."""
+    """Each request brings a worker's channel, a leash, and the modules to import first.
+
+    Closing the leash ends the worker.
+    """
     control = socket.socket(fileno=int(sys.argv[1]))
-    for module in sys.argv[2:]:
-        with contextlib.suppress(ImportError):  # The worker that needs it says what to install.
-            importlib.import_module(module)
     selector = selectors.PollSelector()
     selector.register(control, selectors.EVENT_READ)
     while selector.get_map():
@@ -35,12 +38,20 @@ def main() -> None:
                 _end_worker(key.data, key.fd)
             elif descriptors := socket.recv_fds(control, 1, 2)[1]:
                 channel, leash = descriptors
+                _import(link.receive(control, link.read_bytes)[0])
                 if not (pid := os.fork()):
                     _become_worker(channel, leash, [k.fd for k in selector.get_map().values()])
                 os.close(channel)
                 selector.register(leash, selectors.EVENT_READ, pid)
             else:
                 selector.unregister(control)
+
+
+def _import(modules: Sequence[str]) -> None:
+    for module in modules:
+        with contextlib.suppress(ImportError):  # The worker that needs it says what to install.
+            importlib.import_module(module)
+    gc.freeze()  # A worker's collector would otherwise write to every page, and so copy it.
 
 
 def _become_worker(channel: int, leash: int, inherited: list[int]) -> NoReturn:
