@@ -36,7 +36,7 @@ def _known_if_both(apply: Callable[..., Any]) -> Function:
 
 
 def is_true(x: Any) -> Any:
-    return np.abs(x) > 0
+    return np.greater(x, 0) | np.less(x, 0)
 
 
 def _not(x: Any) -> Any:

@@ -25,6 +25,7 @@ _TIME = (
 )
 _CLEAR_FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
 _DAY_FIRST, _MONTH_FIRST = ("%d %m %Y",), ("%m %d %Y",)
+_SHAPES = {"%Y": r"\d{4}", "%m": r"\d\d?", "%d": r"\d\d?", "%b": r"\D+", "%B": r"\D+", " ": r"\s+"}
 _SHORT_YEAR = re.compile(r"\d\d?([-/.])(\d\d?|[A-Za-z]{3})\1\d\d")
 # What databases and spreadsheets put for an unknown date, or for one that is yet to come.
 _STAND_INS = ("1582-10-14", "1753-01-01", "1800-01-01", "1899-12-30", "1900-01-01", "2099-12-31")
@@ -145,6 +146,12 @@ def _days(date: str, formats: tuple[str, ...]) -> float:
     if 8 <= len(date) <= 50 and re.search(r"\d{4}", date):
         spaced = re.sub(r"[-/., ]+", " ", date).strip()
         for form in formats:
-            if not np.isnan(days := _as_stated(spaced, form)):
+            if _shape_of(form).fullmatch(spaced) and not np.isnan(days := _as_stated(spaced, form)):
                 return days
     return np.nan
+
+
+@functools.cache
+def _shape_of(form: str) -> re.Pattern[str]:
+    """Spares `strptime` the formats that cannot fit: past five, it forgets and remakes them all."""
+    return re.compile(re.sub("%.| ", lambda part: _SHAPES[part[0]], form))

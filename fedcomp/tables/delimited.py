@@ -191,7 +191,8 @@ class _Text:
         header = self.separator.join(map(str, range(layout.width))).encode() + b"\n"
         first = "".join(self._head[line - 1 :]) + self._read(_BLOCK_CHARACTERS)
         for text in itertools.chain([first], iter(lambda: self._read(_BLOCK_CHARACTERS), "")):
-            rows = pl.Series([text.removesuffix("\n")]).str.split("\n").explode()
+            rows = pl.Series([text]).str.split("\n").explode()
+            rows = rows[:-1] if text.endswith("\n") else rows
             is_kept, done = np.ones(len(rows), np.bool_), 0
             mended: dict[int, str] = {}
             odd = self._odd(rows, body := text.encode(), layout).arg_true()

@@ -87,7 +87,8 @@ def _new_kinds(column: Column) -> set[int]:
         return set(pl.Series(kinds).arg_unique().sort()[:_KINDS])
 
     if column.numbers is not None:
-        return firsts(np.isnan(column.numbers))
+        is_blank = np.isnan(column.numbers)
+        return {int(is_blank.argmin()), int(is_blank.argmax())}
     cells = column.cells
     shapes = list(map(_shape, cells.at(range(min(len(cells.codes), _SAMPLE_ROWS)))))
     # A shape is slow to find, so further down it is only the sorts of character that count.
