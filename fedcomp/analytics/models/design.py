@@ -131,8 +131,6 @@ class Category:
 def without_rare_levels(setting: Setting, variable: Variable, sizes: Sequence[Count]) -> Category:
     """Leaves out the levels that no row has, and joins a thin one to its neighbour."""
     levels, name = variable.levels or (), variable.name
-    if any(sizes[len(levels) :]):
-        raise variable.unnamed_level_error()
     used = [index for index in range(len(levels)) if sizes[index]]
     for level in (level for index, level in enumerate(levels) if index not in used):
         setting.note(METHOD, f"{name}={level} is left out: no complete row has it.", column=name)

@@ -29,7 +29,7 @@ from fedcomp.analytics.models.weights import refuse_dominance
 from fedcomp.analytics.notices import RULE, WithheldError
 from fedcomp.analytics.queries import algebra, times
 from fedcomp.analytics.queries.basis import Basis, Products, find_basis
-from fedcomp.analytics.queries.counts import Count, Counts, Tabulation
+from fedcomp.analytics.queries.counts import Count, Counts, Tabulation, level_sizes
 from fedcomp.analytics.queries.moments import Moments, Profile
 from fedcomp.analytics.queries.search import NearQuantiles
 from fedcomp.analytics.queries.steps import Query, Steps, ask, done, each, together
@@ -185,10 +185,7 @@ def _too_few_rows(setting: Setting) -> InvalidValueError:
 
 def _categories(setting: Setting, model: Model) -> Steps[dict[str, Category]]:
     def settle(variable: Variable) -> Steps[Category | None]:
-        levels = len(variable.levels or ())
-        [sizes] = yield from ask(Tabulation.of_levels(setting.patients, variable.node, levels + 1))
-        if sizes[-1]:
-            raise variable.unnamed_level_error()
+        sizes = yield from level_sizes(setting.patients, variable)
         is_pooled = variable.name in model.factors or not model.within_sites
         if variable is model.label or not is_pooled:
             return None

@@ -12,7 +12,7 @@ from fedcomp.analytics.models.newton import Fit
 from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import METHOD, WithheldError
 from fedcomp.analytics.queries import algebra
-from fedcomp.analytics.queries.counts import Tabulation
+from fedcomp.analytics.queries.counts import level_sizes
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask, together
 from fedcomp.analytics.study.variables import Variable
@@ -102,15 +102,9 @@ def _meat(setting: Setting, fit: Fit, errors: Errors) -> Steps[tuple[Array, int]
     if (category := errors.category) is None:
         root = fit.root if errors.name == "HC3" else None
         return (yield from ask(ScoreProducts(among, point, errors.clusters, root)))
-    levels = len(category.levels or ())
-    (meat, pieces), [sizes] = yield from together(
-        [
-            ask(ScoreProducts(among, point, category.node)),
-            ask(Tabulation.of_levels(among, category.node, levels + 1)),
-        ]
+    (meat, pieces), sizes = yield from together(
+        [ask(ScoreProducts(among, point, category.node)), level_sizes(among, category)]
     )
-    if sizes[-1]:
-        raise category.unnamed_level_error()
     if (count := sum(size > 0 for size in sizes)) == pieces:
         return meat, count
     if any(map(setting.limits.is_thin, sizes)):
@@ -118,7 +112,7 @@ def _meat(setting: Setting, fit: Fit, errors: Errors) -> Steps[tuple[Array, int]
             f"The clusters of {category.name} span sites, so each one's sums would be opened, and "
             f"one has {setting.limits.few}."
         )
-    sums = yield from ask(ClusterScores(among, point, category.node, levels))
+    sums = yield from ask(ClusterScores(among, point, category.node, len(sizes)))
     return algebra.product(sums.T, sums), count
 
 

@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 from fedcomp.analytics.queries.rows import Patients, Rows
-from fedcomp.analytics.queries.steps import Query
+from fedcomp.analytics.queries.steps import Query, Steps, ask
+from fedcomp.analytics.study.variables import Variable
 from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node, call
 from fedcomp.expressions.sources import EVERYONE, has
@@ -122,6 +123,15 @@ class Tabulation(Query[list[list[Count]]]):
             [count(n, few, group, ends) for n, few, ends in zip(rows, patients, bins, strict=True)]
             for group, (rows, patients) in zip(self.groups, totals[0].tolist(), strict=True)
         ]
+
+
+def level_sizes(among: Patients, category: Variable) -> Steps[list[Count]]:
+    """Refuses a category that has rows at a level which no site has named."""
+    query = Tabulation.of_levels(among, category.node, len(category.levels or ()) + 1)
+    [[*sizes, unnamed]] = yield from ask(query)
+    if unnamed:
+        raise category.unnamed_level_error()
+    return sizes
 
 
 @attrs.frozen(eq=False)
