@@ -118,9 +118,11 @@ def _types(session: Session, schema: Schema) -> tuple[dict[str, Any], list[str],
 
 def _compare(session: Session, schema: Schema) -> tuple[dict[str, Any], list[Finding], list[str]]:
     """Lists a column's levels only if the sites have named them all, as any other is an error."""
-    published = session.run(
-        session.plan(load_study_file(schema.document), {"check": {"kind": "check"}})
-    )
+    try:
+        plan = session.plan(load_study_file(schema.document), {"check": {"kind": "check"}})
+    except fc.InvalidValueError as error:  # Whoever runs a check has named no analysis.
+        raise type(error)(error.message.removeprefix("analyses.check: ")) from None
+    published = session.run(plan)
     outcome = published.single()
     findings = [Finding(each.column, str(each)) for each in outcome.notices if each.kind == DOUBT]
     if published.locally:

@@ -50,7 +50,8 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument("files", nargs="*", metavar="FILE", help="one table a site, or SITE=FILE")
     data.add_argument("--kit", help="the server's kit, to run on a deployment instead of files")
     data.add_argument("--data", metavar="NAME", help="with --kit, the sites' name for their table")
-    data.add_argument("--sums", metavar="SCHEME", help="how sums are protected: bfv or masks")
+    text = "how sums are protected: bfv or masks (default: bfv, and masks for a job)"
+    data.add_argument("--sums", metavar="SCHEME", help=text)
     limits = parser.add_argument_group("disclosure control")
     for flag, text in (
         ("clients", f"sites that a result must rest on (default: {MIN_CLIENTS})"),

@@ -21,7 +21,7 @@ from fedcomp.core.formatting import printable
 # Each is a module here with `add_arguments(parser)` and `run(arguments)`, imported when used.
 # One that has no module is a kind of analysis, whose fields give its flags.
 COMMANDS = {
-    "setup": "install Concrete, which maps on encrypted values need, in an environment of its own",
+    "setup": "install Concrete, which circuits need, in an environment of its own",
     "demo": "run encrypted statistics and a hidden-threshold count on simulated hospitals",
     "check": "show how sites' tables are read, find where they disagree, and draft a schema",
     "stats": "describe the pooled columns of several sites' files, under encryption",

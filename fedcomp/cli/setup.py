@@ -9,7 +9,7 @@ from fedcomp.circuits.installation import set_up_concrete
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("part", choices=["tfhe"], help="tfhe is for maps on encrypted values")
+    parser.add_argument("part", choices=["tfhe"], help="tfhe is for circuits")
     parser.add_argument(
         "--python",
         metavar="PATH",
