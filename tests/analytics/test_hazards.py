@@ -174,3 +174,9 @@ def test_separation_with_one_baseline_is_found_in_few_sums():
     result = study(rows).regress("Surv(start, stop, event) ~ age + spared")
     assert result["terms"]["spared"]["problem"] == "separation" and "ph_test" not in result
     assert result["who_saw_what"]["calls"] <= 40
+
+
+def test_a_fit_whose_order_within_the_groups_matters_is_withheld():
+    """With groups twice as large this one hardly moves, but it is 0.14 errors from the exact."""
+    with pytest.raises(fc.InvalidValueError, match="from the exact one"):
+        study("veteran").regress("Surv(time, status) ~ trt + karno + celltype + age")

@@ -29,7 +29,7 @@ from fedcomp.analytics.models.setting import Setting
 from fedcomp.analytics.notices import RULE, WithheldError
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.rows import Rows
-from fedcomp.analytics.queries.steps import Query, Steps, ask
+from fedcomp.analytics.queries.steps import Query, Steps, ask, together
 from fedcomp.analytics.queries.times import grouped
 from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
@@ -39,6 +39,8 @@ MAX_STRATA = 32
 _MOST_CELLS = 1000
 # In standard errors.
 _MOST_ERROR = 0.1
+# In simulated cohorts, about 1 in 20 of the fits that pass this are further off than that.
+_MOST_TYPICAL_ERROR = 0.08
 # With late entry, all of a stratum's rows stand for its first risk set only if it has no other.
 _LAST_RESORT = 1e-9
 _EXACT_INSTEAD = "Add strata(site) to the formula, which is exact, and opens no risk set."
@@ -116,19 +118,30 @@ class Cells:
             sums[firsts] *= _LAST_RESORT
         return sums, _next_in(self.strata, sums)
 
+    @functools.cached_property
+    def _ways(self) -> tuple[Array, Array]:
+        """The share of its cell's rows that have entered or left before each piece, and after."""
+        cell_of, moved = self.cell_of, self.leaving + self.counts[ENTERED]
+        so_far = np.cumsum(moved) - (np.cumsum(moved) - moved)[_firsts(cell_of)][cell_of]
+        whole = self.added(moved)[cell_of]
+        return (so_far - moved) / whole, so_far / whole
+
+    def doubts(self, sums: _Sums) -> Array:
+        """By cell: the variance of a row's being at risk, over the squared risk at each event."""
+        table, (way, _) = self.table(sums), self._ways
+        risk = table.leaving[:, 0] + table.later[:, 0]
+        return self.added(share(share(table.event_weight * way * (1 - way), risk), risk))
+
     def table(self, sums: _Sums) -> RiskTable:
         cell_of, events = self.cell_of, self.pieces.events
-        moved = self.leaving + self.counts[ENTERED]
-        so_far = np.cumsum(moved) - (np.cumsum(moved) - moved)[_firsts(cell_of)][cell_of]
         first, last = (each[cell_of] for each in self.ends(sums.starts))
 
-        def risk_sets(rows: Array, passed: Array) -> Array:
-            way = (passed / self.added(moved)[cell_of])[:, None]
-            mixed = (1 - way) * first + way * last
+        def risk_sets(rows: Array, way: Array) -> Array:
+            mixed = (1 - way[:, None]) * first + way[:, None] * last
             return np.asarray(mixed[:, :-1] * share(rows, mixed[:, -1])[:, None])
 
-        later = risk_sets(self._left[1], so_far)
-        leaving = risk_sets(np.maximum(self._left[0], events), so_far - moved) - later
+        later = risk_sets(self._left[1], self._ways[1])
+        leaving = risk_sets(np.maximum(self._left[0], events), self._ways[0]) - later
         weight = share(sums.event_weight, self.added(events))[cell_of] * events
         if not sums.competing.size:
             return RiskTable(weight, leaving, later)
@@ -190,17 +203,26 @@ class PooledLikelihood(Likelihood):
         return (yield from ask(Contributions(self.among, _GivenSums(self, at, self.cells, sums))))
 
     def check_fit(self, step: Step, root: Array) -> Steps[None]:
-        """Takes one step of the fit with cells twice as large, to see how far that moves it."""
+        """Finds how far the order within the cells typically moves such a fit, and how far one
+        step with cells twice as large moves this one. Either can be small by chance.
+        """
         if self.is_exact:
             return
         point, cells = step.point, self.cells
         assert isinstance(point, _GivenSums)
         coarse = _GivenSums(self, point.at, *_in_pairs(cells, point.sums))
-        found = yield from ask(Contributions(self.among, coarse))
         in_units = algebra.product(self.reported.matrix, root)
+        errors = algebra.lengths(in_units)
+        found, typical = yield from together(
+            [
+                ask(Contributions(self.among, coarse)),
+                ask(TypicalErrors(self.among, point, algebra.product(root, in_units.T))),
+            ]
+        )
         gradient = found.gradient if found else np.full(len(root), np.inf)
         moves = algebra.product(in_units, algebra.product(root.T, gradient * self.family.size))
-        is_near = np.abs(moves) <= _MOST_ERROR * algebra.lengths(in_units)
+        is_near = np.abs(moves) <= _MOST_ERROR * errors
+        is_near &= typical <= _MOST_TYPICAL_ERROR * errors
         # If a few of many rows hold most of the risk, the order within their cell matters.
         first, last = cells.ends(point.sums.starts)
         has_cliff = (first[:, 0] > 10 * last[:, 0]) & (9 * first[:, -1] < 10 * last[:, -1])
@@ -270,6 +292,39 @@ class RiskSums(Query[_Sums]):
 
     def decode(self, totals: Sequence[Array]) -> _Sums:
         return _Sums(*totals)
+
+
+@attrs.frozen(eq=False)
+class TypicalErrors(Query[Array]):
+    """Of each term. A column of `pulls` says how far the gradient moves that term.
+
+    At each event, the gradient is off by the error of the risk set's total times that of its mean.
+    Both come from not knowing which of a cell's rows are still there, so their variances are sums
+    over the rows, and the root of their product is about the most that is typical.
+    """
+
+    reveals = "how much the predicted risks vary within the groups of times, over all the groups"
+
+    point: _GivenSums
+    pulls: Array
+
+    def at_site(self, rows: Rows) -> Sequence[Array]:
+        pooled, cells, sums = self.point.likelihood, self.point.cells, self.point.sums
+        assert isinstance(pooled, PooledLikelihood)
+        design, stays = pooled.rows(rows), pooled.stays(rows)
+        risk = design.weights * np.exp(pooled.family.predictor(design, self.point.at))
+        both, doubts = np.add(*cells.ends(sums.starts)), cells.doubts(sums)
+        usual, means = share(both[:, 0], both[:, -1]), share(both[:, 1:-1].T, both[:, 0]).T
+        variances = np.zeros(1 + self.pulls.shape[1])
+        for piece_of in (stays.piece_of, stays.entry_of):
+            if piece_of is not None:
+                cell_of = cells.cell_of[piece_of]
+                terms = risk[:, None] * ((design.z - means[cell_of]) @ self.pulls)
+                variances += doubts[cell_of] @ np.column_stack([risk - usual[cell_of], terms]) ** 2
+        return [variances]
+
+    def decode(self, totals: Sequence[Array]) -> Array:
+        return np.asarray(np.sqrt(totals[0][0] * totals[0][1:]))
 
 
 @attrs.frozen(eq=False)

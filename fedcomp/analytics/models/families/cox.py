@@ -17,7 +17,7 @@ class Cox(Family):
     name = "cox"
     ratio_of = "hazard"
     needs_binary = follows_up = True
-    queries = (pooled_baseline.CellSizes, pooled_baseline.RiskSums)
+    queries = (pooled_baseline.CellSizes, pooled_baseline.RiskSums, pooled_baseline.TypicalErrors)
 
     @classmethod
     def suits(cls, outcome: Profile) -> int:
