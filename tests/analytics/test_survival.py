@@ -123,8 +123,12 @@ def test_weights_with_a_competing_event_and_with_delayed_entry():
     for min_cell, share in ((1, None), (5, 0.1)):
         result = study("pbc", min_cell).survival("time", "status == 1", **options)
         assert_near(result, "incidence", "incidence_se", [0.03657603], [0.008864895], share)
-    result = study(OLD, 1).survival("last", "death", entry="first", by="sex", at=900, weights="w")
-    assert_near(result, "at", "at_se", [0.4011308, 0.5119946], [0.1016399, 0.04096854])
+    options = {"entry": "first", "by": "sex", "at": 900, "weights": "w"}
+    for min_cell, share in ((1, None), (5, 0.01)):
+        result = study(OLD, min_cell).survival("last", "death", **options)
+        assert_near(result, "at", "at_se", [0.4011308, 0.5119946], [0.1016399, 0.04096854], share)
+    with pytest.raises(fc.InvalidValueError, match="depends on their own weights"):
+        study("mgus2").survival("last", "death", **options)
 
 
 @pytest.mark.parametrize("censored", [3, 300])

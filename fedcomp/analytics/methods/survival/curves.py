@@ -23,7 +23,7 @@ from fedcomp.analytics.methods.survival.results import (
 )
 from fedcomp.analytics.methods.survival.timeline import Sizes, Timeline
 from fedcomp.analytics.methods.survival.weighting import Group
-from fedcomp.analytics.notices import METHOD, RULE
+from fedcomp.analytics.notices import METHOD, RULE, WithheldError
 from fedcomp.analytics.queries.counts import Count
 from fedcomp.analytics.queries.grids import round_step
 from fedcomp.analytics.queries.search import significant
@@ -89,21 +89,20 @@ class Estimator:
         timeline, size, sums = self.timeline, sizes.rows, counts
         rises, falls = timeline.points(sizes, counts)
         self._warn(counts, rises, falls)
+        self._check_start(group, counts)
         if group.weights:
             sums = yield from weighting.weigh(
                 group, counts, timeline.places(rises), timeline.limits
             )
         free, cause = Life(timeline.edges, sums), Life(timeline.edges, sums, either=False)
-        variance, of_cause, mean = yield from together(
+        (survival, variance), of_cause, mean = yield from together(
             [
-                self._variance(group, free, counts, falls),
-                done(None)
-                if sizes.competing is None
-                else self._variance(group, cause, counts, rises),
+                self._curve(group, free, counts, falls),
+                done(None) if sizes.competing is None else self._curve(group, cause, counts, rises),
                 self._mean(group, free, size, counts, falls),
             ]
         )
-        band = np.array([free.survival, *log_log_interval(free.survival, variance)])
+        band = np.array([survival, *log_log_interval(survival, variance)])
         median, low, high = (about(self._published(free.median(each)), size) for each in band)
         points, (at, at_low, at_high, at_se) = self._figures(Point, band, variance, falls, size)
         at_risk = [AtRisk(*pair) for pair in timeline.numbers_at_risk(size, counts).items()]
@@ -120,8 +119,9 @@ class Estimator:
             at_risk=about(at_risk, size),
         )
         if curve.causes:
-            band = np.array([1 - cause.spared, *log_log_interval(1 - cause.spared, of_cause)])
-            points, (at, at_low, at_high, at_se) = self._figures(Rise, band, of_cause, rises, size)
+            spared, variance = of_cause
+            band = np.array([1 - spared, *log_log_interval(1 - spared, variance)])
+            points, (at, at_low, at_high, at_se) = self._figures(Rise, band, variance, rises, size)
             causes = Incidence(curve.causes.competing, at, at_low, at_high, at_se, points)
             curve = attrs.evolve(curve, causes=causes)
         return Estimated(curve, cause, mean)
@@ -133,23 +133,27 @@ class Estimator:
             few = timeline.limits.few
             text = f"Survival is not given at a time where it would show the events of {few}."
             self.bound.note(RULE, text)
-        life = Life(timeline.edges, counts)
-        is_early = np.arange(len(life.risk)) < np.argmax(life.risk)
-        if (is_early & (life.ends > 0) & (life.risk < _FEW_AT_RISK)).any():
-            self.bound.note(
-                METHOD,
-                "An event came while very few had entered, which moves all the later curve.",
-                "Start later: take the greater of the entry and a time by which more had entered.",
-            )
 
-    def _variance(
+    def _check_start(self, group: Group, counts: Array) -> None:
+        life = Life(self.timeline.edges, counts)
+        is_early = np.arange(len(life.risk)) < np.argmax(life.risk)
+        if not (is_early & (life.ends > 0) & (life.risk < _FEW_AT_RISK)).any():
+            return
+        text = "An event came while very few had entered, which moves all the later curve."
+        advice = "Start later: take the greater of the entry and a time by which more had entered."
+        if group.weights and not self.bound.limits.are_off:
+            raise WithheldError(f"{text} By how much depends on their own weights. {advice}")
+        self.bound.note(METHOD, text, advice)
+
+    def _curve(
         self, group: Group, life: Life, counts: Array, shown: Mapping[float, Any]
-    ) -> Steps[Array]:
+    ) -> Steps[tuple[Array, Array]]:
+        """With its variance."""
         if not group.weights:
-            return done(life.variance)
+            return done((life.spared, life.variance))
         events, cuts = attrs.evolve(life, counts=counts).events, self.timeline.places(shown)
         run_of = weighting.runs(events, cuts, self.timeline.limits)
-        return weighting.robust_variance(group, life, run_of)
+        return weighting.corrected(group, life, events, run_of)
 
     def _figures(
         self,

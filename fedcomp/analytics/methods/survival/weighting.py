@@ -84,10 +84,10 @@ class RunWeights(Query[Array]):
 
 
 @attrs.frozen(eq=False)
-class CurveErrors(Query[Array]):
-    """The sum of the squares of the rows' errors, at some `places` among the edges."""
+class CurveErrors(Query[Sequence[Array]]):
+    """The sums of the rows' errors and of their squares, at some `places` among the edges."""
 
-    reveals = "the variances of a weighted curve"
+    reveals = "a weighted curve and its variances, at the end of each run of events"
 
     group: Group
     life: Life
@@ -101,16 +101,22 @@ class CurveErrors(Query[Array]):
         entered, left = (np.insert(e, 2, mark, axis=1) for e, mark in ((entered, 1), (left, 0)))
         factors = np.array([np.ones(len(drift)), life.spared])
         factors = np.vstack([factors, -np.sum(np.cumsum(drift, axis=0).T * factors, axis=0)])
-        variance = np.zeros(len(drift))
-        for i, j in np.ndindex(3, 3):
-            early, late = (stays.weights**2 * e[:, i] * e[:, j] for e in (entered, left))
+
+        def summed(*parts: int) -> Array:
+            early, late = (
+                np.prod(stays.weights[:, None] * e[:, [*parts]], axis=1) for e in (entered, left)
+            )
             changes = np.bincount(stays.entry, early, len(drift))
             changes = changes + np.bincount(stays.exit, late - early, len(drift))
-            variance += np.cumsum(changes) * factors[i] * factors[j]
-        return [variance[self.places]]
+            return np.asarray((np.cumsum(changes) * factors[[*parts]].prod(axis=0))[self.places])
 
-    def decode(self, totals: Sequence[Array]) -> Array:
-        return np.maximum(totals[0], 0)
+        return [
+            np.sum([summed(*parts) for parts in np.ndindex(shape)], axis=0)
+            for shape in ((3,), (3, 3))
+        ]
+
+    def decode(self, totals: Sequence[Array]) -> Sequence[Array]:
+        return totals[0], np.maximum(totals[1], 0)
 
 
 @attrs.frozen(eq=False)
@@ -161,8 +167,19 @@ def weigh(group: Group, counts: Array, cuts: Array, limits: Limits) -> Steps[Arr
     return np.asarray(counts * share(sums, np.bincount(run_of.ravel(), counts.ravel()))[run_of])
 
 
-def robust_variance(group: Group, life: Life, run_of: Array) -> Steps[Array]:
-    """It is summed at the end of each run, and follows Greenwood's within it."""
+def corrected(group: Group, life: Life, events: Array, run_of: Array) -> Steps[tuple[Array, Array]]:
+    """`life.spared` as the rows' true weights give it, to the first order, and its robust variance.
+
+    Both are summed at the end of each run. Within it, the correction follows the count of `events`,
+    and the variance follows Greenwood's.
+    """
     places = np.flatnonzero(np.diff(run_of, append=-1))
-    found = yield from ask(CurveErrors(group.among, group, life, places))
-    return np.asarray(life.variance * share(found, life.variance[places])[run_of])
+    missed, found = yield from ask(CurveErrors(group.among, group, life, places))
+    so_far = np.cumsum(events)
+    knots, firsts = np.unique(np.append(0, so_far[places]), return_index=True)
+    missed, above = np.append(0, missed)[firsts], np.searchsorted(knots, so_far)
+    below = np.maximum(above - 1, 0)
+    way = share(so_far - knots[below], knots[above] - knots[below])
+    spared = life.spared - (1 - way) * missed[below] - way * missed[above]
+    variance = life.variance * share(found, life.variance[places])[run_of]
+    return np.minimum.accumulate(np.clip(spared, 0, 1)), variance
