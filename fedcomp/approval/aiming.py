@@ -30,6 +30,7 @@ _SHARE, _SHARE_BY_ITSELF = 1 / 5, 1 / FEWEST_PATIENTS
 _MOST_CODES = 10
 # So many times steeper than its inputs, or smaller than the rest, is no measurement of anything.
 _STEEPER, _SMALLER = 20, 1000
+_EXACT = 1e-9
 
 
 class Sample:
@@ -216,12 +217,12 @@ class Search:
         of_inputs = min(map(share_of_the_many, sources_of(node)))
         if share_of_the_many(node) < min(1 - MOST_LEVERAGE, of_inputs / _STEEPER):
             return f"is so steep that fewer than {sample.least} patients here make up its sum."
-        columns = [
-            np.ones(np.count_nonzero(has)),
-            *(_centred(sample.values(p)[has]) for p in parts),
-        ]
-        basis, sizes, _ = np.linalg.svd(np.column_stack(columns), full_matrices=False)
-        if (basis[:, sizes > 1e-9 * sizes[0]] ** 2).sum(axis=1).max() >= MOST_LEVERAGE:
+        # A smooth function, as bmi is, sets an outlier as far apart as its inputs' products do.
+        inputs = [_centred(sample.values(each)[has]) for each in dict.fromkeys(sources_of(node))]
+        products = [a * b for a, b in itertools.combinations_with_replacement(inputs, 2)]
+        rest = 1 - _leverages([sample.values(part)[has] for part in parts])
+        smooth = (1 - _leverages([*inputs, *products])) / _STEEPER
+        if (rest <= np.minimum(1 - MOST_LEVERAGE, np.maximum(smooth, _EXACT))).any():
             return "sets one patient here apart from all the others, with what it is made of."
         return None
 
@@ -245,6 +246,12 @@ class Search:
 def _centred(values: Array) -> Array:
     centred = values - np.median(values)
     return np.asarray(centred / (np.abs(centred).max() or 1))
+
+
+def _leverages(columns: Sequence[Array]) -> Array:
+    table = np.column_stack([np.ones(len(columns[0])), *map(_centred, columns)])
+    basis, sizes, _ = np.linalg.svd(table, full_matrices=False)
+    return np.asarray((basis[:, sizes > _EXACT * sizes[0]] ** 2).sum(axis=1))
 
 
 def _holding(rows: Rows, column: str) -> Rows:
