@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
@@ -39,6 +40,14 @@ class Layout:
     @property
     def columns(self) -> list[Variable]:
         return [*dict.fromkeys(column for parts in self.made_of.values() for column in parts)]
+
+    def is_shaped(self, column: Variable) -> bool:
+        """Whether it is in a spline or an interaction, or in a term such as I(x ** 2) beside x."""
+        factors = self.model.factors
+        splines = (factors[name] for name in self.model.splines)
+        derived = (each for each in factors.values() if each.node != column.node)
+        shaped = {each.node for each in itertools.chain(splines, derived, *self.interactions)}
+        return any(column in parts for each, parts in self.made_of.items() if each.node in shaped)
 
 
 def lay_out(

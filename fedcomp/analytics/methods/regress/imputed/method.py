@@ -13,7 +13,6 @@ from fedcomp.analytics.methods.regress.document import Wording
 from fedcomp.analytics.methods.regress.findings.imputed import Imputation, ImputedColumn
 from fedcomp.analytics.methods.regress.imputed import chains, document, pooling, survey
 from fedcomp.analytics.methods.regress.imputed.layout import Layout, lay_out
-from fedcomp.analytics.methods.regress.imputed.scales import Numbers
 from fedcomp.analytics.methods.regress.imputed.sites import SITES, Completed
 from fedcomp.analytics.methods.regress.ordinary import Ordinary
 from fedcomp.analytics.methods.regress.results import Regression
@@ -150,16 +149,12 @@ class Imputed(Ordinary):
 
 
 def _note_approximations(bound: Bound, layout: Layout, plan: survey.Plan) -> None:
-    model = layout.model
-    numbers = {c for c, found in plan.models.items() if isinstance(found.target.scale, Numbers)}
-    for name, variable in model.factors.items():
-        is_shaped = name in model.splines or any(name in t and len(t) > 1 for t in model.terms)
-        if is_shaped and not numbers.isdisjoint(layout.made_of.get(variable, ())):
-            text = (
-                f"{name} is imputed by a linear model, which can understate its curve or its "
-                "interaction where many values are missing."
-            )
-            bound.note(METHOD, text, "Compare the fit to the complete records.", name)
+    for column in filter(layout.is_shaped, plan.models):
+        text = (
+            f"{column.name} is imputed by a simpler model than the analysis, which can understate "
+            "its curve or its interaction where many values are missing."
+        )
+        bound.note(METHOD, text, "Compare the fit to the complete records.", column.name)
 
 
 def _require_values(bound: Bound) -> Steps[None]:
