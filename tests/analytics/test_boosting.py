@@ -208,10 +208,10 @@ def test_a_thin_class_among_the_held_out_is_not_told():
     assert warned(result, "not assessed") and "Importance" in result.to_html()
 
 
-def test_a_feature_of_one_site_gives_no_cuts():
-    for having, is_used in ((1, False), (2, True)):
-        frame = PATIENTS.assign(age=PATIENTS.age.where(PATIENTS.index % 3 < having))
-        result = quick(deal(frame)).boost("died", FEATURES, trees=2)
+def test_a_feature_of_two_sites_gives_no_cuts():
+    for having, is_used in ((2, False), (3, True)):
+        frame = PATIENTS.assign(age=PATIENTS.age.where(PATIENTS.index % 4 < having))
+        result = quick(deal(frame, 4)).boost("died", FEATURES, trees=2)
         assert (result["importance"]["age"] > 0) == is_used != warned(result, "age is not used")
 
 

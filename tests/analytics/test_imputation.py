@@ -28,6 +28,7 @@ from tests.analytics.support import deal, warned
 from tests.analytics.trials import by_centre, quick, trial
 
 HEADER = {"data": "patients", "sites": ["s0", "s1", "s2"]}
+TWO_MAY_HAVE_IT = {"study": {"min_clients": 2}, "columns": {"g": {"levels": [*"abc"]}}}
 
 
 @pytest.fixture(autouse=True)
@@ -171,7 +172,7 @@ def test_values_keep_their_range_and_recorded_ones_stay():
     frame = lacking(frame, crp=0.3, visits=0.3, t=0.3)
     frame.loc[::3, "crp"] = np.nan
     with completions() as completed:
-        regress(frame, "y ~ crp + log(crp) + visits + t")
+        regress(frame, "y ~ crp + log(crp) + visits + t", TWO_MAY_HAVE_IT)
     recorded = pd.concat(deal(frame).values(), ignore_index=True)
     for each in completed:
         for name in ("crp", "visits", "t"):
@@ -189,6 +190,27 @@ def test_a_number_and_a_category_that_are_missing_by_the_outcome():
     assert abs(coefs(complete) - coefs(whole))[2] > 5 * errors(complete)[2]
 
 
+def test_two_sites_cannot_take_their_own_sums_from_an_imputation_models():
+    frame = cohort().assign(x=lambda f: f.x.mask(f.index % 3 == 1))
+    with pytest.raises(fc.FedcompError, match="x needs values at 3 sites"):
+        regress(frame, "y ~ z + x")
+    assert quick(deal(frame, 6)).regress("y ~ z + x", impute=2)["rows"] == len(frame)
+
+
+@pytest.mark.parametrize(
+    "formula, options, named",
+    [
+        ("y ~ x + I(x ** 2) + g", {}, ["x"]),
+        ("y ~ z * g + x", {}, ["g"]),
+        ("y ~ x + g", {"subgroups": ["t"]}, ["x"]),
+        ("y ~ exp(x) + g + z * t", {}, []),
+    ],
+)
+def test_each_imputed_column_in_a_curve_or_an_interaction_gets_a_notice(formula, options, named):
+    result = regress(lacking(cohort(), x=0.3, g=0.3), formula, impute=2, **options)
+    assert [text.split()[0] for text in result["warnings"] if "understate" in text] == named
+
+
 def test_a_skewed_number_is_not_biased_by_its_range():
     frame = cohort(4500).assign(x=lambda f: np.exp(f.x))
     frame["y"] = frame.z + frame.x / 2 + np.random.default_rng(1).normal(size=len(frame))
@@ -202,7 +224,7 @@ def test_a_column_that_one_site_lacks_altogether(formula):
         place = np.arange(len(frame)) % 3
         frame = frame.assign(x=frame.x + place, y=frame.y - 2 * place)
     gappy = frame.assign(x=frame.x.mask(frame.index % 3 == 1), g=frame.g.mask(frame.index % 3 == 2))
-    found, _ = assert_recovers(frame, gappy, formula)
+    found, _ = assert_recovers(frame, gappy, formula, schema=TWO_MAY_HAVE_IT)
     assert found["sites_left_out"] == [] and found["terms"]["x"]["fmi"] > 0.1
     assert found["imputation"]["by_site"] == ("site" in formula)
 
@@ -423,7 +445,7 @@ def test_the_hazard_opens_times_only_if_the_fit_has_one_baseline():
         ("y ~ x", {"impute": None, "auxiliary": ["z"]}, "--auxiliary needs --impute"),
         ("y ~ x", {"by_site": True}, "--impute takes no --by-site"),
         ("y ~ x + z + seldom", {}, "Too few patients have seldom"),
-        ("y ~ local", {}, "local needs values at 2 sites"),
+        ("y ~ local", {}, "local needs values at 3 sites"),
         ("y ~ C(grade) + z:I(grade > 1)", {}, "grade is read both as a category and as a number"),
         ("y ~ log(over - x)", {}, "undefined for some imputed values"),
     ],

@@ -28,13 +28,17 @@ R = TypeVar("R")
 class LinearModel:
     """The outcome's mean follows at each level of the terms that are also fitted `alone`.
 
-    With `unless_flag`, an outcome of 0 and 1 gets another kind of model.
+    With `unless_flag`, an outcome of 0 and 1 gets another kind of model. If it `is_solvable`, its
+    errors give the sums of all its columns at each level, as a table would. If it `has_link`, no
+    sum of a term follows.
     """
 
     outcome: Variable
     terms: Sequence[Variable]
     alone: Sequence[Variable] = ()
     unless_flag: bool = False
+    is_solvable: bool = False
+    has_link: bool = False
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -51,11 +55,12 @@ class Declaration:
 
     Its figures give sums within each group of `sums_by`, which are by default the `groups_by`. A
     `linear_model` ties the sums of its outcome to those of its terms. If it `weighs_sites`, each by
-    its size, its totals can be solved for one site's sums.
+    its size, its totals can be solved for one site's sums. The review flags any `risk`, which
+    finishes the sentence "The analysis NAME ...".
 
-    Only a rehearsal reads the last three. `holds` says which numbers must be 0 or 1, counts, times,
+    Only a rehearsal reads the last four. `holds` says which numbers must be 0 or 1, counts, times,
     or among some codes. `spans` has values that a number should lie on both sides of, as knots are.
-    With `repeats`, it needs patients who have several rows.
+    With `repeats`, it needs patients who have several rows, and with `refuses_repeats`, none.
     """
 
     words: str
@@ -72,9 +77,11 @@ class Declaration:
     only_counts: bool = False
     shows_sites: bool = False
     weighs_sites: bool = False
+    risk: str | None = None
     holds: Mapping[Node, Holds | tuple[float, ...]] = attrs.field(factory=dict)
     spans: Mapping[Node, Sequence[float]] = attrs.field(factory=dict)
     repeats: bool = False
+    refuses_repeats: bool = False
 
 
 @attrs.frozen(eq=False, kw_only=True)

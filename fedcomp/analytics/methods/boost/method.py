@@ -96,6 +96,8 @@ class Boost(Method[Boosted]):
             needs=[label],
             may_lack=features,
             meaning=[feature.name for feature in features],
+            risk="publishes a trained model, which the rules on counts do not cover. It can give "
+            "away the outcome of a patient whose other values are known.",
         )
 
     def run(self, bound: Bound) -> Steps[Boosted]:
@@ -230,8 +232,8 @@ def _feature(scope: Scope, name: str) -> Variable:
 
 
 def _if_widespread(bound: Bound, variable: Variable) -> Steps[bins.Feature]:
-    """As for imputation, one of the fewest sites that a study can have may lack a column."""
-    feature, least = bins.Feature.of(variable), bound.limits.min_clients - 1
+    """If only two sites had it, each could take its own sums from the totals."""
+    feature, least = bins.Feature.of(variable), bound.limits.min_clients
     if not 0 < (yield from ask(bins.SitesWith(bound.patients, feature))) < least:
         return feature
     text = f"{variable.name} is not used: fewer than {counted(least, 'site')} have values for it."

@@ -267,11 +267,11 @@ class _Survey:
 
     def _check_reach(self, column: Variable, reach: Reach) -> None:
         limits = self.bound.limits
-        # So that with the fewest sites that a study can have, one may still lack a column.
-        if reach.sites < (least := limits.min_clients - 1):
+        if reach.sites < (least := limits.min_clients):
             raise CohortError(
                 f"Refused: to be imputed, {column.name} needs values at {counted(least, 'site')}, "
-                "so that its model is no site's own."
+                "so that no site's own sums of it follow from the totals. Leave it out, or lower "
+                "min_clients if the sites agree."
             )
         if self.bound.has_repeats and not reach.varying and limits.is_thin(reach.lacking):
             raise WithheldError(
