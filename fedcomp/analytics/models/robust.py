@@ -38,17 +38,23 @@ class Errors:
     category: Variable | None = None
 
 
-def _cluster_sums(scores: Array, cluster_of: Array, count: int) -> Array:
+def cluster_sums(scores: Array, cluster_of: Array, count: int = 0) -> Array:
     return np.array([np.bincount(cluster_of, column, count) for column in scores.T], np.float64).T
+
+
+def numbered(rows: Rows, clusters: str | Node) -> tuple[Array, Array]:
+    """Each row's cluster, counting from 0, and each cluster's number of rows."""
+    values = rows.identifiers(clusters) if isinstance(clusters, str) else rows.values(clusters)
+    _, cluster_of, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    return cluster_of, sizes
 
 
 def by_cluster(rows: Rows, scores: Array, clusters: str | Node | None) -> Array:
     """With no `clusters`, each row is one."""
     if clusters is None:
         return scores
-    values = rows.identifiers(clusters) if isinstance(clusters, str) else rows.values(clusters)
-    distinct, cluster_of = np.unique(values, return_inverse=True)
-    return _cluster_sums(scores, cluster_of, len(distinct))
+    cluster_of, sizes = numbered(rows, clusters)
+    return cluster_sums(scores, cluster_of, len(sizes))
 
 
 @attrs.frozen(eq=False)
@@ -91,7 +97,7 @@ class ClusterScores(Query[Array]):
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         cluster_of = rows.values(self.category).astype(np.intp)
-        return [_cluster_sums(self.point.derivatives(rows).scores(), cluster_of, self.levels)]
+        return [cluster_sums(self.point.derivatives(rows).scores(), cluster_of, self.levels)]
 
     def decode(self, totals: Sequence[Array]) -> Array:
         return totals[0]

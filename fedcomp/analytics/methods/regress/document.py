@@ -140,15 +140,20 @@ def _at_level(level: str, result: Regression, by_term: Mapping[str, Any] | None)
     return by_term and {n.removeprefix(f"{level}:"): by_term[n] for n in names if n in by_term}
 
 
-def _coefficients(effects: Effects, outcome: str, words: Wording) -> Iterator[Table | Figure]:
-    result, context, lines = effects.result, effects.context, effects.by_variable()
-    title = f"{words.name}: {outcome}"
+def first_note(result: Regression, context: Context, words: Wording) -> str:
+    """The numbers of records and outcomes, and how the model was fitted."""
     sizes = f"n = {count(context.rows)}"
     if result.outcomes and result.outcomes.events is not None:
         sizes += f", with {counted(result.outcomes.events, 'event')}"
     if result.outcome_levels:
         sizes += f" ({'; '.join(f'{k}: {count(n)}' for k, n in result.outcome_levels.items())})"
-    notes = [" ".join([f"{sizes}.", *words.notes])]
+    return " ".join([f"{sizes}.", *words.notes])
+
+
+def _coefficients(effects: Effects, outcome: str, words: Wording) -> Iterator[Table | Figure]:
+    result, context, lines = effects.result, effects.context, effects.by_variable()
+    title = f"{words.name}: {outcome}"
+    notes = [first_note(result, context, words)]
     if any(len(effects.factors(name)) > 1 for name in lines):
         change = "multiplies" if has_ratios(result) else "adds to"
         notes.append(f"A term with × is an interaction: it {change} the effects of its parts.")

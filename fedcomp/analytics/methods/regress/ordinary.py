@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping
@@ -44,6 +45,8 @@ from fedcomp.tables.spelling import matching_names
 
 _DESCRIBE_A_MODEL = {"formula", "label", "features", "model", "reference", "per", "table"}
 _FOR_EVERY_METHOD = {"title", "primary", "where", "categorical"}
+# Each way of fitting reads the formula, and so does each imputation.
+_parsed = functools.lru_cache(64)(parse_formula)
 
 
 @attrs.frozen(eq=False)
@@ -175,7 +178,7 @@ class Ordinary(Method[Regression]):
 
     def read_formula(self, scope: Scope) -> Formula:
         if self.formula is not None:
-            return parse_formula(self.formula)
+            return _parsed(self.formula)
         terms = tuple((Factor(Phrase.of(Name(name))),) for name in self.features)
         return Formula(scope.read(str(self.label), "the label"), terms)
 
@@ -303,11 +306,12 @@ class Ordinary(Method[Regression]):
             balancing, balance = yield from propensity.weigh(
                 bound, treated, str(self.iptw), self.estimand, self.trim
             )
-        # Propensity weights are an adjustment, so crude estimates have none.
-        errors, plain_errors = yield from together(
-            done(models.errors) if models.errors else _default_errors(bound, model, is_weighted)
-            for is_weighted in (bool(self.iptw or self.weights), bool(self.weights))
+        errors = plain_errors = models.errors or (
+            yield from _default_errors(bound, model, bool(self.iptw or self.weights))
         )
+        # Propensity weights are an adjustment, so crude estimates have none.
+        if self.iptw and self.crude and not models.errors:
+            plain_errors = yield from _default_errors(bound, model, is_weighted=False)
         fits = refits.Refitter(bound, sampling or balancing, errors, ties, self.units_of(model))
         plain = attrs.evolve(fits, weights=sampling, errors=plain_errors)
         by_split = {own.variable.name: subgroups.compare(fits, model, own) for own in models.splits}

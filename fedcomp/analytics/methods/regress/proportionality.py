@@ -20,6 +20,7 @@ from fedcomp.analytics.models.likelihood import Point
 from fedcomp.analytics.models.model import Model
 from fedcomp.analytics.models.pooled_baseline import PooledLikelihood
 from fedcomp.analytics.models.risk_sets import OfRiskSets
+from fedcomp.analytics.models.robust import cluster_sums
 from fedcomp.analytics.queries import algebra, times
 from fedcomp.analytics.queries.rows import Rows
 from fedcomp.analytics.queries.steps import Query, Steps, ask
@@ -64,7 +65,7 @@ class TimeTrends(Query[Sequence[Array]]):
         if self.is_robust:
             scores = np.hstack([plain.scores(), once.scores()])
             if rows.ids is not None:
-                scores = np.array([np.bincount(rows.ids, column) for column in scores.T]).T
+                scores = cluster_sums(scores, rows.ids)
             variance = scores.T @ scores
         return [np.append(plain.gradient, once.gradient), hessian, variance]
 

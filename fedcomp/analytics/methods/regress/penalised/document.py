@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fedcomp.analytics.methods.regress.document import Wording
+from fedcomp.analytics.methods.regress.document import Wording, first_note
 from fedcomp.analytics.methods.regress.effects import INTERCEPT, Effects, has_ratios, measure
 from fedcomp.analytics.methods.regress.findings.penalised import CrossValidation, Path, Penalty
 from fedcomp.analytics.methods.regress.penalised.path import GIVEN, ONE_SE
@@ -14,7 +14,6 @@ from fedcomp.analytics.report import Context, Figure, Table
 from fedcomp.analytics.report.charts import DASHED
 from fedcomp.analytics.report.numbers import HIDDEN, NO_VALUE, count, decimals_for, fixed, listed
 from fedcomp.analytics.report.pictures import BLUE
-from fedcomp.core.formatting import counted
 
 _NAMES = {"lasso": "a lasso", "elasticnet": "an elastic-net", "ridge": "a ridge"}
 _OPTIMISTIC = "The strength was chosen on these same folds, so the figures are a little optimistic."
@@ -65,10 +64,7 @@ def penalised(
     effects, with_ratio = Effects(result, context), has_ratios(result)
     outcome = context.label(result.label, result.outcome_label)
     rows = [[effects.full_label(term), *_cells(term, with_ratio)] for term in result.terms.values()]
-    sizes = f"n = {count(context.rows)}"
-    if result.outcomes and result.outcomes.events is not None:
-        sizes += f", with {counted(result.outcomes.events, 'event')}"
-    notes = [" ".join([f"{sizes}.", *words.notes])]
+    notes = [first_note(result, context, words)]
     if levels := [
         f"{effects.variable_label(n)}: {level}" for n, level in result.references.items()
     ]:
