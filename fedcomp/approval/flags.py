@@ -69,16 +69,8 @@ def _in_the_settings(study: StudyPlan, site: str) -> Iterator[str]:
     for name, planned in study.analyses.items():
         if planned.shows_sites:
             yield f"The analysis {name!r} can give one site's own figures."
-        if planned.method.kind == "validate":
-            yield (
-                f"The analysis {name!r} runs the analyst's model, which this review cannot look "
-                "into. A model can be made to give away one patient's values."
-            )
-        if planned.method.kind == "boost":
-            yield (
-                f"The analysis {name!r} publishes a trained model, which the rules on counts do "
-                "not cover. It can give away the outcome of a patient whose other values are known."
-            )
+        if risk := planned.declaration.risk:
+            yield f"The analysis {name!r} {risk}"
     for other, column in itertools.product(study.schema.sites, study.columns):
         rules = study.schema.sites[other].get("columns", {})
         for scale in (rules[name].get("scale") for name in matching_names(column, rules)):

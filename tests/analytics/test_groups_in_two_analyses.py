@@ -29,7 +29,7 @@ COMPLETE_ON_PLACEBO = FRAME.dropna().query("arm == 'placebo'")
 
 
 def table(*columns, by="arm", **options):
-    return {"kind": "stats", "columns": columns, "by": by, **options}
+    return {"kind": "stats", "columns": columns, **({"by": by} if by else {}), **options}
 
 
 def model(formula, **options):
@@ -119,10 +119,66 @@ def test_the_table_loses_nobody_to_a_model_that_gives_no_thin_sum(formula, frame
     assert sizes(shown, "sbp") == [150, 150] and fitted["rows"] == 280
 
 
-def test_models_of_two_outcomes_keep_their_own_patients():
-    analyses = model("sbp ~ arm + age", primary=True), model("crp ~ arm + age", primary=True)
-    _, first, second = run(table("died"), *analyses)
+def test_large_models_of_two_outcomes_keep_their_own_patients():
+    terms = "arm + age + died + I(age ** 2) + I(age * died)"
+    analyses = (model(f"{outcome} ~ {terms}", primary=True) for outcome in ("sbp", "crp"))
+    _, first, second = run(table("coded"), *analyses)
     assert (first["rows"], second["rows"]) == (300, 280)
+
+
+def test_the_errors_of_two_small_models_give_no_ones_value():
+    def age_on_placebo(result):
+        sizes = [each["rows"] for each in result["variables"]["arm"]["sizes"].values()]
+        first, arm, age = (t["se"] / result["residual_std"] for t in result["terms"].values())
+        on_active = np.sqrt(first**2 - 1 / sizes[0]) / age
+        return sizes[1] * (on_active + np.sqrt(arm**2 - 1 / sizes[0] - 1 / sizes[1]) / age)
+
+    both = run(model("sbp ~ arm + age"), model("crp ~ arm + age"))
+    assert [*map(age_on_placebo, both)] == pytest.approx([COMPLETE_ON_PLACEBO.age.sum()] * 2)
+
+
+VISITS = FRAME.assign(
+    visits=np.random.default_rng(1).poisson(np.where(FRAME.arm == "placebo", 9, 4)),
+    rare=(1.0 * (FRAME.index > 297) + 0 * FRAME.crp),
+)
+
+
+@pytest.mark.parametrize("family", ["linear", "poisson"])
+def test_a_lasso_counts_as_a_table_by_each_category(family):
+    lasso = model("visits ~ arm + crp", model=family, penalty="lasso", strength=[0.5])
+    shown, fitted = run(table("visits"), lasso, frame=VISITS)
+    assert fitted["terms"]["crp"]["coef"] == 0 and sizes(shown, "visits") == [150, 149]
+    shown, _ = run(table("visits", by=None, where="arm == 'placebo'"), lasso, frame=VISITS)
+    assert shown["columns"]["visits"]["count"] == 149
+
+
+def test_a_model_of_counts_may_be_left_with_one_category():
+    poisson = model("visits ~ arm + rare", model="poisson")
+    shown, fitted = run(table("visits"), poisson, frame=VISITS)
+    assert fitted["terms"]["rare"]["coef"] is None and sizes(shown, "visits") == [150, 149]
+    poisson = model("visits ~ arm + age + crp", model="poisson")
+    assert sizes(run(table("age"), poisson, frame=VISITS)[0], "age") == [150, 150]
+
+
+def test_a_small_models_errors_do_not_count_those_who_have_two_traits():
+    def fit(both, **options):
+        smoker, hiv = FRAME.index < 40, FRAME.index.isin(range(40 - both, 62 - both))
+        sites = deal(FRAME.assign(smoker=1 * smoker, hiv=1 * hiv))
+        return quick(sites, **options).regress("sbp ~ smoker + hiv")
+
+    def telling(result):
+        return [result["terms"]["hiv"]["vif"], result["terms"]["hiv"]["se"], result["r_squared"]]
+
+    exact, ruled = fit(2, min_cell=1), fit(2)
+    vif = exact["terms"]["hiv"]["vif"]
+    assert (40 * 22 - np.sqrt((1 - 1 / vif) * 40 * 260 * 22 * 278)) / 300 == pytest.approx(2)
+    assert telling(ruled) == telling(fit(3)) and "lr_test" not in ruled
+    assert warned(ruled, "standard errors and test statistics are rounded")
+    for name, term in ruled["terms"].items():
+        assert term["coef"] == exact["terms"][name]["coef"]
+        assert term["se"] == pytest.approx(exact["terms"][name]["se"], rel=0.0125)
+    assert np.diag(ruled["covariance"])[2] == ruled["terms"]["hiv"]["se"] ** 2
+    assert telling(fit(5)) == telling(fit(5, min_cell=1))
 
 
 def test_a_linear_models_covariance_is_given_within_each_term():

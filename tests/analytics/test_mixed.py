@@ -19,7 +19,7 @@ from fedcomp.analytics.rehearsal import running
 from fedcomp.cli.main import main
 from tests.analytics.clustered import assert_equals_r, fit, pooled, visits
 from tests.analytics.support import warned
-from tests.analytics.trials import by_centre
+from tests.analytics.trials import by_centre, quick
 
 slow = pytest.mark.slow
 HEADER = {"data": "visits", "sites": ["s0", "s1", "s2"]}
@@ -385,3 +385,12 @@ def test_estimates_are_rounded_if_only_one_patient_of_an_arm_missed_a_visit():
     many, one = (arm.index for _, arm in firsts.groupby("arm"))
     assert warned(fit(rows.drop([*many[:9], one[0]]), "y ~ arm + (1 | id)"), "are rounded")
     assert not warned(fit(rows.drop([*many[:9], *one[:5]]), "y ~ arm + (1 | id)"), "are rounded")
+
+
+def test_a_few_sites_intercepts_do_not_give_a_thin_sites_mean():
+    rows = pd.DataFrame({"sbp": np.random.default_rng(0).normal(140, 15, 243)})
+    sites = {"a": rows[:3], "b": rows[3:63], "c": rows[63:123], "d": rows[123:183]}
+    with pytest.raises(WithheldError, match="solved for each one's mean"):
+        quick(sites).regress("sbp ~ 1 + (1 | site)")
+    assert quick(sites, min_rows=5).regress("sbp ~ 1 + (1 | site)")["rows"] == 180
+    assert quick({**sites, "e": rows[183:]}).regress("sbp ~ 1 + (1 | site)")["rows"] == 243

@@ -37,6 +37,8 @@ def test_the_review_says_what_the_steps_open_and_flags_a_small_site():
         "analyses": {"m0": analysis},
     }
     assert "the groups are a few sites" in str(what_the_sites_see(plan_study(study)))
+    assert ["each site's own mean" in flag for flag in flags(study, sites)] == [True] * 3
+    study["study"]["sites"] += ["s8", "s9"]
     assert flags(study, sites) == []
     [flag] = flags(study, {**sites, "s1": sites["s1"].head(3)})
     assert "'m0' has only 3 patients here" in flag

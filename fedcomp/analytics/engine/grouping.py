@@ -2,7 +2,8 @@
 
 A table gives the sums in each of its groups. So does a linear model: its residuals add up to zero
 at each level of a term, which ties the outcome's sum there to those of the other terms. That
-equation is of use only if the level's sums are also in a table, or if the term stands alone.
+equation is of use only if the level's sums are also in a table, or if the term stands alone. The
+errors of a model of few terms give those sums too.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ class Grouping:
             groups=tuple(group for by in shared for group in _groups(by)),
             outcome=self._inputs(model.outcome) if model and not tabulated else None,
             is_table=bool(declared.describes),
+            only_outcome=bool(model and model.has_link and not tabulated),
+            is_solvable=bool(model and model.is_solvable),
         )
 
     def _shown(self, declared: Declaration) -> Iterator[Variable]:

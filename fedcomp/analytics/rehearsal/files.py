@@ -55,7 +55,7 @@ def _first_rows(plan: StudyPlan, cohort: Cohort, rows: Patients) -> Array:
     is_first: Array = np.arange(len(rows[SITE])) % each_has == 0
     # Beside such an analysis, a curve picks one row for each patient.
     for planned in analyses if each_has > 1 else ():
-        if planned.method.kind == "survival" and planned.where != EVERYONE:
+        if planned.declaration.refuses_repeats and planned.where != EVERYONE:
             is_first |= is_true(
                 Maker(cohort.survey, 0).reader(rows)(cohort.survey.translate(planned.where))
             )

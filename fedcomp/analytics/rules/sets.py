@@ -23,12 +23,16 @@ from fedcomp.expressions.sources import EVERYONE, columns_in
 class Within:
     """The `groups` in which an analysis gives sums that another could give too.
 
-    Of a model that shows no table, only the sums of its `outcome` follow from another model's.
+    Of a model that shows no table, only the sums of its `outcome` follow from another model's,
+    unless each of the two `is_solvable` for all its columns' sums. With `only_outcome`, no other
+    column's sums follow from a table's either.
     """
 
     groups: tuple[Node, ...] = ()
     outcome: frozenset[str] | None = None
     is_table: bool = False
+    is_solvable: bool = False
+    only_outcome: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -178,8 +182,12 @@ def _compared(first: Use, second: Use, names: Mapping[str, str]) -> Iterator[tup
             groups = dict.fromkeys([*second.groups, *second.within.groups])
             yield from ((_Part(first), _Part(second, group)) for group in groups)
     summed = _shared(first, second, names)
-    if first.within.outcome is not None and second.within.outcome is not None:
+    are_solvable = first.within.is_solvable and second.within.is_solvable
+    if first.within.outcome is not None and second.within.outcome is not None and not are_solvable:
         summed &= first.within.outcome | second.within.outcome
+    for within in (first.within, second.within):
+        if within.only_outcome and within.outcome:
+            summed &= within.outcome
     for group in first.within.groups:
         if group in second.within.groups and summed - {names[c] for c in columns_in(group)}:
             yield _Part(first, group), _Part(second, group)

@@ -12,6 +12,9 @@ from fedcomp.analytics.queries.steps import Steps, ask, ask_all
 from fedcomp.expressions.nodes import Node, call
 from fedcomp.expressions.sources import EVERYONE, all_of
 
+# Up to so many, a linear model's errors and R² are as many equations as its terms have products.
+FEW_TERMS = 4
+
 
 def outcome_conditions(fitted: Fitted) -> list[Node]:
     """Those whose counts, in a group of patients, are all that the model sees of their outcome."""
@@ -38,13 +41,31 @@ def told_conditions(fitted: Fitted, cells: int) -> list[Node]:
     return [EVERYONE, *(outcome_conditions(fitted) if is_told else [])]
 
 
+def _kept_factors(fitted: Fitted) -> list[str]:
+    """Those of which some column is not left out, as constant, rare or collinear."""
+    collinear, columns = fitted.likelihood.basis.collinear, fitted.design.columns
+    kept = {each.variable for place, each in enumerate(columns, 1) if place not in collinear}
+    names = {name for term in fitted.model.terms if ":".join(term) in kept for name in term}
+    return [name for name in fitted.model.factors if name in names]
+
+
+def errors_tell_thin_pair(bound: Bound, fitted: Fitted) -> Steps[bool]:
+    """Whether a linear model's errors could be solved for a thin cell of two terms' table."""
+    kept = _kept_factors(fitted)
+    if bound.limits.are_off or not fitted.family.has_variance or len(kept) > FEW_TERMS:
+        return False
+    options = [levels.values() for name in kept if (levels := levels_of(fitted, name))]
+    pairs = itertools.combinations(options, 2)
+    found = yield from ask_all(Counts(bound.patients, *pair) for pair in pairs)
+    return any(bound.limits.is_thin(count) for table in found for row in table for count in row)
+
+
 def given_away(bound: Bound, fitted: Fitted) -> Steps[list[Count]]:
     """A model with a parameter for each cell of a table gives back each cell's outcomes."""
     if thin := (yield from _thin_in_interactions(bound, fitted)):
         return thin
-    design, likelihood = fitted.design, fitted.likelihood
-    left_out = {own.name for own, rare in zip(design.columns, design.is_rare, strict=True) if rare}
-    found = [levels_of(fitted, name) for name in fitted.model.factors if name not in left_out]
+    likelihood = fitted.likelihood
+    found = [levels_of(fitted, name) for name in _kept_factors(fitted)]
     options = [levels.values() for levels in found if levels]
     count = math.prod(map(len, options))
     if None in found or not likelihood.has_intercept or count > likelihood.basis.rank:

@@ -45,15 +45,7 @@ class Grouping:
         return self.by == EVERYONE
 
     def numbered(self, rows: Rows) -> tuple[Array, Array]:
-        """Each row's group, counting from 0, and each group's number of rows."""
-
-        def number() -> tuple[Array, Array]:
-            by = self.by
-            values = rows.identifiers(by) if isinstance(by, str) else rows.values(by)
-            _, group_of, sizes = np.unique(values, return_inverse=True, return_counts=True)
-            return group_of, sizes
-
-        return rows.cached(self, number)
+        return rows.cached(self, lambda: robust.numbered(rows, self.by))
 
 
 @attrs.frozen
@@ -62,11 +54,13 @@ class Census:
 
     `apart` are those outside their site's largest group, and `together` those in a group of several
     rows. `varying` has, for each of some columns, those in a group within which it varies.
+    `thin_sites` counts the sites that have only a few patients.
     """
 
     groups: int
     apart: int
     together: int
+    thin_sites: int
     varying: list[int]
 
 
@@ -105,7 +99,7 @@ class CountGroups(Query[Census]):
 
     def at_site(self, rows: Rows) -> Sequence[Array]:
         if not len(rows):
-            return [np.zeros(3 + len(self.nodes), np.int64)]
+            return [np.zeros(4 + len(self.nodes), np.int64)]
         group_of, sizes = self.grouping.numbered(rows)
         chosen = [np.arange(len(sizes)) != sizes.argmax(), sizes > 1]
         for values in map(rows.values, self.nodes):
@@ -113,11 +107,12 @@ class CountGroups(Query[Census]):
             any_value[group_of] = values
             chosen.append(np.bincount(group_of, values != any_value[group_of]) > 0)
         patients = (_patients(rows, marks[group_of], self.enough) for marks in chosen)
-        return [np.array([len(sizes), *patients])]
+        is_thin = _patients(rows, rows.meet(EVERYONE), self.enough) < self.enough
+        return [np.array([len(sizes), is_thin, *patients])]
 
     def decode(self, totals: Sequence[Array]) -> Census:
-        groups, apart, together, *varying = totals[0].tolist()
-        return Census(groups, apart, together, varying)
+        groups, thin_sites, apart, together, *varying = totals[0].tolist()
+        return Census(groups, apart, together, thin_sites, varying)
 
 
 def count_groups(bound: Bound, grouping: Grouping, nodes: Sequence[Node] = ()) -> Steps[Census]:

@@ -114,11 +114,12 @@ class Reporter:
         `root` is that of the parameters' covariance, and `spread` that of the `coefficients`.
         """
         self._gives_away: list[Count]
-        covariance, self._sizes, self._gives_away = yield from together(
+        covariance, self._sizes, self._gives_away, self._tells_thin_pair = yield from together(
             [
                 self._covariance(errors),
                 self._level_sizes(),
                 cells.given_away(self.bound, self.fitted),
+                cells.errors_tell_thin_pair(self.bound, self.fitted),
             ]
         )
         self.root: Array
@@ -165,6 +166,7 @@ class Reporter:
             steps=fitted.fit.steps,
             effect=family.effect,
             site_intercepts=fitted.likelihood.site_intercepts,
+            rounded_errors=self._tells_thin_pair,
             outcome_levels=dict(family.levels) or None,
             thresholds=thresholds,
             thresholds_se=thresholds_se,

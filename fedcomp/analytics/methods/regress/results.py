@@ -279,6 +279,8 @@ class Regression(ImputedFigures, PenalisedFigures, GeeFigures, MixedFigures):
     effect: str | None = optional()
     # Whether each site has an intercept of its own, which is not reported.
     site_intercepts: bool = optional(False)
+    # Whether a rule has rounded the errors, the tests and the measures of fit.
+    rounded_errors: bool = optional(False)
     # The rows at each level of an outcome that has several, from the lowest or the reference.
     outcome_levels: dict[str, int | None] | None = optional()
     thresholds: list[float] | None = optional()

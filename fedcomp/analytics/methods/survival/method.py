@@ -145,6 +145,7 @@ class Survival(Method[Curves]):
             sums_by=[*dict.fromkeys([*by, treatment.label])] if treatment else None,
             meaning=[event.node, [[*each.groups().values()] for each in by], *given],
             only_counts=not is_weighted,
+            refuses_repeats=True,
             holds=course.roles(*columns.of_course) | (treatment.holds if treatment else {}),
             spans={time.node: [*self.at, *filter(None, [self.rmst])]}
             | (treatment.spans if treatment else {}),

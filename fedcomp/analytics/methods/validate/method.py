@@ -90,6 +90,8 @@ class Validate(Method[Validated]):
             # The features are summed only through the model, whose leverage is checked apart.
             only_counts=bool(classes),
             shows_sites=self.by_site,
+            risk="runs the analyst's model, which this review cannot look into. A model can be "
+            "made to give away one patient's values.",
             holds=found.holds,
         )
 

@@ -24,7 +24,7 @@ from fedcomp.analytics.models import robust
 from fedcomp.analytics.models.fitting import Fitted
 from fedcomp.analytics.models.likelihood import Likelihood, Point
 from fedcomp.analytics.models.model import INTERCEPT
-from fedcomp.analytics.notices import METHOD
+from fedcomp.analytics.notices import METHOD, WithheldError
 from fedcomp.analytics.queries import algebra
 from fedcomp.analytics.queries.basis import Basis
 from fedcomp.analytics.queries.search import significant
@@ -33,6 +33,8 @@ from fedcomp.core.errors import InvalidValueError
 from fedcomp.core.values import Array
 
 MAX_SLOPES = 3
+# The intercept, the two SDs and a plain mean are four equations in the sites' means.
+FEW_SITES = 4
 _FEW_GROUPS = 10
 # In groups of fewer rows of 0 and 1, Laplace's approximation is poor, and quadrature past that SD.
 _FEW_ROWS, _WIDE = 10, 5
@@ -73,6 +75,13 @@ def _survey(bound: Bound, fitted: Fitted, term: RandomTerm, is_nested: bool) -> 
         raise InvalidValueError(f"{term} has {len(chosen)} slopes. The most is {MAX_SLOPES}.")
     nodes, slopes = [column.node for column, _ in chosen], [column.name for column, _ in chosen]
     census = yield from grouped.count_groups(bound, term.grouping, [fitted.outcome.node, *nodes])
+    # Where the model is not linear, a number among its terms leaves too many unknowns.
+    is_solvable = family.has_variance or all(each.is_binary for each in design.profiles)
+    if term.grouping.is_site and is_solvable and census.thin_sites and census.groups <= FEW_SITES:
+        raise WithheldError(
+            f"With so few sites, {term} can be solved for each one's mean, and one has "
+            f"{bound.limits.few}. Make `site` a term instead, or keep that site out by min_rows."
+        )
     if is_nested and not census.apart:
         raise InvalidValueError(f"Each site has one group of {name}, so leave {term} out.")
     # Only a count has a variance of its own to compare with, whatever the groups' sizes.

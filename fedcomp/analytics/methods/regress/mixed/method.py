@@ -9,7 +9,7 @@ from fedcomp.analytics.methods.regress import grouped
 from fedcomp.analytics.methods.regress.document import Wording
 from fedcomp.analytics.methods.regress.grouped import GroupedReporter, Grouping
 from fedcomp.analytics.methods.regress.mixed import document
-from fedcomp.analytics.methods.regress.mixed.fitting import RandomTerm, fit_mixed
+from fedcomp.analytics.methods.regress.mixed.fitting import FEW_SITES, RandomTerm, fit_mixed
 from fedcomp.analytics.methods.regress.mixed.integrals import IntegratedStep
 from fedcomp.analytics.methods.regress.mixed.linear import LinearStep
 from fedcomp.analytics.methods.regress.ordinary import Models, Ordinary
@@ -25,6 +25,10 @@ from fedcomp.core.errors import InvalidValueError
 from fedcomp.expressions.sources import EVERYONE
 
 _WHAT = "A mixed model"
+_OF_FEW_SITES = (
+    "has a random intercept for each of only a few sites. Whoever knows their sizes can work out "
+    "each site's own mean from its results."
+)
 
 
 def _grouping(scope: Scope, name: str) -> Grouping:
@@ -89,12 +93,15 @@ class Mixed(Ordinary):
         groupings = [term.grouping for term in terms if not term.grouping.is_site]
         columns = [each.by for each in groupings if isinstance(each.by, str)]
         categories = [scope.column(each.name) for each in groupings if each.by not in columns]
+        sites = scope.file.header.sites if scope.file.header else None
+        tells_sites = len(groupings) < len(terms) and 0 < len(sites or ()) <= FEW_SITES
         return attrs.evolve(
             grouped.declared(self, model, plain, LinearStep, IntegratedStep),
             words=f"{plain.words} with random effects, and gives no group's own effect",
             needs=[*dict.fromkeys([*plain.needs, *categories])],
             clusters=[*dict.fromkeys([*plain.clusters, *columns])],
             weighs_sites=not all(scope.is_id(term.grouping.name) for term in terms),
+            risk=_OF_FEW_SITES if tells_sites else None,
             repeats=any(scope.is_id(each.name) for each in groupings),
             meaning=[plain.meaning, [[term.grouping.by, term.slopes] for term in terms]],
         )

@@ -75,6 +75,11 @@ class Penalised(Ordinary):
         return "--penalty" if self.penalty else "--folds" if self.folds else None
 
     @property
+    def selects(self) -> bool:
+        """Whether the penalty can leave terms out."""
+        return self.penalty not in (None, "ridge")
+
+    @property
     def _rule(self) -> str:
         if len({*self.strength}) == 1:
             return path.GIVEN
