@@ -45,7 +45,7 @@ class Comparison:
 def compare(columns: Mapping[Variable, Gaps], sites: int, limits: Limits) -> Steps[Comparison]:
     def one(variable: Variable, gaps: Gaps) -> Steps[tuple[Array, list[Notice]]]:
         is_open = gaps.sites >= limits.min_clients and limits.is_enough(gaps.present)
-        distribution = Distribution(INCLUDED, variable, is_open and not variable.is_date)
+        distribution = Distribution(INCLUDED, variable, is_open and not variable.is_date, gaps.rows)
         pooled = yield from ask(distribution)
         notices = list(_spellings(variable))
         for kind, count in (yield from ask(Verdict(INCLUDED, distribution, pooled))).items():

@@ -66,6 +66,7 @@ class Gaps:
     sites: int
     follows_inputs: bool
     codes: frozenset[int | None]
+    rows: int
 
 
 @attrs.frozen(eq=False)
@@ -84,14 +85,14 @@ class WhatIsMissing(Query[Gaps]):
         present = len(rows) - missing if ids is None else len(np.unique(ids[~is_missing]))
         coded = [np.count_nonzero(values == code) for code in _CODES]
         return [
-            np.array([missing, present, present > 0, (is_missing != lacks_input).any()]),
+            np.array([missing, present, present > 0, (is_missing != lacks_input).any(), len(rows)]),
             np.array([*coded, len(rows) - missing - sum(coded)]) > 0,
         ]
 
     def decode(self, totals: Sequence[Array]) -> Gaps:
-        missing, present, sites, departures = totals[0].tolist()
+        missing, present, sites, departures, rows = totals[0].tolist()
         codes = frozenset(itertools.compress([*_CODES, None], totals[1]))
-        return Gaps(missing, present, sites, not departures, codes)
+        return Gaps(missing, present, sites, not departures, codes, rows)
 
 
 @attrs.frozen(eq=False)
