@@ -7,7 +7,7 @@ follows by adding and subtracting if its vector lies in the span of those that a
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,6 +24,7 @@ from fedcomp.analytics.rules.regions import (
     region_of,
     terms_of,
 )
+from fedcomp.core.values import Array
 from fedcomp.expressions.nodes import Node
 
 # Weights by term. They are taken modulo a prime, which keeps elimination exact and quick.
@@ -105,6 +106,7 @@ class Auditor:
         for region, size in sizes.items():
             carried = {**self._vector(region), _ROWS: size.rows, _PATIENTS: size.patients}
             self._everything.add(self._everything.reduce(carried))
+        self._lines_done: set[tuple[Region, tuple[int, ...], int]] = set()
         secrets = [vector for _ in range(_DEPTH) for vector in self._split_lines()]
         thin = [region for region, size in self._sizes.items() if self._is_thin(size)]
         self._hidden = {*hidden, *thin}
@@ -168,8 +170,11 @@ class Auditor:
                 if not self._is_only_presence(factor):
                     lines[region - {factor}, factor.subjects].append(factor)
         for (rest, subjects), factors in lines.items():
-            marks = np.array([factor.marks.ravel() for factor in factors])
-            parts = np.unique(marks, axis=1, return_inverse=True)[1].reshape(factors[0].shape)
+            parts = _parts(factors)
+            # A line only ever gains factors, so with as many parts as before, it has the same.
+            if (line := (rest, subjects, int(parts.max()))) in self._lines_done:
+                continue
+            self._lines_done.add(line)
             is_blank = np.zeros(parts.shape, np.bool_)
             for axis, subject in enumerate(subjects):
                 domain = self._space.domains[subject]
@@ -221,6 +226,13 @@ class Auditor:
         except TooManyAtomsError:
             return False
         return lies_in(outer, inner)
+
+
+def _parts(factors: Sequence[Factor]) -> Array:
+    """Gives the same number to the atoms that are in the same factors."""
+    packed = np.packbits([factor.marks.ravel() for factor in factors], axis=0)
+    keys = np.ascontiguousarray(packed.T).view(f"V{len(packed)}").ravel()
+    return np.unique(keys, return_inverse=True)[1].reshape(factors[0].shape)
 
 
 def _atoms_by_subject(region: Region) -> Iterator[tuple[int, list[int]]]:
