@@ -313,8 +313,11 @@ class TypicalErrors(Query[Array]):
         assert isinstance(pooled, PooledLikelihood)
         design, stays = pooled.rows(rows), pooled.stays(rows)
         risk = design.weights * np.exp(pooled.family.predictor(design, self.point.at))
-        both, doubts = np.add(*cells.ends(sums.starts)), cells.doubts(sums)
-        usual, means = share(both[:, 0], both[:, -1]), share(both[:, 1:-1].T, both[:, 0]).T
+        (first, last), doubts = cells.ends(sums.starts), cells.doubts(sums)
+        both = first + last
+        # Unless some enter, the two ends differ by just the cell's rows, whose mean risk is known.
+        typical = both if stays.entry_of is not None else first - last
+        usual, means = share(typical[:, 0], typical[:, -1]), share(both[:, 1:-1].T, both[:, 0]).T
         variances = np.zeros(1 + self.pulls.shape[1])
         for piece_of in (stays.piece_of, stays.entry_of):
             if piece_of is not None:
