@@ -232,7 +232,7 @@ def _parts(factors: Sequence[Factor]) -> Array:
     """Gives the same number to the atoms that are in the same factors."""
     packed = np.packbits([factor.marks.ravel() for factor in factors], axis=0)
     keys = np.ascontiguousarray(packed.T).view(f"V{len(packed)}").ravel()
-    return np.unique(keys, return_inverse=True)[1].reshape(factors[0].shape)
+    return np.asarray(np.unique(keys, return_inverse=True)[1]).reshape(factors[0].shape)
 
 
 def _atoms_by_subject(region: Region) -> Iterator[tuple[int, list[int]]]:
