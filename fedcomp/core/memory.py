@@ -8,6 +8,7 @@ import ctypes
 import io
 import mmap
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The latest messages of these sizes, 32 MiB at most. Smaller and larger ones get new pages cheaply.
 _REUSED_SIZES = range(2**17, 2**23)
 _finished: collections.deque[bytes] = collections.deque(maxlen=4)
+_reusers: list[None] = []  # One for each open `reusing_messages`.
 
 
 def zeroed_stream(size: int) -> io.BytesIO:
@@ -30,13 +32,17 @@ def zeroed_stream(size: int) -> io.BytesIO:
         ctypes.memset(_address_of(stream), 0, size)
         return stream
     stream = io.BytesIO(bytes(size))  # No page has been touched yet.
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        address = _address_of(stream)
+    if size >= _HUGE_PAGE:
+        _ask_for_pages(_address_of(stream), size)
+    return stream
+
+
+def _ask_for_pages(address: int, size: int) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         to_page = -address % mmap.PAGESIZE
         start, length = ctypes.c_void_p(address + to_page), ctypes.c_size_t(size - to_page)
         for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
             ctypes.CDLL(None).madvise(start, length, advice)  # Only a hint, so it may fail.
-    return stream
 
 
 def zeroed_array(count: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -44,10 +50,33 @@ def zeroed_array(count: int, dtype: DTypeLike) -> NDArray[Any]:
     return np.full(count, 0, dtype)
 
 
+def copy_of(array: NDArray[Any]) -> NDArray[Any]:
+    """As `array.copy()`, which below 4 MiB takes its pages one at a time."""
+    copy = np.empty(array.shape, array.dtype)
+    if copy.nbytes >= _HUGE_PAGE:
+        _ask_for_pages(copy.ctypes.data, copy.nbytes)
+    copy[...] = array
+    return copy
+
+
+@contextlib.contextmanager
+def reusing_messages() -> Iterator[None]:
+    """Until it ends, `zeroed_stream` may take the memory of `finished_bytes` that nobody holds.
+
+    Such bytes keep an earlier message's `hash`, if that was taken. So this is for simulations,
+    whose parties compare a message by its digest, and never use one as a key.
+    """
+    _reusers.append(None)
+    try:
+        yield
+    finally:
+        _reusers.pop()
+        _finished.clear()
+
+
 def finished_bytes(stream: io.BytesIO) -> bytes:
-    """The stream's bytes. Once nothing refers to them, `zeroed_stream` may reuse their pages."""
     message = stream.getvalue()
-    if len(message) in _REUSED_SIZES:
+    if _reusers and len(message) in _REUSED_SIZES:
         _finished.append(message)
     return message
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from fedcomp.core.containers import build_container, fields_of
 from fedcomp.core.errors import TypeMismatchError
+from fedcomp.core.memory import copy_of
 from fedcomp.core.types import (
     STRING,
     SequenceType,
@@ -173,7 +174,7 @@ def from_leaves(spec: Type, leaves: Sequence[Leaf]) -> Any:
 def _from_leaf(spec: Type, leaf: Leaf) -> Any:
     if isinstance(spec, SequenceType):
         return [from_leaves(spec.element, element) for element in leaf]
-    return leaf[()] if leaf.ndim == 0 else leaf.copy()
+    return leaf[()] if leaf.ndim == 0 else copy_of(leaf)
 
 
 def infer_type(value: Any) -> Type:

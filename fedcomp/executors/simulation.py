@@ -11,6 +11,7 @@ import attrs
 
 from fedcomp.core.caching import BoundedCache
 from fedcomp.core.errors import CohortError, InvalidValueError
+from fedcomp.core.memory import reusing_messages
 from fedcomp.core.sources import DataSource
 from fedcomp.core.types import CLIENTS, FederatedType, Placement, member_of, placement_of
 from fedcomp.core.values import Leaf
@@ -244,7 +245,8 @@ class _Simulation(Executor):
                     store.write(name, member_of(slot), row or [])
                 values[input_id(index)] = SiteData(name)
         federation = self.factory.federation(plan, stores)
-        reply = await federation.execute(attrs.evolve(request, values=values))
+        with reusing_messages():
+            reply = await federation.execute(attrs.evolve(request, values=values))
         results = dict(reply.results)
         for index, slot in enumerate(slots(plan.result)):
             if isinstance(result := results[index], SiteData):

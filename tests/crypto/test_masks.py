@@ -107,8 +107,11 @@ def test_a_message_in_use_is_never_overwritten_by_a_later_one(references, monkey
     if references:
         monkeypatch.setattr(memory.sys, "getrefcount", lambda _: references)
     shape = Shape.of(choose_packing([field("uint8", (2**17,), Bounds(0, 1))], 3))
-    held, [viewed] = release_of(shape, 1), shape.read(Kind.RELEASE, release_of(shape, 2))[1]
-    for word in range(3, 12):
-        assert {*shape.read(Kind.RELEASE, release_of(shape, word))[1][0][::999]} == {word}
+    with memory.reusing_messages():
+        held, [viewed] = release_of(shape, 1), shape.read(Kind.RELEASE, release_of(shape, 2))[1]
+        for word in range(3, 12):
+            assert {*shape.read(Kind.RELEASE, release_of(shape, word))[1][0][::999]} == {word}
+        assert memory._finished
     assert held == release_of(shape, 1)
     assert (viewed == 2).all()
+    assert not memory._finished

@@ -293,10 +293,8 @@ def _multiply(field: Field, counts: Array, step: Array, out: Array) -> None:
     if out.dtype.kind == "f":
         np.multiply(counts, step, out=out, dtype=np.float64, casting="unsafe")
         return
-    totals, limits = (
-        np.multiply(counts, step, dtype=np.int64, casting="unsafe"),
-        Range.of_dtype(out.dtype),
-    )
+    totals = np.multiply(counts, step, dtype=np.int64, casting="unsafe")
+    limits = Range.of_dtype(out.dtype)
     if int(totals.min()) < int(limits.low) or int(totals.max()) > int(limits.high):
         raise overflow_error(field)
     out[:] = totals
