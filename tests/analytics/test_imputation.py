@@ -34,7 +34,7 @@ TWO_MAY_HAVE_IT = {"study": {"min_clients": 2}, "columns": {"g": {"levels": [*"a
 @pytest.fixture(autouse=True)
 def plain_sums():
     """There are dozens to an analysis. tests/approval has them encrypted."""
-    with mock.patch.object(summing, "total_of", lambda length: sum):
+    with mock.patch.object(summing, "total_of", lambda length, for_sites=True: sum):
         yield
 
 
