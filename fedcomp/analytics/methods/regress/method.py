@@ -73,8 +73,8 @@ def _without_products(bound: Bound, regression: Regression) -> Regression:
         return blurring.within_terms(regression)
     bound.note(
         RULE,
-        "The standard errors and test statistics are rounded, by about 1% at most, and there is no "
-        f"likelihood ratio. Some levels of two terms share {bound.limits.few}, whose number the "
-        "exact figures of so small a model would give.",
+        "The standard errors and test statistics are rounded, by about 1% at most. So are the "
+        "measures of fit, more coarsely, and there is no likelihood ratio. Some levels of two "
+        f"terms share {bound.limits.few}, whose number the exact figures would give.",
     )
     return blurring.with_rounded_errors(regression)
