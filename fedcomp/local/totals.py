@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fedcomp.core.errors import ResultOverflowError, TypeMismatchError
+from fedcomp.core.memory import zeroed_array
 from fedcomp.core.types import TensorType
 from fedcomp.core.values import Array
 
@@ -16,7 +17,7 @@ class Total:
         self._result = result
         dtype, shape = result.dtype, result.static_shape
         wide = np.int64 if dtype.kind in "iu" else np.promote_types(dtype, np.float64)
-        self._low: Array = np.zeros(shape, wide)
+        self._low: Array = zeroed_array(result.size, wide).reshape(shape)
         # No dtype is wider than a 64-bit integer, so its upper halves are added on their own.
         self._high = np.zeros(shape, np.int64) if dtype.name in ("int64", "uint64") else None
 
