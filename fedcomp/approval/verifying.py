@@ -110,6 +110,9 @@ def _differences(expected: Any, found: Any, place: str) -> Iterator[str]:
                 yield from _differences(expected[key], found[key], inner)
             else:
                 yield f"{inner} was {'added' if key in found else 'removed'}"
+        # Order has meaning: the rows of `covariance`, for one, are in the order of `terms`.
+        if place.partition(".")[0] not in ("", "record") and [*expected] != [*found]:
+            yield f"the keys of {place} are in another order"
     elif isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
         for index, pair in enumerate(zip(expected, found, strict=True)):
             yield from _differences(*pair, f"{place}[{index}]")

@@ -86,6 +86,8 @@ def test_other_changes_fail(hospitals, verify, tmp_path):
     assert ".p should be" in verify(edited(results, p_value, 0.049))
     fewer = {name: each for name, each in results["analyses"].items() if name != "cox"}
     assert "analyses.cox was removed" in verify({**results, "analyses": fewer})
+    terms = dict(reversed(results["analyses"]["cox"]["terms"].items()))
+    assert "another order" in verify(edited(results, ("analyses", "cox", "terms"), terms))
     assert "no signatures" in verify({key: results[key] for key in results.keys() - {"signed"}})
     assert "damaged" in verify({**results, "signed": {**signed, "signatures": 1}})
     three = {site: signed["signatures"][site] for site in SITES[:3]}
