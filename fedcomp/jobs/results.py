@@ -59,5 +59,7 @@ def summary(content: Mapping[str, Any]) -> Document:
     return Document([Table("Rounds", ["Round", *names], rows, notes)], content["title"])
 
 
-def _shown(number: float) -> str:
+def _shown(number: float | None) -> str:
+    if number is None:
+        return "NaN"
     return f"{number:,}" if isinstance(number, int) else f"{number:.4g}"

@@ -147,19 +147,7 @@ class Training:
 
     def _first_sum(self, model: SiteModel, round: int) -> Steps[tuple[Arrays, Arrays]]:
         """Sums the metrics and buffers; and a small model's update, or else its tensors' ranges."""
-        sent, algorithm = self._contribution(model, round), model.algorithm
-        mine: Arrays = {key: sent[key] for key in ("trained", "evaluated") if key in sent}
-        if "trained" in sent:
-            count = sent["trained"][0]
-            weight = count if algorithm.weighs_by_examples else 1
-            mine |= {
-                key: sent[key].astype(np.float64) * count for key in model.keys_of(Role.AVERAGED)
-            }
-            for key, group in algorithm.updated.items():
-                if algorithm.layout.is_small:
-                    mine[key] = sent[key] * weight
-                else:
-                    mine[key] = words.ranges_of(group, sent[key], weight)
+        (sent, mine), algorithm = self._contribution(model, round), model.algorithm
         shared = {key: model.variables[key] for key in algorithm.shared.vectors}
         mine["digest"] = _digest_as_numbers(shared)
         totals = yield from self._sum(mine)
@@ -169,8 +157,8 @@ class Training:
             self._history[-1] |= _means(totals["evaluated"], self._job.evaluation, "eval_")
         return sent, totals
 
-    def _contribution(self, model: SiteModel, round: int) -> Arrays:
-        """The scores of the last round's model, and what training it gives."""
+    def _contribution(self, model: SiteModel, round: int) -> tuple[Arrays, Arrays]:
+        """The last model's scores and what training it gives; and their part of the first sum."""
         job, checkpoints, algorithm = self._job, self._checkpoints, model.algorithm
         changing = [*algorithm.shared.vectors, *algorithm.kept.vectors]
         if stored := checkpoints.load(round):
@@ -178,7 +166,8 @@ class Training:
             self._history, self._models = fields["history"], fields["models"]
             for key in changing:
                 model.variables[key][:] = arrays.pop(key)
-            return {key.removeprefix(_SENT): array for key, array in arrays.items()}
+            sent = {key.removeprefix(_SENT): array for key, array in arrays.items()}
+            return sent, _first_parts(model, sent)
         sent, run = {}, hashlib.sha256(checkpoints.secret).hexdigest()[:32]
         with checkpoints.preparing(round) as was_cut_short:
             if job.evaluate and round > 1:
@@ -188,11 +177,14 @@ class Training:
                     refund(self._budget, run, round)
                 update, numbers = model.train(round, run)
                 sent |= {**update, "trained": np.array(numbers)}
+            parts = _first_parts(model, sent)
+            for part in parts.values():  # Once saved, a fault would come back in every run.
+                words.check_wide(part)
             arrays = {key: model.variables[key] for key in changing}
             arrays |= {_SENT + key: array for key, array in sent.items()}
             fields = {"seed": self._seed, "history": self._history, "models": self._models}
             checkpoints.save(round, fields, arrays)
-        return sent
+        return sent, parts
 
     def _sum(self, parts: Mapping[str, Array]) -> Steps[Arrays]:
         encoded = words.encode_wide(np.concatenate([*parts.values()], dtype=np.float64))
@@ -213,6 +205,28 @@ class Training:
             raise _DisagreementError(f"The sites have different {what}.")
 
 
+def _first_parts(model: SiteModel, sent: Arrays) -> Arrays:
+    algorithm = model.algorithm
+    parts: Arrays = {k: _with_flags(sent[k]) for k in ("trained", "evaluated") if k in sent}
+    if "trained" in sent:
+        count = sent["trained"][0]
+        weight = count if algorithm.weighs_by_examples else 1
+        parts |= {key: sent[key].astype(np.float64) * count for key in model.keys_of(Role.AVERAGED)}
+        for key, group in algorithm.updated.items():
+            if algorithm.layout.is_small:
+                parts[key] = sent[key] * weight
+            else:
+                parts[key] = words.ranges_of(group, sent[key], weight)
+    return parts
+
+
+def _with_flags(numbers: Array) -> Array:
+    """A metric that cannot be summed goes as 0 and a flag, so nobody learns whose it was."""
+    count, metrics = numbers[:1], numbers[1:]
+    fits = words.fits_wide(metrics)
+    return np.concatenate([count, np.where(fits, metrics, 0), ~fits])
+
+
 def _as_numbers(digest: bytes) -> Array:
     return np.frombuffer(digest, "<u4").astype(np.float64)
 
@@ -222,6 +236,10 @@ def _digest_as_numbers(arrays: Arrays) -> Array:
 
 
 def _means(totals: Array, names: Sequence[str], prefix: str) -> dict[str, Any]:
-    count, *sums = totals.tolist()
-    means = {prefix + name: total / count for name, total in zip(names, sums, strict=True)}
+    """JSON has no NaN, so a flagged metric is None."""
+    count, (sums, flags) = float(totals[0]), totals[1:].reshape(2, len(names)).tolist()
+    means = {
+        prefix + name: None if flag else total / count
+        for name, total, flag in zip(names, sums, flags, strict=True)
+    }
     return {**means, f"{prefix}num_examples": int(count)}

@@ -29,10 +29,18 @@ def pieces(flat: Array, size: int = PIECE) -> Iterator[Array]:
     return (flat[start : start + size] for start in range(0, len(flat), size))
 
 
+def fits_wide(values: Array) -> Array:
+    return np.asarray(np.abs(values) < _LARGEST)
+
+
+def check_wide(values: Array) -> None:
+    if not fits_wide(values).all():
+        raise fc.BoundsError("A buffer or a change in a weight is NaN, or over 1e24.")
+
+
 def encode_wide(values: Array) -> Array:
     """Three words for each value, which keep it to within 2**-65."""
-    if not (np.abs(values) < _LARGEST).all():
-        raise fc.BoundsError("A metric, a buffer or a change in a weight is NaN, or over 1e24.")
+    check_wide(values)
     words, rest = np.empty((len(values), len(_UNITS)), np.int64), values
     for place, unit in enumerate(_UNITS):
         words[:, place] = whole = np.rint(rest / unit)

@@ -145,6 +145,15 @@ def test_a_substituted_model(approved, refused, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_metric_that_is_nan_at_one_site_does_not_stop_the_job(hospitals, approved):
+    code = CODE.replace("np.square(errors).mean()", "np.nan if len(errors) == 17 else 1.0")
+    declined = [hospitals.audit(site, "declined") for site in SITES]
+    content, _ = hospitals.run(path := approved(code))
+    assert [each["loss"] for each in content["history"]] == [None] * 3
+    assert {**simulated(hospitals, path)[0], "signed": content["signed"]} == content
+    assert [hospitals.audit(site, "declined") for site in SITES] == declined
+
+
 def test_a_shifted_total(hospitals, approved, refused, relay):
     _, true = simulated(hospitals, approved(job={"rounds": 1}))
     falsifying(relay, SITES, FIRST_UPDATE, shifted(5, 2**20))

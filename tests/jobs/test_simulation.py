@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import fedcomp as fc
+from fedcomp.analytics.report import as_text
 from fedcomp.cli.main import main
-from fedcomp.jobs import site_model, words
+from fedcomp.jobs import results, site_model, words
+from fedcomp.jobs.checkpoints import Checkpoints
 from tests.jobs.support import CODE, SITES, rows_of, run, write_job, write_rows
 from tests.processes import ROOT
 
@@ -111,7 +113,6 @@ def test_pretrained_weights_must_be_listed_and_frozen_ones_are_not_sent_back(tmp
         ('note("imported")', "import absent_module", "lines.py:15 with ModuleNotFoundError"),
         ("len(errors), {", "0, {", "at least one example"),
         ('{"loss": np.square(errors).mean()}', "{}", "no number for the metric 'loss'"),
-        ("np.square(errors).mean()", "np.nan", "is NaN"),
         ('weights["batches"] + 1', '0\n    weights["bias"][0] = np.inf', "bias is NaN or infinite"),
         ("return weights, len", "return weights\n    len", r"returns \(weights, num_examples\)"),
         ("def train", "def other", "lines:train, which is no function"),
@@ -123,6 +124,36 @@ def test_a_mistake_in_the_code_is_named_and_leaves_no_results(tmp_path, files, o
     with pytest.raises(fc.FedcompError, match=message):
         run(write_job(tmp_path, code), files=files)
     assert not [*(tmp_path / "out").iterdir()]
+
+
+@pytest.mark.parametrize("bad", ["np.nan", "-np.inf", "1e30"])
+def test_a_metric_that_is_no_number_at_one_site_spoils_only_itself(tmp_path, files, bad):
+    options = {"job": {"seed": 1}, "outputs": {"metrics": ["loss", "odd"], "evaluation": ["loss"]}}
+    is_bad = f'len(data["y"]) == {len(rows_of(1)["y"])} and weights["batches"] == 2'
+
+    def run_with(value):
+        odd = f"{value} if {is_bad} else "
+        code = CODE.replace(
+            '{"loss": np.square(errors).', f'{{"odd": {odd}1, "loss": np.square(errors).'
+        )
+        code = code.replace('{"loss": np.square(errors_of', f'{{"loss": {odd}np.square(errors_of')
+        return run(write_job(tmp_path, code, **options), files=files)[0]
+
+    found, expected = run_with(bad), run_with("1")
+    expected["history"][1] |= {"odd": None, "eval_loss": None}
+    assert (found["history"], found["models"]) == (expected["history"], expected["models"])
+    assert as_text(results.summary(found)).count("NaN") == 2
+
+
+def test_an_update_that_cannot_be_summed_is_not_saved(tmp_path, files, monkeypatch):
+    saved = []
+    monkeypatch.setattr(Checkpoints, "save", lambda *arguments: saved.append(arguments))
+    code = CODE.replace(
+        "return weights, len", 'weights["bias"] += 1e30\n    return weights, len', 1
+    )
+    with pytest.raises(fc.BoundsError, match="over 1e24"):
+        run(write_job(tmp_path, code), files=files)
+    assert not saved
 
 
 def test_a_run_replaces_neither_its_starting_weights_nor_signed_results(tmp_path, files):
