@@ -74,12 +74,12 @@ def _pad(key: bytes, site: str) -> int:
 def _weighted_sum(key: bytes, words: Array) -> int:
     """A change in any word is caught unless its 64-bit weight has one particular value."""
     stream = Cipher(algorithms.AES(derive_key(key, "weights")), modes.CTR(bytes(16))).encryptor()
-    totals = np.zeros((4, 4), object)
+    totals, room = np.zeros((4, 4), object), np.empty((2, min(len(words), _CHUNK), 4))
     for start in range(0, len(words), _CHUNK):
         chunk = np.ascontiguousarray(words[start : start + _CHUNK], "<i8")
-        drawn = np.frombuffer(stream.update(bytes(chunk.nbytes)), "<u2")
-        weights = drawn.reshape(-1, 4).astype(np.float64)
-        quarters = chunk.view("<u2").reshape(-1, 4).astype(np.float64)
+        weights, quarters = room[:, : len(chunk)]
+        weights[:] = np.frombuffer(stream.update(bytes(chunk.nbytes)), "<u2").reshape(-1, 4)
+        quarters[:] = chunk.view("<u2").reshape(-1, 4)
         quarters[:, -1] = chunk.view("<i2")[3::4]  # The highest has the sign.
         totals += (weights.T @ quarters).astype(np.int64)
     return sum(int(total) << 16 * sum(place) for place, total in np.ndenumerate(totals))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
-import io
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 import attrs
 
+from fedcomp.core import memory
 from fedcomp.core.errors import FormatError
 from fedcomp.core.values import Leaf
 from fedcomp.deployment.messages import Answer, Refusal, RunReply, RunStep, Task
@@ -22,6 +22,7 @@ from fedcomp.wire import decode_leaf, encode_leaf
 from fedcomp.wire.schema import transport_pb2 as pb
 
 CHUNK_BYTES = 2**18
+_TAKEN_AHEAD = 2**26  # Taking pages one at a time costs more than the network does.
 # The payloads that may cross in each direction.
 TO_SITE = ("leaf", "opaque", "bundle", "site_data")
 FROM_SITE = TO_KEYHOLDER = ("leaf", "opaque")
@@ -303,10 +304,10 @@ def expect(frame: Any, kind: str) -> pb.Frame:
 
 
 async def read_blobs(read: Callable[[], Awaitable[Any]], sizes: Sequence[int]) -> list[bytes]:
-    """Memory is taken as bytes arrive, not as the header promises them."""
+    """Past `_TAKEN_AHEAD`, memory is taken as bytes arrive, not as the header promises them."""
     blobs, rest = [], memoryview(b"")
     for size in sizes:
-        blob = io.BytesIO()  # Its `getvalue` makes no copy.
+        blob = memory.zeroed_stream(min(size, _TAKEN_AHEAD))
         while (wanted := size - blob.tell()) > 0:
             rest = rest or memoryview(expect(await read(), "chunk").chunk)
             blob.write(rest[:wanted])

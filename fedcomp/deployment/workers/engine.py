@@ -177,7 +177,7 @@ class Engine:
         if isinstance(made, bytes):
             return result, [made]
         share = {"digest": made.digest.hex(), "finished": [*made.finished]}
-        return {**result, **share}, [np.asarray(made.words, np.int64).tobytes()]
+        return {**result, **share}, [np.ascontiguousarray(made.words, np.int64).view(np.uint8).data]
 
     def _keep(self, leaf: Leaf) -> int:
         self._leaves[number := next(self._numbers)] = leaf

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcomp.core import link
 from fedcomp.core.sources import Notice
 from fedcomp.core.values import Array
 from fedcomp.deployment.workers.process import Memory, Template, WorkerProcess
@@ -48,7 +49,7 @@ class RunWorker:
         self._process.ask("begin_program", entry=self._entry, file=self._file, arguments=arguments)
 
     def step(self, total: Array | None) -> tuple[Share | bytes, list[Notice]]:
-        given = [] if total is None else [total.tobytes()]
+        given: list[link.Blob] = [] if total is None else [total.view(np.uint8).data]
         result, [made] = self._process.ask("step_program", given)
         notices = [Notice(**notice) for notice in result["notices"]]
         if "digest" not in result:
