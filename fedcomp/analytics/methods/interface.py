@@ -90,7 +90,8 @@ class Bound:
 
     `described` has the count of each column that it `describes`, or None if too few sites have
     values. Of those that are `held_back`, some site has fewer than its min_rows values.
-    `stands_apart` checks a basis of the patients' rows against the rule on leverage.
+    `stands_apart` checks a basis of the patients' rows against the rule on leverage. If it
+    `is_replicate`, as each imputation after the first is, it is averaged with others like it.
     """
 
     scope: Scope
@@ -101,6 +102,7 @@ class Bound:
     described: Mapping[Variable, Count | None]
     held_back: Collection[Variable]
     stands_apart: Callable[[Basis], Steps[bool]]
+    is_replicate: bool = False
 
     @property
     def patients(self) -> Patients:

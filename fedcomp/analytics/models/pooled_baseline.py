@@ -172,6 +172,7 @@ class PooledLikelihood(Likelihood):
     piece_in: Array
     cells: Cells
     is_exact: bool
+    is_replicate: bool
 
     @property
     def time_groups(self) -> int | None:
@@ -210,6 +211,12 @@ class PooledLikelihood(Likelihood):
             return
         point, cells = step.point, self.cells
         assert isinstance(point, _GivenSums)
+        # If a few of many rows hold most of the risk, the order within their cell matters.
+        first, last = cells.ends(point.sums.starts)
+        if ((first[:, 0] > 10 * last[:, 0]) & (9 * first[:, -1] < 10 * last[:, -1])).any():
+            raise _too_far()
+        if self.is_replicate:  # Their mean is typically as near as the first, unlike the worst.
+            return
         coarse = _GivenSums(self, point.at, *_in_pairs(cells, point.sums))
         in_units = algebra.product(self.reported.matrix, root)
         errors = algebra.lengths(in_units)
@@ -223,10 +230,7 @@ class PooledLikelihood(Likelihood):
         moves = algebra.product(in_units, algebra.product(root.T, gradient * self.family.size))
         is_near = np.abs(moves) <= _MOST_ERROR * errors
         is_near &= typical <= _MOST_TYPICAL_ERROR * errors
-        # If a few of many rows hold most of the risk, the order within their cell matters.
-        first, last = cells.ends(point.sums.starts)
-        has_cliff = (first[:, 0] > 10 * last[:, 0]) & (9 * first[:, -1] < 10 * last[:, -1])
-        if len(coarse.cells) == len(cells) or not is_near[1:].all() or has_cliff.any():
+        if len(coarse.cells) == len(cells) or not is_near[1:].all():
             raise _too_far()
 
 
@@ -390,6 +394,7 @@ def with_one_baseline(likelihood: Likelihood, setting: Setting) -> Steps[Likelih
         piece_in=np.stack([np.where(is_tie, number[..., 1], number[..., 0]), number[..., 0]], -1),
         cells=cells,
         is_exact=False,
+        is_replicate=setting.is_replicate,
     )
     if not limits.are_off:
         cells = yield from _of_enough_patients(pooled, setting)

@@ -123,8 +123,10 @@ class Imputed(Ordinary):
         among = bound.patients
         yield from chains.run_chains(among, plan.chains, [*plan.models.values()], plan.draws)
         bounds = [
-            attrs.evolve(bound, scope=_OneImputation(bound.scope, plan.knots))
-            for _ in range(self.impute)
+            attrs.evolve(
+                bound, scope=_OneImputation(bound.scope, plan.knots), is_replicate=index > 0
+            )
+            for index in range(self.impute)
         ]
 
         def fit_one(one: Bound) -> Steps[Regression]:
