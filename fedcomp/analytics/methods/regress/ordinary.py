@@ -104,7 +104,11 @@ class Ordinary(Method[Regression]):
         "default: cox or finegray for Surv(...), logistic for an outcome of 0 and 1, else linear",
         choices=families,
     )
-    se: str | None = options.text("model (the default), HC0, HC1, HC3 or cluster:COLUMN", "KIND")
+    se: str | None = options.text(
+        "model, HC0, HC1, HC3 or cluster:COLUMN (default: model, HC0 with weights, and clustered "
+        "by id if patients have several rows)",
+        "KIND",
+    )
     ties: str | None = options.text("in a Cox model (default: efron)", choices=lambda: TIES)
     competing: str | None = options.expression(
         "in a finegray model, the event that rules out the outcome", "CONDITION"
