@@ -23,7 +23,8 @@ else:
         if name in _SUBPACKAGES:
             return _importlib.import_module(f"fedcomp.{name}")
         if name == "__all__" or not name.startswith("_"):
-            api = _importlib.import_module("fedcomp.api")
+            with _importlib.import_module("fedcomp.core.collector").collector_paused():
+                api = _importlib.import_module("fedcomp.api")
             globals().update({public: getattr(api, public) for public in ["__all__", *api.__all__]})
             if name in globals():
                 return globals()[name]
