@@ -15,6 +15,7 @@ from absl import flags, logging
 from absl.flags import argparse_flags
 
 import fedcomp
+from fedcomp.core.collector import collector_paused
 from fedcomp.core.errors import FedcompError
 from fedcomp.core.formatting import printable
 
@@ -77,12 +78,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 def _start() -> argparse.Namespace:
     """For a process that is the command. What it imports lasts, so is not searched for garbage."""
-    gc.disable()
-    try:
-        return _parser(sys.argv[1:]).parse_args()
-    finally:
+    with collector_paused():
+        arguments = _parser(sys.argv[1:]).parse_args()
         gc.freeze()
-        gc.enable()
+    return arguments
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
