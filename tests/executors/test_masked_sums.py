@@ -94,6 +94,17 @@ def test_each_key_holder_adds_gaussian_noise_of_the_stated_scale(sums, keyholder
     assert 0.93 < noise.std() < 1.07
 
 
+@pytest.mark.parametrize("step", [2**-8, 0.01])
+def test_floats_with_arrays_of_ends_and_one_step_take_noise(step):
+    bounds = {"values": fc.Bounds([0, -50, 20], [10, 0, 40], step=step)}
+    computation = over_clients(fc.federated_sum, (np.float32, [3]))
+    with fc.local_context(pipeline("masks", bounds=bounds, noise=0.02)):
+        found = computation([[10, -50, 20.5], [0, -1.25, 40], [3, 0, 30]])
+        with pytest.raises(fc.BoundsError):
+            computation([[10, -50, 19]] * 3)
+    np.testing.assert_allclose(found, [13, -51.25, 90.5], atol=12 * 0.02 + 3 * step)
+
+
 def test_noise_is_never_left_out_in_silence():
     for noise in (0, -1, float("nan"), (), (0, 0), "much", True):
         with pytest.raises(ValueError, match="`noise` is a positive scale"):

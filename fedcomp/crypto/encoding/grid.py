@@ -91,6 +91,8 @@ def _float_grid(bounds: Range) -> Grid:
             step = np.where(is_power_of_two(step), step, spacing_at(step / 2))
         # Far from zero, floats are sparser than a fine step.
         step = np.where(is_power_of_two(step), np.maximum(step, spacing_at(nearest)), step)
+        if (step == step.flat[0]).all():  # Arrays of ends have spread it out, and noise needs one.
+            step = np.asarray(step.flat[0])
         if np.any(farthest / step > _INT64_COUNTS):
             reach = 2 ** int(
                 np.where(farthest > 0, exponent_of(farthest) + 1 - exponent_of(step), 0).max()
