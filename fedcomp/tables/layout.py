@@ -16,7 +16,15 @@ from fedcomp.core.formatting import counted
 from fedcomp.core.sources import Notice
 from fedcomp.tables import limits
 from fedcomp.tables.schema import Schema
-from fedcomp.tables.spelling import is_missing, is_number, name_key, proven_mark, tidy, to_number
+from fedcomp.tables.spelling import (
+    is_missing,
+    is_number,
+    is_plain,
+    name_key,
+    proven_mark,
+    tidy,
+    to_number,
+)
 from fedcomp.tables.table import Table, marks_among
 
 Row: TypeAlias = Sequence[str]
@@ -39,7 +47,7 @@ class Layout:
     ) -> None:
         self._range, self._origin, self._unit, self._most = schema.rows, origin, unit, most
         # Nothing that an analyst writes, such as `rows`, may choose the header: it is shared.
-        sample = [list(map(tidy, cells)) or [""] for _, cells in head]
+        sample = [_tidied(cells) or [""] for _, cells in head]
         if not any(map(any, sample)):
             raise FormatError(f"{origin} is empty.")
         at, names = _header_among(sample, schema.names), schema.names
@@ -75,7 +83,7 @@ class Layout:
 
     def fit(self, line: int, cells: Row) -> Row | None:
         """Returns the row at the header's width, or None if it is left out or does not fit."""
-        if not (filled := _trimmed(list(map(tidy, cells)))):
+        if not (filled := _trimmed(_tidied(cells))):
             return None
         if filled == self._tidy_header:
             self._left_out.setdefault("repeats of the header", []).append(line)
@@ -125,6 +133,11 @@ class Layout:
         return attrs.evolve(table, notices=notices, faults=faults, is_excerpt=is_excerpt)
 
 
+def _tidied(cells: Row) -> list[str]:
+    """Most rows have nothing to tidy, which one look at the whole row shows."""
+    return list(cells if is_plain("".join(cells)) else map(tidy, cells))
+
+
 def _trimmed(row: list[str]) -> list[str]:
     return row[: max(_filled(row), default=-1) + 1]
 
@@ -147,7 +160,8 @@ def _goes_on(table: Table, lines: list[int], last: int) -> bool:
 
 
 def _filled(row: Row) -> set[int]:
-    return {index for index, cell in enumerate(row) if cell.strip()}
+    """Takes a tidy row."""
+    return set(itertools.compress(itertools.count(), row))
 
 
 def _is_title(row: Row, width: int) -> bool:
@@ -170,7 +184,7 @@ def _header_among(sample: list[list[str]], names: Sequence[str]) -> int | None:
     body = [sample[index] for index in filled[min(len(filled) // 2, _TITLE_ROWS) :]]
     length = collections.Counter(map(len, reversed(body))).most_common(1)[0][0]
     body = [row for row in body if len(row) == length]
-    used = set().union(*map(_filled, body))
+    used = {index for index, cells in enumerate(zip(*body, strict=True)) if any(cells)}
     fitting = [
         index
         for index in filled[:_TITLE_ROWS]

@@ -40,9 +40,13 @@ _LIMIT = re.compile(r"([<>≤≥＜＞])=? ?(.+)")
 _TO_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 
 
+def is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
+
+
 def tidy(text: str) -> str:
     """Removes what nobody sees: stray spaces, invisible marks, and ways to compose an accent."""
-    if text.isascii() and text.isprintable() and " " not in text:
+    if is_plain(text):
         return text
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
