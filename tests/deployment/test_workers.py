@@ -13,6 +13,7 @@ from examples import paillier
 from fedcomp.deployment.parties.site import Site
 from fedcomp.deployment.workers import site_workers
 from fedcomp.deployment.workers import worker as worker_module
+from fedcomp.deployment.workers.process import Memory, Template, WorkerProcess
 from fedcomp.deployment.workers.site_workers import SiteWorkers
 from fedcomp.executors.threads import run_blocking
 from fedcomp.local.composite import Routine
@@ -258,3 +259,17 @@ def test_a_worker_reads_a_plan_with_a_protocol_from_outside(parties):
     with parties.context(fc.fhe_pipeline(paillier.policy)):
         summed = fc.federated_computation(at_clients)(lambda x: fc.federated_sum(doubled(x)))
         assert summed(X) == 2 * expected()
+
+
+def test_a_template_imports_a_module_once_for_all_its_workers(tmp_path, monkeypatch):
+    notes = tmp_path / "imports"
+    (tmp_path / "noting.py").write_text(
+        f"with open({str(notes)!r}, 'a') as file:\n    file.write('+')\nbegin = print\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    template = Template(for_graphs=False)
+    for _ in range(2):
+        process = WorkerProcess(template, Memory(2**30), {}, ["noting", "no_such_module"])
+        process.ask("check_function", name="noting:begin")
+        process.stop()
+    assert notes.read_text() == "+"
