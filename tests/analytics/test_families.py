@@ -70,6 +70,13 @@ def test_counts_that_are_not_overdispersed_get_the_poisson_fit_and_are_told_so()
     assert result["theta"] is None and warned(result, "theta is infinite")
 
 
+def test_only_poissons_own_errors_get_the_warning_on_overdispersion():
+    study = quick(deal(graded().assign(visits=np.random.default_rng(0).geometric(0.2, 400))))
+    for se in ("model", "HC0"):
+        result = study.regress("visits ~ age", model="poisson", se=se)
+        assert warned(result, "such as HC0") == (se == "model") and result["dispersion"] > 3
+
+
 def test_ordinal_equals_polr():
     formula = "stage ~ sex + age + log(bili)"
     result = study_of("pbc", formula).regress(formula, model="ordinal")

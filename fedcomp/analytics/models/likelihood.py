@@ -119,6 +119,7 @@ class Totals:
     dof: int
     intercept: float
     spread: Array
+    has_robust_errors: bool
 
 
 @attrs.frozen(eq=False)

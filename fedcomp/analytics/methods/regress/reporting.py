@@ -180,9 +180,8 @@ class Reporter:
             fit.last.summaries * self.fitted.family.size,
             [its_spread, *root[count:]],
         )
-        return Totals(
-            fit.loss, summaries, fit.at[count:], self.fitted.dof, intercept, np.array(spread)
-        )
+        extras, dof, is_robust = fit.at[count:], self.fitted.dof, self.errors.name != "model"
+        return Totals(fit.loss, summaries, extras, dof, intercept, np.array(spread), is_robust)
 
     def _covariance(self, errors: robust.Errors) -> Steps[tuple[Array, int | None, int | None]]:
         """A root of it, the number of clusters, and the tests' degrees of freedom."""

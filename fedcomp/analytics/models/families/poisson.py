@@ -64,7 +64,7 @@ class Poisson(Family):
 
     def measures(self, totals: Totals, setting: Setting) -> dict[str, float | None]:
         dispersion = float(totals.summaries[0]) / totals.dof
-        if dispersion > _OVERDISPERSED:
+        if dispersion > _OVERDISPERSED and not totals.has_robust_errors:
             advice = "Its errors hold only if they are robust ones, such as HC0."
             setting.note(METHOD, "The counts vary more than a Poisson model allows.", advice)
         return {"deviance": 2 * totals.loss, "dispersion": dispersion}
