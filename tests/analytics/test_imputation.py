@@ -559,7 +559,7 @@ def covered(seed, rows=240):
     y = 1 + z + x + t + 1.5 * rng.normal(size=rows)
     x[rng.random(rows) < expit(y / 2 - 1.5)] = t[::3] = np.nan
     frame = pd.DataFrame({"y": y, "z": z, "x": x, "t": t})
-    result = regress(frame, "y ~ z + x + t", {"study": HEADER})
+    result = regress(frame, "y ~ z + x + t", {"study": {**HEADER, "min_clients": 2}})
     return [term["low"] < 1 < term["high"] for term in result["terms"].values()]
 
 

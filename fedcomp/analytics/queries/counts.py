@@ -125,9 +125,15 @@ class Tabulation(Query[list[list[Count]]]):
         ]
 
 
-def level_sizes(among: Patients, category: Variable) -> Steps[list[Count]]:
-    """Refuses a category that has rows at a level which no site has named."""
-    query = Tabulation.of_levels(among, category.node, len(category.levels or ()) + 1)
+def level_sizes(
+    among: Patients, category: Variable, group: Node = EVERYONE, codes: int = 0
+) -> Steps[list[Count]]:
+    """Refuses a category that has rows at a level which no site has named.
+
+    A number has no levels, and is counted at so many `codes` from 0.
+    """
+    count = len(category.levels or ()) or codes
+    query = Tabulation.of_levels(among, category.node, count + 1, [group])
     [[*sizes, unnamed]] = yield from ask(query)
     if unnamed:
         raise category.unnamed_level_error()

@@ -28,7 +28,7 @@ from fedcomp.analytics.methods.regress.imputed.sites import (
 )
 from fedcomp.analytics.models import design
 from fedcomp.analytics.notices import WithheldError
-from fedcomp.analytics.queries.counts import Count, Counts, Tabulation
+from fedcomp.analytics.queries.counts import Count, Counts, Tabulation, level_sizes
 from fedcomp.analytics.queries.grids import cover
 from fedcomp.analytics.queries.moments import CODES, Moments, Profile
 from fedcomp.analytics.queries.rows import Rows
@@ -117,7 +117,7 @@ def make_plan(bound: Bound, layout: Layout, count: int) -> Steps[Plan | None]:
     profiles, levels, draws, training, hazards = yield from together(
         [
             each({v: ask(Moments(among, v.node)) for v in variables if v.levels is None}),
-            each({v: _level_sizes(bound, v, EVERYONE) for v in variables if v.levels is not None}),
+            each({v: level_sizes(bound.patients, v) for v in variables if v.levels is not None}),
             ask(Seed(among, [column.node for column in missing])),
             each({column: _training(bound, column, [*missing]) for column in missing}),
             hazards_of(bound, layout.model),
@@ -165,15 +165,6 @@ def _clusters(bound: Bound, layout: Layout) -> str | None:
     if bound.has_repeats:
         return bound.scope.file.schema.id
     return next((name for name in layout.clusters if not bound.scope.is_id(name)), None)
-
-
-def _level_sizes(bound: Bound, variable: Variable, group: Node) -> Steps[list[Count]]:
-    count = len(variable.levels) if variable.levels else CODES
-    query = Tabulation.of_levels(bound.patients, variable.node, count + 1, [group])
-    [[*sizes, unnamed]] = yield from ask(query)
-    if unnamed:
-        raise variable.unnamed_level_error()
-    return sizes
 
 
 def _training(
@@ -302,7 +293,8 @@ class _Survey:
             has_few = is_grade or np.count_nonzero(profile.codes) <= _FEW_VALUES
             if not (profile.is_coded and has_few):
                 return (yield from self._numbers(column.node, profile))
-        return self._levels(column, (yield from _level_sizes(self.bound, column, rows)))
+        sizes = yield from level_sizes(self.bound.patients, column, rows, CODES)
+        return self._levels(column, sizes)
 
     def _levels(self, column: Variable, sizes: Sequence[Count]) -> Levels:
         """Nobody is put in a thin level, so that it joins the same neighbour in each imputation."""
