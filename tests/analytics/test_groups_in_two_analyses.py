@@ -93,6 +93,21 @@ def test_a_primary_model_loses_nobody():
     assert crude["rows"] == 300 and "in a group of arm, and both sum sbp" in adjusted["withheld"]
 
 
+def test_table_1_is_not_withheld_for_the_sake_of_a_later_model():
+    """On active, two lack `crp` and two others `dose`. Table 1 cannot agree with both models."""
+    frame = patients(on_placebo=10).assign(dose=FRAME.sbp[::-1].to_numpy())
+    frame.loc[[*range(2, 18, 2)], "crp"] = FRAME.crp.mean()
+    frame.loc[[100, 102], "dose"] = frame.loc[[*range(101, 121, 2)], "dose"] = np.nan
+    analyses = (
+        table("age"),
+        model("crp ~ arm + age", primary=True),
+        model("dose ~ age + arm + died"),
+    )
+    shown, primary, later = run(*analyses, frame=frame)
+    assert sizes(shown, "age") == [148, 150] and primary["rows"] == 288
+    assert "If b were not primary" in later["withheld"]
+
+
 def test_a_models_own_table_is_compared_with_table_1():
     frame = FRAME.assign(died=1 * (FRAME.arm == "placebo"))
     shown, _ = run(table("sbp", by="died == 1"), model("died ~ sbp + crp", table=True), frame=frame)

@@ -257,19 +257,48 @@ def settle(uses: Sequence[Use], names: Mapping[str, str], limits: Limits) -> Ste
 
     Columns that have the same one of the `names` count as one.
     """
-    settled = Settled({use: use.among for use in uses}, {}, {})
-    sharing = [] if limits.are_off else _sharing_a_column(uses, names)
-    pairs = [pair for both in sharing for pair in _compared(*both, names)]
     known: dict[tuple[_Set, _Set], Difference] = {}
-    while conflicts := (yield from _conflicts(pairs, settled, known, limits)):
-        worst = next((each for each in conflicts if each.is_beyond_repair), None)
-        if worst := worst or _repair(conflicts, settled):
-            later = worst.second.use.analysis
-            # The others start again, so that none loses patients for this one's sake.
-            rest = yield from settle([u for u in uses if u.analysis != later], names, limits)
-            withheld = {later: worst.reason(names, limits), **rest.withheld}
-            return attrs.evolve(rest, withheld=withheld)
-    return settled
+
+    def without(left_out: set[str]) -> Steps[tuple[Settled, _Conflict | None]]:
+        """The others start again, so that none loses patients for the sake of those `left_out`."""
+        rest = [use for use in uses if use.analysis not in left_out]
+        settled = Settled({use: use.among for use in rest}, {}, {})
+        sharing = [] if limits.are_off else _sharing_a_column(rest, names)
+        pairs = [pair for both in sharing for pair in _compared(*both, names)]
+        while conflicts := (yield from _conflicts(pairs, settled, known, limits)):
+            worst = next((each for each in conflicts if each.is_beyond_repair), None)
+            if worst := worst or _repair(conflicts, settled):
+                return settled, worst
+        return settled, None
+
+    withheld: dict[str, str] = {}
+    while True:
+        settled, worst = yield from without({*withheld})
+        if worst is None:
+            return attrs.evolve(settled, withheld=withheld)
+        first, second = worst.uses
+        analysis, reason = second.analysis, worst.reason(names, limits)
+        # It may conflict only because it gave up patients to a later one, which then goes instead.
+        for later in _later_causes(second, settled):
+            _, other = yield from without({*withheld, later})
+            if other is None or other.second.use.analysis != second.analysis:
+                analysis = later
+                reason = (
+                    f"Its patients differ from those of {second.analysis} by {limits.few}, in all "
+                    f"or in a group. Leaving them out would set {second.analysis} as near to "
+                    f"{first.analysis}, and either difference would describe those few."
+                )
+                break
+        if worst.is_beyond_repair and not (second.is_primary or worst.difference.by_choice):
+            reason += f" If {first.analysis} were not primary, they could be left out of it too."
+        withheld[analysis] = reason
+
+
+def _later_causes(use: Use, settled: Settled) -> list[str]:
+    """The analyses after this use's, from the last, to which it has lost patients."""
+    order = [*dict.fromkeys(each.analysis for each in settled.among if not each.is_primary)]
+    later = itertools.takewhile(lambda name: name != use.analysis, reversed(order))
+    return [name for name in later if name in settled.because.get(use, ())]
 
 
 def _repair(conflicts: Sequence[_Conflict], settled: Settled) -> _Conflict | None:
