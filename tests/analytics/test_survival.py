@@ -1,11 +1,13 @@
 """Figures from R's survival 3.5.3 and cmprsk, on the pooled rows. A docstring gives the call."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import fedcomp as fc
-from fedcomp.analytics.methods.survival.weighting import RunWeights
+from fedcomp.analytics.methods.survival.weighting import CurveErrors, RunWeights
 from fedcomp.analytics.queries.search import Times
 from tests.analytics.follow_up import asked, cohort, study
 from tests.analytics.support import warned
@@ -139,6 +141,21 @@ def test_no_sum_of_weights_is_of_a_few_patients(censored):
     places = np.searchsorted(queries[0].group.edges, rows.time)
     sizes = np.bincount(queries[0].run_of[np.where(rows.status == 2, 0, 2), places])
     assert sizes[sizes > 0].min() >= 5 and np.count_nonzero(sizes) > 25
+
+
+def test_a_curves_errors_do_not_give_the_weight_of_one_who_is_censored_between_runs():
+    def totals(weights):
+        rows = pd.DataFrame({"time": range(1, 61), "died": [0] + 39 * [1] + 20 * [0], "w": weights})
+        with mock.patch.object(
+            CurveErrors, "decode", autospec=True, side_effect=CurveErrors.decode
+        ) as decode:
+            study(rows.assign(id=rows.time)).survival("time", "died", weights="w")
+        return decode.call_args.args[1][0]
+
+    # The first and the next to be censored are in one run, whose sum a swap keeps.
+    weights = np.random.default_rng(0).lognormal(0, 0.5, 60)
+    swapped = weights[[40, *range(1, 40), 0, *range(41, 60)]]
+    assert totals(weights) == pytest.approx(totals(swapped))
 
 
 @pytest.mark.parametrize(

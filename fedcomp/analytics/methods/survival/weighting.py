@@ -85,9 +85,16 @@ class RunWeights(Query[Array]):
 
 @attrs.frozen(eq=False)
 class CurveErrors(Query[Sequence[Array]]):
-    """The sums of the rows' errors and of their squares, at some `places` among the edges."""
+    """The sums of the rows' errors and of their squares, at some `places` among the edges.
 
-    reveals = "a weighted curve and its variances, at the end of each run of events"
+    The first can be solved for the weight of one who was censored between two runs. So it is zero
+    unless some enter late, where the runs' means alone are too far off.
+    """
+
+    reveals = (
+        "the variances of a weighted curve, and with late entry the curve itself, at the end of "
+        "each run of events"
+    )
 
     group: Group
     life: Life
@@ -110,10 +117,11 @@ class CurveErrors(Query[Sequence[Array]]):
             changes = changes + np.bincount(stays.exit, late - early, len(drift))
             return np.asarray((np.cumsum(changes) * factors[[*parts]].prod(axis=0))[self.places])
 
-        return [
+        missed, squares = (
             np.sum([summed(*parts) for parts in np.ndindex(shape)], axis=0)
             for shape in ((3,), (3, 3))
-        ]
+        )
+        return [missed if self.group.course.entry else np.zeros_like(missed), squares]
 
     def decode(self, totals: Sequence[Array]) -> Sequence[Array]:
         return totals[0], np.maximum(totals[1], 0)
@@ -168,7 +176,7 @@ def weigh(group: Group, counts: Array, cuts: Array, limits: Limits) -> Steps[Arr
 
 
 def corrected(group: Group, life: Life, events: Array, run_of: Array) -> Steps[tuple[Array, Array]]:
-    """`life.spared` as the rows' true weights give it, to the first order, and its robust variance.
+    """`life.spared`, with late entry corrected to the first order, and its robust variance.
 
     Both are summed at the end of each run. Within it, the correction follows the count of `events`,
     and the variance follows Greenwood's.
