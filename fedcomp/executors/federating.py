@@ -254,7 +254,9 @@ class _Run:
             self.dropouts.update(dict.fromkeys(names, error.message))
             return None
         except Exception as error:
-            error.add_note(f"(at {name})")
+            # A group may have named the one member at fault.
+            if not {f"(at {each})" for each in members} & {*getattr(error, "__notes__", ())}:
+                error.add_note(f"(at {name})")
             raise
         return reply.values
 

@@ -144,4 +144,4 @@ def test_many_clients_run_in_groups_and_an_error_still_names_its_client(hide_sum
         assert count(flags) == sum(flags)
         with pytest.raises(fc.BoundsError) as raised:
             count([*flags[:40], 2, *flags[41:]])
-    assert "(at client40)" in raised.value.__notes__
+    assert raised.value.__notes__ == ["(at client40)"]
