@@ -140,8 +140,7 @@ class Agent:
                     case "task":
                         while len(tasks) >= _MAX_TASKS:
                             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                        is_step = order.frames and order.frames[0].task.HasField("run")
-                        work = self._take_step if is_step else self._work
+                        work = self._take_step if _is_small_step(order) else self._work
                         tasks.add(task := asyncio.create_task(work(stub, order)))
                         task.add_done_callback(tasks.discard)
                     case "release":
@@ -243,6 +242,11 @@ class Agent:
             await stream.write(chunk)
         await stream.done_writing()
         await (stream.read if is_large else reply)()  # Hanging up first could lose the last bytes.
+
+
+def _is_small_step(order: pb.Order) -> bool:
+    task = order.frames[0].task if order.frames else pb.Task()
+    return task.HasField("run") and not framing.is_large(task.blob_sizes)
 
 
 async def _pulse(reports: asyncio.Queue[pb.Report], keepalive: float) -> None:
