@@ -9,7 +9,7 @@ from fedcomp.analytics.engine.summing import LARGEST_WORD
 from fedcomp.analytics.queries import agreement, words
 
 
-@pytest.mark.parametrize("most", [None, 0, 1, 255, 256, 2**26 - 1, 2**26, 2**40])
+@pytest.mark.parametrize("most", [None, 0, 1, 255, 8191, 8192, 2**26 - 1, 2**26, 2**40])
 @pytest.mark.parametrize("size", [0, 1, 7, 53])
 def test_packed_counts_add_up_even_when_every_total_is_the_most(most, size):
     totals = np.full(size, 2**52 if most is None else most)
@@ -21,9 +21,14 @@ def test_packed_counts_add_up_even_when_every_total_is_the_most(most, size):
 
 
 def test_small_counts_share_a_word_and_one_too_large_is_refused():
-    assert len(words.from_counts(np.arange(300), 300)) == 60
+    assert len(words.from_counts(np.arange(300), 300)) == 75
     with pytest.raises(ValueError, match="larger than its total"):
         words.from_counts(np.array([301]), 300)
+
+
+def test_the_number_of_words_does_not_tell_a_small_sets_size():
+    lengths = {len(words.from_counts(np.zeros(1000, int), most)) for most in range(8192)}
+    assert lengths == {250}
 
 
 def test_each_value_falls_in_the_bin_of_its_sign_and_its_eighth_of_a_power_of_two():

@@ -14,6 +14,8 @@ BITS = 52
 _UNITS = (2.0**14, 2.0**-38, 2.0**-90)
 WORDS_A_FLOAT = len(_UNITS)
 LARGEST_FLOAT = 2.0**64
+# In bits. The server sees a sum's length, which must not tell one small set's size from another's.
+_NARROWEST_COUNT = 13
 
 
 def from_floats(values: Array) -> Array:
@@ -48,7 +50,7 @@ def to_symmetric(triangle: Array) -> Array:
 
 
 def _shifts(most: int | None) -> Array:
-    width = BITS if most is None else max(most.bit_length(), 1)
+    width = BITS if most is None else max(most.bit_length(), _NARROWEST_COUNT)
     return np.arange(0, BITS - width + 1, width)
 
 
