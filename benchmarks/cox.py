@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
@@ -52,7 +53,8 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     options = parser.parse_args()
-    report(table(sorted(options.rows)), "cox", write=options.write)
+    with threadpool_limits(1):
+        report(table(sorted(options.rows)), "cox", write=options.write)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def main() -> int:
         cnn(weights, (images[:rows], labels[:rows]))
 
     runs = [Run(name, weights) for name in ("clear", "masks", "bfv")]
-    with contextlib.ExitStack() as stack:
+    with fc.learning.repeatable(), contextlib.ExitStack() as stack:
         for run in runs:
             stack.enter_context(run.context)  # Keeps its keys and workers from round to round.
         # The runs take turns, so that a change in the machine's load affects them alike.

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
@@ -75,7 +76,8 @@ def main() -> None:
     options = parser.parse_args()
     with_mice = bool(shutil.which("Rscript")) and not options.without_mice
     lines = table(sorted(options.rows), options.imputations, with_mice)
-    report(lines, "imputation", write=options.write)
+    with threadpool_limits(1):
+        report(lines, "imputation", write=options.write)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import command_line, markdown, report
 from fedcomp.analytics import Study
@@ -89,7 +90,8 @@ def main() -> None:
     )
     options = parser.parse_args()
     lines = table(sorted(options.rows), not options.without_r)
-    report(lines, "mixed", write=options.write)
+    with threadpool_limits(1):
+        report(lines, "mixed", write=options.write)
 
 
 if __name__ == "__main__":

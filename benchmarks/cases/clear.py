@@ -6,6 +6,7 @@ Arguments: fedcomp|tff count|mean REPEATS.
 from __future__ import annotations
 
 import json
+import os
 import sys
 from typing import Any
 
@@ -74,3 +75,5 @@ def main(name: str, workload: str, repeats: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     print(json.dumps(main(sys.argv[1], sys.argv[2], int(sys.argv[3]))), flush=True)
+    # TFF would wait for its worker to obey SIGINT, which a job in the background ignores.
+    os._exit(0)
