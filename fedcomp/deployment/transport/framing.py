@@ -22,7 +22,7 @@ from fedcomp.wire import decode_leaf, encode_leaf
 from fedcomp.wire.schema import transport_pb2 as pb
 
 CHUNK_BYTES = 2**18
-_TAKEN_AHEAD = 2**26  # Taking pages one at a time costs more than the network does.
+_TAKEN_AHEAD = 2**24  # Taking pages one at a time costs more than the network does.
 # The payloads that may cross in each direction.
 TO_SITE = ("leaf", "opaque", "bundle", "site_data")
 FROM_SITE = TO_KEYHOLDER = ("leaf", "opaque")
